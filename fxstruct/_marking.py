@@ -1,0 +1,270 @@
+"""Marking functions, classes and modules as regions."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.utils.checkpoint as stock
+from torch import nn
+
+from fxstruct import _region, _torch
+from fxstruct._errors import OptionError, reject_unknown
+from fxstruct._keep import Choices, KeptOps, split_choices
+from fxstruct._region import Region
+from fxstruct._selectors import Selector, Selectors, matching, no_match, select
+
+T = TypeVar("T")
+Marked = TypeVar("Marked", bound=Callable[..., Any])
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = "_fxstruct_region"
+_UNMARKED_CLASS = "_fxstruct_unmarked_class"
+_DECORATED = "_fxstruct_decorated"
+
+
+@overload
+def region(target: Marked, /, *, name: str | None = None, keep: Choices = None) -> Marked: ...
+@overload
+def region(*, name: str | None = None, keep: Choices = None) -> Callable[[Marked], Marked]: ...
+def region(target: Any = None, /, *, name: str | None = None, keep: Choices = None, **unknown: Any) -> Any:
+    """Recompute the activations of a function, method, module class or module in backward.
+
+        @fxstruct.region
+        class Block(nn.Module): ...
+
+        fxstruct.region(model.encoder, keep="attention")
+
+    A class or module is marked in place and returned. `name` appears in messages and graphs. `keep`
+    says what to store anyway: ATen operators, "matmul", "attention", submodules by name or class, or
+    a predicate on the operator.
+    """
+    reject_unknown(unknown, ("name", "keep"), "region")
+    if target is None:
+        return functools.partial(region, name=name, keep=keep)
+    if isinstance(target, nn.Module):
+        target_module = _torch.uncompiled(target)
+        _mark_all({name or type(target_module).__name__: target_module}, keep)
+        return target
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        target.forward = _decorate(target.forward, name or target.__name__, keep)  # type: ignore[method-assign]
+        return target
+    if isinstance(target, (staticmethod, classmethod)):
+        return type(target)(region(target.__func__, name=name, keep=keep))
+    if isinstance(target, type) or not callable(target):
+        raise OptionError(
+            f"region marks a function, an nn.Module or an nn.Module class, not {target!r}. "
+            "Its options are keyword-only: region(name=..., keep=...)."
+        )
+    return _decorate(target, name or _name_of(target), keep)
+
+
+def mark(model: Model, regions: Selectors = "auto", *, keep: Choices = None, **unknown: Any) -> Model:
+    """Make submodules of `model` regions, in place. Returns `model`.
+
+        fxstruct.mark(model)                     # its repeated blocks
+        fxstruct.mark(model, ["model.layers.*"])
+
+    `regions` is "auto", or module classes, qualified-name globs and predicates. `keep` is as for `region`.
+    """
+    reject_unknown(unknown, ("regions", "keep"), "mark")
+    root = _torch.uncompiled(model) if isinstance(model, nn.Module) else model
+    _mark_all({name or type(root).__name__: module for name, module in select(root, regions).items()}, keep)
+    return model
+
+
+def unmark(model: Model) -> Model:
+    """Undo `mark`, and `region` on instances, throughout `model`. Returns `model`."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"unmark takes an nn.Module, not a {type(model).__name__}.")
+    for module in model.modules():
+        set_mark(module, None)
+    return model
+
+
+def checkpoint(
+    function: Callable[..., T],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    context_fn: Callable[[], Any] = stock.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> T:
+    """Call `function(*args, **kwargs)` as a region, in place of `torch.utils.checkpoint.checkpoint`.
+
+    The first context of `context_fn` is entered around the call, and a selective-checkpoint policy
+    decides what is kept. The other flags tune a second run of the Python, so they have no effect.
+    """
+    if determinism_check not in ("default", "none"):
+        reject_unknown([determinism_check], ("default", "none"), "determinism_check")
+    if not torch.compiler.is_dynamo_compiling():
+        return _checkpoint_eagerly(function, context_fn, args, kwargs)  # type: ignore[no-any-return]
+    if context_fn is stock.noop_context_fn:
+        return _region.call(_ANONYMOUS, function, args, kwargs)
+    return _region.call(Region("checkpoint", context_fn=context_fn), function, args, kwargs)
+
+
+_ANONYMOUS = Region("checkpoint")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _checkpoint_eagerly(function: Callable[..., T], context_fn: Any, args: Any, kwargs: Any) -> T:
+    contexts = None if context_fn is stock.noop_context_fn else context_fn
+    settings = Region(_name_of(function), context_fn=contexts, warned=_ANONYMOUS.warned)
+    return _region.call(settings, function, args, kwargs)
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def _own_code(wrapper: Any, wrapped: Any) -> Any:
+    """Dynamo caches by code object and limits each, so every wrapper gets its own."""
+    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(wrapped, "__name__", "region"))
+    return functools.update_wrapper(wrapper, wrapped, updated=())
+
+
+def _decorate(function: Callable[..., Any], name: str, keep: Choices) -> Callable[..., Any]:
+    kept_ops, submodules = split_choices(keep)
+    settings = Region(name, kept_ops)
+    bound_to = getattr(function, "__self__", None)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if submodules:
+            _prepare_owner(bound_to or (args[0] if args else None), submodules, name)
+        return _region.call(settings, function, args, kwargs)
+
+    setattr(wrapper, _DECORATED, settings)
+    return _own_code(wrapper, function)  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
+    """A decorator meets the submodules that it is to keep only when it is called."""
+    if not isinstance(owner, nn.Module):
+        raise OptionError(
+            f"keep={submodules!r} names submodules, but region {name!r} is not a method of a module. "
+            "Use 'matmul', 'attention', operators, or fxstruct.keep(tensor)."
+        )
+    for module in _kept_submodules([owner], submodules):
+        if mark_of(module) is None:
+            set_mark(module, Region(name, stored=True))
+
+
+def _kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
+    found = []
+    for selector in selectors:
+        matches = [m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block]
+        if not matches:
+            raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
+        found += matches
+    return found
+
+
+def marks_for(blocks: dict[str, nn.Module], keep: Choices) -> dict[nn.Module, Region]:
+    """The marks that make `blocks` regions. Raises before anything has been changed."""
+    kept_ops: KeptOps | None
+    kept_ops, submodules = split_choices(keep)
+    stored = _kept_submodules(list(blocks.values()), submodules)
+    marks = {module: Region(type(module).__name__, stored=True) for module in stored}
+    warned: set[Any] = set()  # shared, so that like blocks warn once between them
+    return marks | {module: Region(name, kept_ops, warned=warned) for name, module in blocks.items()}
+
+
+def _mark_all(blocks: dict[str, nn.Module], keep: Choices) -> None:
+    marks = marks_for(blocks, keep)
+    for module, settings in marks.items():
+        if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+            if "forward" not in vars(module) or isinstance(module, torch.jit.ScriptModule):
+                raise OptionError(
+                    f"{settings.name} is a {type(module).__name__}, which has no Python forward to mark. "
+                    "Mark the modules inside or around it, or call it through fxstruct.checkpoint."
+                )
+        if getattr(module, "cls_to_become", None) is not None:
+            raise OptionError(f"{settings.name} is a lazy module. Run it once before marking it.")
+    for block in blocks.values():
+        for module in block.modules():
+            if (earlier := mark_of(module)) and earlier.stored:
+                set_mark(module, None)
+    for module, settings in marks.items():
+        set_mark(module, settings)
+
+
+def mark_of(module: nn.Module) -> Region | None:
+    found: Region | None = vars(module).get(_MARK)
+    return found
+
+
+def is_region(module: nn.Module) -> bool:
+    """Whether `module` is a region, by a mark or by a decorator."""
+    settings = mark_of(module)
+    return not settings.stored if settings else hasattr(type(module).forward, _DECORATED)
+
+
+def set_mark(module: nn.Module, settings: Region | None) -> None:
+    """Marks swap the class, not `forward`: a bound method would tie replicas to the original."""
+    own = vars(module)
+    if isinstance(own.get("forward"), _MarkedForward):
+        own["forward"] = own["forward"].__wrapped__
+    if settings is None:
+        own.pop(_MARK, None)
+        if _UNMARKED_CLASS in vars(type(module)):
+            module.__class__ = vars(type(module))[_UNMARKED_CLASS]
+        return
+    own[_MARK] = settings
+    if "forward" in own:  # another library has replaced it, and the class's is not called
+        own["forward"] = _MarkedForward(own["forward"], settings)
+    elif not hasattr(type(module), _UNMARKED_CLASS):
+        module.__class__ = _marked_class(type(module))
+
+
+class _MarkedForward:
+    def __init__(self, forward: Callable[..., Any], settings: Region) -> None:
+        self.__wrapped__, self.settings = forward, settings
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _region.call(self.settings, self.__wrapped__, args, kwargs)
+
+
+def _marked_class(cls: type[nn.Module]) -> type[nn.Module]:
+    """A subclass of `cls` with the same name, whose `forward` is a region."""
+    for known in cls.__subclasses__():
+        if vars(known).get(_UNMARKED_CLASS) is cls:
+            return known
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        settings = getattr(self, _MARK)
+        if settings is None:
+            return cls.forward(self, *args, **kwargs)
+        # A mark on the instance replaces one on the class, so that nothing is recomputed twice.
+        inner = cls.forward.__wrapped__ if hasattr(cls.forward, _DECORATED) else cls.forward  # type: ignore[attr-defined]
+        return _region.call(settings, inner, (self, *args), kwargs)
+
+    def reduce(self: nn.Module, protocol: Any) -> Any:
+        # Pickle finds classes by name, and this one's name belongs to `cls`.
+        make, args, *rest = cls.__reduce_ex__(self, protocol)
+        if args and args[0] is type(self):
+            return (_new_marked, (cls,), *rest)
+        return (make, args, *rest)
+
+    namespace = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "__reduce_ex__": reduce,
+        "forward": _own_code(forward, cls.forward),
+        _MARK: None,
+        _UNMARKED_CLASS: cls,
+    }
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(namespace))
+
+
+def _new_marked(cls: type[nn.Module]) -> nn.Module:
+    """Pickles of marked modules name this function, so it keeps its name and its place."""
+    return object.__new__(_marked_class(cls))

@@ -1,0 +1,187 @@
+"""Calling a function as a region, in eager mode or under whichever tracer is active."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint as stock
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from fxstruct import _torch
+from fxstruct._errors import OptionError, warn_once
+from fxstruct._keep import KeptOps
+from fxstruct._structure import flatten
+from fxstruct._tape import kernels, session
+
+T = TypeVar("T")
+
+STORED_KEY = "fxstruct.stored"
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """How to run one marked function or module."""
+
+    name: str
+    kept_ops: KeptOps | None = None
+    stored: bool = False  # the opposite of a region: a part of one whose results are all kept
+    context_fn: Callable[[], Any] | None = None  # as for torch.utils.checkpoint
+    warned: set[Hashable] = dataclasses.field(default_factory=set)
+
+
+def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    if not torch.compiler.is_dynamo_compiling():
+        return _call_eagerly(region, function, args, kwargs)
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        return function(*args, **kwargs)
+    if region.stored:
+        with fx.traceback.annotate({STORED_KEY: True}):
+            return function(*args, **kwargs)
+    return _call_in_graph(region, function, args, kwargs)
+
+
+def keep(tensor: T) -> T:
+    """Inside a region, store `tensor` for backward instead of recomputing it. Returns `tensor`.
+
+        hidden = fxstruct.keep(self.expensive(x))
+
+    It accepts any structure of tensors. Outside a region it does nothing.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        for leaf in _torch.tree_leaves(tensor):
+            if isinstance(leaf, Tensor) and not torch.compiler.is_exporting():
+                _keep_in_graph(leaf)
+    else:
+        _keep_eagerly(tensor)
+    return tensor
+
+
+# Eager mode
+
+
+class Observer(torch.overrides.TorchFunctionMode):
+    """A tracer that wants to know about regions and kept tensors instead of having them recorded."""
+
+    def call_region(self, region: Region, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        raise NotImplementedError
+
+    def keep(self, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+
+def _observer() -> Observer | None:
+    return next((mode for mode in _torch.function_modes() if isinstance(mode, Observer)), None)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_eagerly(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    if observer := _observer():
+        return observer.call_region(region, function, args, kwargs)
+    if region.stored:
+        if (active := session.current()) is None:
+            return function(*args, **kwargs)
+        with active.keeping(kernels.keep_everything):
+            return function(*args, **kwargs)
+    keeps: Any = region.kept_ops
+    if region.context_fn is not None:
+        context, _ = region.context_fn()
+        if hasattr(context, "policy_fn"):
+            keeps = functools.partial(_policy_saves, context.policy_fn)
+        else:
+            function = functools.partial(_call_within, context, function)
+    if torch.compiler.is_exporting() or not session.can_record():
+        return function(*args, **kwargs)
+    if not _torch.hooks_are_allowed():
+        message = f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
+        warn_once(region.warned, "torch.func", message)
+        return function(*args, **kwargs)
+    with session.recording(region.name, region.warned, keeps):
+        return function(*args, **kwargs)
+
+
+def _policy_saves(policy: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
+    verdict = policy(stock.SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
+    return verdict in (True, stock.CheckpointPolicy.MUST_SAVE, stock.CheckpointPolicy.PREFER_SAVE)
+
+
+def _call_within(context: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with context:
+        return function(*args, **kwargs)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _keep_eagerly(structure: Any) -> None:
+    tensors, _ = flatten(structure)
+    if not tensors and not isinstance(structure, fx.Proxy):
+        raise OptionError(f"keep() takes a tensor or a structure of them, not a {type(structure).__name__}.")
+    if keeper := _observer() or session.current():
+        for tensor in tensors:
+            keeper.keep(tensor)
+
+
+# Under Dynamo
+
+
+def _call_in_graph(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Torch's checkpoint operator carries the region into the joint graph, for any backend."""
+    modes = _torch.function_modes()
+
+    def body() -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return _take_over(region, function, args, kwargs)
+        # Dispatching the operator itself has switched off the function modes around it.
+        lost = modes[len(_torch.function_modes()) :]
+        for mode in lost:
+            _torch.push_function_mode(mode)
+        result: T = _torch.allow_side_effects(function, *args, **kwargs)
+        for _ in lost:
+            _torch.pop_function_mode()
+        return result
+
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if region.context_fn is not None:
+        options["context_fn"] = functools.partial(_users_contexts, region.context_fn)
+    elif region.kept_ops is not None:
+        options["context_fn"] = functools.partial(_tagging_contexts, region.kept_ops.token)
+    output: T = stock.checkpoint(body, **options)
+    return output
+
+
+def _take_over(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """The graph broke inside the region, and Dynamo has called the stock checkpoint for real."""
+    stock_hooks = _torch.top_hooks(False)
+    _torch.pop_hooks()
+    try:
+        result: T = _call_eagerly(region, function, args, kwargs)
+        return result
+    finally:
+        _torch.push_hooks(*stock_hooks)
+
+
+def _users_contexts(context_fn: Callable[[], Any]) -> Any:
+    return stock.noop_context_fn() if get_proxy_mode() is None else context_fn()
+
+
+def _tagging_contexts(token: str) -> Any:
+    if get_proxy_mode() is None:
+        return stock.noop_context_fn()
+    kept_ops = KeptOps.from_token(token)
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> stock.CheckpointPolicy:
+        stored = STORED_KEY in fx.traceback.get_current_meta().get("custom", ())
+        kept = stored or (_torch.is_operator(op) and kept_ops(op))
+        return stock.CheckpointPolicy.MUST_SAVE if kept else stock.CheckpointPolicy.PREFER_RECOMPUTE
+
+    return stock.create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=True)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _keep_in_graph(tensor: Tensor) -> None:
+    """Runs while the joint graph is traced, and tags the node that made `tensor`."""
+    if mode := get_proxy_mode():
+        slot = get_proxy_slot(_torch.from_functional(tensor), mode.tracer, None)
+        if slot is not None:
+            slot.proxy.node.meta["recompute"] = stock.CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,140 @@
+"""Which modules the user means: classes, name globs, predicates, or the repeated blocks."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from fxstruct._errors import OptionError, near_matches
+
+Selector = str | type[nn.Module] | nn.Module | Callable[..., bool]
+Selectors = Selector | Iterable[Selector]
+
+_SEQUENCES = (nn.ModuleList, nn.Sequential)
+_UNCALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def as_list(choice: Any) -> list[Any]:
+    """One choice or many, as a list."""
+    return list(choice) if isinstance(choice, Iterable) and not isinstance(choice, (str, nn.Module)) else [choice]
+
+
+def select(model: nn.Module, selectors: Selectors) -> dict[str, nn.Module]:
+    """The modules that `selectors` choose, by qualified name. Each selector must match."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"Regions are chosen in an nn.Module, not in a {type(model).__name__}.")
+    chosen: dict[str, nn.Module] = {}
+    for selector in as_list(selectors):
+        found = _repeated_blocks(model) if selector == "auto" else matching(model, selector)
+        if not found:
+            raise no_match(model, selector)
+        chosen |= found
+    return chosen
+
+
+def matching(model: nn.Module, selector: Selector, *, anywhere: bool = False) -> dict[str, nn.Module]:
+    """The callable modules that one selector matches. With `anywhere`, a name may be a suffix."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if isinstance(selector, str):
+        patterns = [selector, f"*.{selector}"] if anywhere else [selector]
+        names = [name for name in modules if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        # "layers.*" means the layers, and not every module inside them as well.
+        matched = {name for name in names if name or not selector if _is_called(modules[name])}
+        names = [name for name in names if name in matched and matched.isdisjoint(_ancestors(name))]
+    elif isinstance(selector, type):
+        names = [name for name, module in modules.items() if isinstance(module, selector)]
+    elif isinstance(selector, nn.Module):
+        names = [name for name, module in modules.items() if module is selector]
+    elif callable(selector):
+        wants_name = _required_arguments(selector) == 2
+        names = [
+            name for name, module in modules.items() if (selector(name, module) if wants_name else selector(module))
+        ]
+    else:
+        raise OptionError(
+            f"{selector!r} is not a selector. Use a module class, a name such as 'layers.*', or a predicate."
+        )
+    return {name: modules[name] for name in names if _is_called(modules[name])}
+
+
+def no_match(model: nn.Module, selector: Selector, also: Iterable[str] = ()) -> OptionError:
+    modules = dict(model.named_modules())
+    problem = f"The selector {selector!r} matches no module of {type(model).__name__}."
+    if selector == "auto":
+        hint = near_matches("", filter(None, modules))
+        return OptionError(f"{type(model).__name__} has no repeated blocks. Name the regions. {hint}")
+    if isinstance(selector, str):
+        if selector in modules:
+            return OptionError(f"{selector!r} is a container that is never called. Use '{selector}.*'.")
+        globs = [f"{name}.*" for name, module in modules.items() if isinstance(module, _SEQUENCES)]
+        return OptionError(f"{problem} {near_matches(selector, [*also, *globs, *filter(None, modules)])}")
+    if isinstance(selector, type):
+        classes = (type(module).__name__ for module in modules.values())
+        return OptionError(f"{problem} {near_matches(selector.__name__, classes)}")
+    return OptionError(f"{problem} A predicate is called with (module) or with (name, module).")
+
+
+def _is_called(module: nn.Module) -> bool:
+    return not (isinstance(module, _UNCALLED) and type(module).forward is nn.Module.forward)
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while "." in name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost repeated modules with parts and weights, looking through stages of them."""
+    names = {module: name for name, module in model.named_modules()}
+    repeats = Counter(type(module) for module in names if _is_composite(module))
+
+    def siblings(parent: nn.Module) -> list[nn.Module]:
+        children = [child for child in parent.children() if _is_composite(child)]
+        if isinstance(parent, _SEQUENCES):
+            return [child for child in children if repeats[type(child)] > 1 or isinstance(parent, nn.ModuleList)]
+        alike = Counter(map(type, children))
+        return [child for child in children if alike[type(child)] > 1]
+
+    def is_stage(module: nn.Module) -> bool:
+        """A stage holds its own run of like blocks, and they make up most of it."""
+        runs = [module, *(child for child in module.children() if isinstance(child, _SEQUENCES))]
+        inner = [block for run in runs if isinstance(run, _SEQUENCES) for block in siblings(run)]
+        alike = len(inner) > 1 and len(set(map(type, inner))) == 1 and any(map(_has_nested_parts, inner))
+        return alike and 2 * sum(map(_weights, inner)) > _weights(module) and not _routes(module)
+
+    def visit(parent: nn.Module) -> Iterator[nn.Module]:
+        blocks = siblings(parent)
+        staged = {type(block) for block in blocks if is_stage(block)}
+        for child in parent.children():
+            if child in blocks and type(child) not in staged:
+                yield child
+            else:
+                yield from visit(child)
+
+    return {names[block]: block for block in visit(model)}
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return _is_called(module) and any(True for _ in module.children()) and _weights(module) > 0
+
+
+def _has_nested_parts(module: nn.Module) -> bool:
+    return sum(1 for part in module.modules() if any(True for _ in part.parameters(recurse=False))) > 2
+
+
+def _routes(module: nn.Module) -> bool:
+    """Whether the module applies weights of its own around the run, as a router does to experts."""
+    return any(isinstance(child, (nn.Linear, nn.LayerNorm, nn.RMSNorm)) for child in module.children())
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(1 for _ in module.parameters())

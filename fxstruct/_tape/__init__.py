@@ -1,0 +1,1 @@
+"""Eager regions: run the Python once, record its operators, and replay them in backward."""

@@ -1,0 +1,73 @@
+"""Living beside the user's own dispatch modes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fxstruct import _torch
+from fxstruct._tape.values import tensors_in
+
+
+class QuietMode(_torch.TorchDispatchMode):
+    """A mode that neither stops compiled code from running nor is compiled itself."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:  # pushed by hand, so the base's process-wide flags stay as they are
+        pass
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the base would wrap every call; `hide_from_dynamo` does the same for free
+
+
+def _restack(modes: list[Any]) -> None:
+    for _ in _torch.dispatch_modes():
+        _torch.pop_dispatch_mode()
+    for mode in modes:
+        _torch.push_dispatch_mode(mode)
+
+
+@contextlib.contextmanager
+def stacked(modes: list[Any]) -> Iterator[None]:
+    """Run with exactly `modes` active. The first is the last to see each operator."""
+    before = _torch.dispatch_modes()
+    try:
+        _restack(modes)
+        yield
+    finally:
+        _restack(before)
+
+
+class _Witness(QuietMode):
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self.calls.append((op, args, result))
+        return result
+
+
+def run_observed(modes: list[Any], run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Let `modes` watch a replayed call, so that counters count it, but not change its result.
+
+    What they did to the original call is already on the tape.
+    """
+    witness = _Witness()
+    with stacked([witness, *modes]):
+        result = run(*args, **kwargs)
+    if len(witness.calls) == 1:
+        op, seen_args, seen_result = witness.calls[0]
+        same_tensors = list(map(id, tensors_in([args, result]))) == list(map(id, tensors_in([seen_args, seen_result])))
+        if op is run and same_tensors and _scalars(args) == _scalars(seen_args):
+            return result
+    return run(*args, **kwargs)
+
+
+def _scalars(args: Any) -> list[Any]:
+    return [arg for arg in args if isinstance(arg, (int, float, complex))]

@@ -1,0 +1,223 @@
+"""Starting and ending a recording, and the hooks through which autograd takes part in it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct import _subclass, _torch
+from fxstruct._patches import SharedPatch, intercepting_functions
+from fxstruct._tape import kernels, modes, saved
+from fxstruct._tape.recorder import Recorder
+from fxstruct._tape.values import Segment, geometry_of, is_ordinary, tensors_in
+
+_thread = threading.local()
+
+
+def current() -> "Session | None":
+    session: Session | None = getattr(_thread, "session", None)
+    return session
+
+
+class Session:
+    """The recording of one outermost region."""
+
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.held: list[saved.SavedTensor | saved.SavedWrapper] = []
+        self.users_hooks = _torch.top_hooks(False)
+        self.suspended = False
+
+    @property
+    def has_the_hooks(self) -> bool:
+        hooks = _torch.top_hooks(False)
+        return hooks is not None and getattr(hooks[0], "__self__", None) is self
+
+    def push_hooks(self) -> None:
+        if self.users_hooks is None:
+            _torch.push_hooks(self.pack, saved.unpack)
+        else:
+            _torch.push_hooks(self.pack_for_user, _unpack_for_user)
+
+    def pack(self, tensor: Tensor) -> saved.SavedTensor | saved.SavedWrapper:
+        with _torch.no_torch_function():
+            self.held.append(saved.save(tensor, self.recorder.segment))
+        return self.held[-1]
+
+    def pack_for_user(self, tensor: Tensor) -> tuple[Any, Any, bool]:
+        """Hooks around the region see every saved tensor, as they would in the plain model."""
+        pack, unpack = self.users_hooks
+        packed = pack(tensor)
+        if isinstance(packed, Tensor) and _same_view(packed, tensor):
+            return unpack, self.pack(tensor), True
+        self.recorder.segment.warn("saved-tensor hooks around it take its tensors, so none is recomputed.")
+        return unpack, packed, False
+
+    def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a custom Function without the hooks, so that what is not dropped stays untouched."""
+        recorder, hooked = self.recorder, self.has_the_hooks
+        with _bookkeeping():
+            call = kernels.FunctionCall(recorder, function, args, kwargs)
+        try:
+            if hooked:
+                _torch.pop_hooks()
+            recorder.paused = _torch.is_compiled_function(function)
+            output = apply(*args, **kwargs)
+        finally:
+            recorder.paused = False
+            if hooked:
+                self.push_hooks()
+        with _bookkeeping():
+            node = kernels.node_of(function, output) if hooked and self.users_hooks is None else None
+            tensors = node.saved_tensors if node else ()
+            call.finish(tensors_in([output, tensors]))
+            for tensor, slot in zip(tensors, _torch.raw_saved_tensors(node) if node else (), strict=True):
+                if tensor is not None and self._was_made_here(tensor):
+                    self._take_over(slot, tensor)
+        return output
+
+    def _was_made_here(self, tensor: Tensor) -> bool:
+        if _subclass.is_wrapper(tensor):
+            return tensor.grad_fn is not None
+        cell = self.recorder.memory.find(tensor) if is_ordinary(tensor) else None
+        return cell is not None and cell.recomputable
+
+    def _take_over(self, slot: Any, tensor: Tensor) -> None:
+        packed: Any = self.pack(tensor)
+        if type(tensor) is not Tensor or vars(tensor):
+            packed = saved.SavedObject(tensor, packed)
+        slot.register_hooks(lambda _: packed, saved.unpack)
+
+    def keep(self, tensor: Tensor) -> None:
+        with _bookkeeping():
+            if _subclass.is_wrapper(tensor):
+                for part in tensors_in(list(_subclass.inner_tensors(tensor)[0].values())):
+                    self.keep(part)
+            elif is_ordinary(tensor) and (cell := self.recorder.memory.find(tensor)) and cell.recomputable:
+                cell.forget()
+
+    @contextlib.contextmanager
+    def keeping(self, keeps: Callable[..., bool] | None) -> Iterator[None]:
+        """Store the results of the operators that `keeps` accepts, besides those already stored."""
+        outer = self.recorder.keeps
+        try:
+            if outer is None or keeps is kernels.keep_everything:
+                self.recorder.keeps = keeps
+            elif keeps is not None and outer is not kernels.keep_everything:
+                self.recorder.keeps = lambda *call, **kw: outer(*call, **kw) or keeps(*call, **kw)
+            yield
+        finally:
+            self.recorder.keeps = outer
+
+    @contextlib.contextmanager
+    def segment(self, name: str, warned: set[Hashable]) -> Iterator[None]:
+        recorder = self.recorder
+        outer, held = recorder.segment, self.held
+        try:
+            recorder.segment, self.held = Segment(name, warned, next(recorder.clock), outer), []
+            yield
+            with _bookkeeping():
+                for item in self.held:
+                    item.drop(recorder.memory)
+        finally:
+            recorder.segment, self.held = outer, held
+
+
+@contextlib.contextmanager
+def _bookkeeping() -> Iterator[None]:
+    """Hide fxstruct's own operators from every mode, the recorder included."""
+    with modes.stacked([]), _torch.no_torch_function(), _torch.no_functorch():
+        yield
+
+
+def _same_view(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    plain = all(is_ordinary(tensor) and not _subclass.is_wrapper(tensor) for tensor in (first, second))
+    return plain and first.untyped_storage() is second.untyped_storage() and geometry_of(first) == geometry_of(second)
+
+
+def _unpack_for_user(packed: tuple[Any, Any, bool]) -> Any:
+    unpack, inner, dropped = packed
+    return unpack(saved.unpack(inner) if dropped else inner)
+
+
+# torch.func's gradient transforms refuse to start under saved-tensor hooks, so ours step aside.
+
+
+def _stepping_aside(disable: Callable[..., None]) -> Callable[..., None]:
+    def disable_hooks(*args: Any) -> None:
+        if (session := current()) and session.has_the_hooks:
+            _torch.pop_hooks()
+            session.suspended = True
+            session.recorder.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
+        disable(*args)
+
+    return disable_hooks
+
+
+def _stepping_back(enable: Callable[[], None]) -> Callable[[], None]:
+    def enable_hooks() -> None:
+        enable()
+        if (session := current()) and session.suspended:
+            session.suspended = False
+            session.push_hooks()
+
+    return enable_hooks
+
+
+_DISABLE = SharedPatch(lambda: _torch.autograd_c, _torch.DISABLE_HOOKS, _stepping_aside)
+_ENABLE = SharedPatch(lambda: _torch.autograd_c, _torch.ENABLE_HOOKS, _stepping_back)
+
+
+@contextlib.contextmanager
+def _new_session() -> Iterator[Session]:
+    _torch.hide_from_dynamo(
+        Recorder.__torch_dispatch__, Session.pack, Session.pack_for_user, saved.unpack, _unpack_for_user
+    )
+    session, outer = Session(), current()
+    # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
+    with (
+        modes.stacked([session.recorder, *_torch.dispatch_modes()]),
+        intercepting_functions(session.call_function),
+        _DISABLE,
+        _ENABLE,
+    ):
+        try:
+            _thread.session = session
+            session.push_hooks()
+            yield session
+        finally:
+            _thread.session = outer
+            if session.has_the_hooks:
+                _torch.pop_hooks()
+            session.recorder.memory.release()
+            session.recorder.outside_writes.clear()
+
+
+@contextlib.contextmanager
+def recording(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) -> Iterator[None]:
+    """Drop what the body saves for backward, to be recomputed from its operators."""
+    outer = current()
+    if outer is not None and not outer.has_the_hooks:
+        yield  # other hooks have taken over inside the enclosing region
+        return
+    with (
+        contextlib.nullcontext(outer) if outer else _new_session() as session,
+        session.keeping(keeps),
+        session.segment(name, warned),
+    ):
+        yield
+
+
+def can_record() -> bool:
+    """False while something else traces or recomputes, or no backward can follow."""
+    if not torch.is_grad_enabled() or any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
+        return False
+    hooks = _torch.top_hooks(False)
+    if hooks is not None and _torch.is_stock_checkpoint_hook(hooks[0]):
+        return False
+    return _torch.function_of(_torch.current_autograd_node()) is not torch.utils.checkpoint.CheckpointFunction

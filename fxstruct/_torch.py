@@ -1,0 +1,272 @@
+"""The one module that knows torch's private names.
+
+Each name is looked up when it is first used. On a release that has dropped one, only the feature
+that needs it fails, and with an error that says so.
+"""
+
+import contextlib
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from fxstruct._errors import Error
+
+TESTED_RELEASES = "2.11, 2.13 and 2.16"
+
+_NAMES = {
+    "structures": {
+        "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
+        "no_torch_function": "torch._C:DisableTorchFunction",
+        "pytree_nodes": "torch.utils._pytree:SUPPORTED_NODES",
+        "tree_leaves": "torch.utils._pytree:tree_leaves",
+        "tree_map_only": "torch.utils._pytree:tree_map_only",
+        "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+        "data_address": "torch._C:_data_address",
+        "OpOverload": "torch._ops:OpOverload",
+        "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    },
+    "eager regions": {
+        "lazy_clone": "torch:_lazy_clone",
+        "is_copy_on_write": "torch._C:_is_cow_tensor",
+        "is_zero_tensor": "torch:_is_zerotensor",
+        "is_functional": "torch:_is_functional_tensor",
+        "no_python_dispatch": "torch._C:_DisableTorchDispatch",
+        "no_functorch": "torch._C:_DisableFuncTorch",
+        "no_autocast": "torch._C:_DisableAutocast",
+        "functorch_is_active": "torch._C:_are_functorch_transforms_active",
+        "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+        "push_dispatch_mode": "torch.utils._python_dispatch:_push_mode",
+        "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
+        "autograd_c": "torch._C._autograd:",
+        "top_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
+        "push_hooks": "torch._C._autograd:_push_saved_tensors_default_hooks",
+        "pop_hooks": "torch._C._autograd:_pop_saved_tensors_default_hooks",
+        "hooks_are_allowed": "torch._C._autograd:_saved_tensors_hooks_is_enabled",
+        "backward_keeps_graph": "torch._C._autograd:_get_current_graph_task_keep_graph",
+        "current_autograd_node": "torch._C:_current_autograd_node",
+        "FunctionBase": "torch.autograd.function:_SingleLevelFunction",
+        "effect_of": "torch._higher_order_ops.effects:_get_effect",
+        "eval_frame": "torch._dynamo.eval_frame:",
+    },
+    "regions under torch.compile": {
+        "allow_side_effects": "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+        "checkpoint_op": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
+        "function_modes": "torch.overrides:_get_current_function_mode_stack",
+        "push_function_mode": "torch._C:_push_on_torch_function_stack",
+        "pop_function_mode": "torch._C:_pop_torch_function_stack",
+        "from_functional": "torch._functorch._aot_autograd.functional_utils:from_fun",
+    },
+    "the backend": {
+        "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+        "dynamo_config": "torch._dynamo.config:",
+        "functorch_config": "torch._functorch.config:",
+        "eliminate_common_subexpressions": "torch._functorch.compile_utils:fx_graph_cse",
+        "extract_halves": "torch._functorch.partitioners:_extract_fwd_bwd_modules",
+        "must_be_in_backward": "torch._functorch.partitioners:_must_be_in_backward",
+        "is_tangent": "torch._functorch.partitioners:_is_tangent",
+        "run_and_save_rng_state": "torch._prims.rng_prims:run_and_save_rng_state",
+        "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
+        "TracingContext": "torch._guards:TracingContext",
+        "tracing": "torch._guards:tracing",
+        "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+        "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+        "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+        "unset_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
+        "backward_order": "torch._C:_current_graph_task_execution_order",
+        "autograd_engine": "torch.autograd:Variable._execution_engine",
+        "next_sequence_number": "torch._C._autograd:_get_sequence_nr",
+        "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+        "mark_static": "torch._dynamo:mark_static",
+    },
+    'compiler="inductor"': {
+        "compile_fx": "torch._inductor.compile_fx:compile_fx",
+        "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+        "inductor_config": "torch._inductor.config:",
+        "inductor_mode_options": "torch._inductor:list_mode_options",
+        "inductor_ir": "torch._inductor.ir:",
+        "inductor_state": "torch._inductor.virtualized:V",
+        "inductor_lowering": "torch._inductor.lowering:",
+        "InductorChoices": "torch._inductor.choices:InductorChoices",
+        "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
+    },
+    "transform": {
+        "compiling_flag_owner": "torch.compiler:",
+        "set_version": "torch._C._autograd:_unsafe_set_version_counter",
+        "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
+        "set_sdpa_backends": "torch.nn.attention:_sdpa_kernel",
+        "DeviceContext": "torch.utils._device:DeviceContext",
+    },
+}
+_HOMES = {name: (feature, path) for feature, names in _NAMES.items() for name, path in names.items()}
+_this = sys.modules[__name__]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(name)
+    feature, path = _HOMES[name]
+    module, _, attribute = path.partition(":")
+    try:
+        found = sys.modules.get(module) or importlib.import_module(module)
+        found = operator.attrgetter(attribute)(found) if attribute else found
+    except (ImportError, AttributeError) as error:
+        raise Error(
+            f"fxstruct needs {module}.{attribute} for {feature}, and torch {torch.__version__} does not "
+            f"have it. Install one of the tested releases: {TESTED_RELEASES}."
+        ) from error
+    globals()[name] = found
+    return found
+
+
+# Tensors
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def defines_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def hollow(cls: type[Tensor], size: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Any:
+    """An instance of a wrapper subclass with no data and no attributes."""
+    return _this.make_wrapper(cls, size, stride, offset, dtype=dtype, device=device)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors, fake ones included, that share memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def pytree_codec(cls: type) -> tuple[Any, Any] | None:
+    entry = _this.pytree_nodes.get(cls)
+    return (entry.flatten_fn, entry.unflatten_fn) if entry else None
+
+
+# Operators
+
+schema: Callable[[Any], Any] = operator.attrgetter("_schema")
+# Batch norm updates its running statistics, and its schema does not say so.
+UNDECLARED_WRITES = frozenset({
+    "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+    "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+})  # fmt: skip
+_COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp")
+
+
+def is_operator(obj: object) -> bool:
+    return isinstance(obj, (_this.OpOverload, _this.OpOverloadPacket))
+
+
+def has_effects(op: Any) -> bool:
+    """Whether running `op` a second time could be seen from outside: collectives, prints, streams."""
+    if op.namespace in (*_COMMUNICATION, "profiler", "streams") or op is torch.ops.aten.record_stream.default:
+        return True
+    return not op.__name__.startswith("_linalg") and _this.effect_of(op) is not None
+
+
+# Autograd
+
+
+def is_stock_checkpoint_hook(pack: Any) -> bool:
+    return getattr(pack, "__qualname__", "").startswith(("_checkpoint_hook.", "_recomputation_hook."))
+
+
+def is_compiled_function(cls: type) -> bool:
+    return hasattr(cls, "_aot_id")
+
+
+def function_of(node: Any) -> type | None:
+    """The custom Function that made an autograd node."""
+    return getattr(node, "_forward_cls", None)
+
+
+raw_saved_tensors: Callable[[Any], Any] = operator.attrgetter("_raw_saved_tensors")
+gradient_layouts: Callable[[Any], Any] = operator.attrgetter("_input_metadata")
+sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+DISABLE_HOOKS, ENABLE_HOOKS = "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
+
+
+def shards_parameters() -> bool:
+    """Whether an engine that frees parameters between forward and backward is at work."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
+    return bool(states) or "deepspeed" in sys.modules
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")
+
+
+# Modules
+
+MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+STATE_DICT_HOOKS = (
+    "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
+)  # fmt: skip
+children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """`module` without the wrapper that `torch.compile` put around it."""
+    inner: nn.Module = vars(module).get("_modules", {}).get("_orig_mod", module)
+    return inner
+
+
+def forget_compilation(module: nn.Module) -> None:
+    """Undo `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+# Dynamo and Inductor
+
+
+def hide_from_dynamo(*functions: Any) -> None:
+    """Like `torch.compiler.disable`, at no cost for each call."""
+    frames = _this.eval_frame
+    skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+@contextlib.contextmanager
+def claiming_to_compile() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that libraries skip their checks on data."""
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def boxed(function: Any) -> Any:
+    """Declare that `function` takes its arguments as one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def as_lowering(function: Any) -> Any:
+    """Declare that Inductor calls `function` on IR values when it meets it in a graph."""
+    function._inductor_lowering_function = True
+    return function
+
+
+def use_boxed_arguments(graph: fx.Graph) -> None:
+    graph.set_codegen(fx.graph._BoxedCodeGen())
+
+
+def scheduler_hooks(before_fusion: Any, after_fusion: Any) -> dict[str, Any]:
+    return {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
