@@ -1,4 +1,48 @@
-from fxstruct._errors import *
+"""Transparent activation checkpointing that fits training into a byte budget."""
+
+from fxstruct import passes
+from fxstruct._compile.backend import backend
+from fxstruct._errors import (
+    BudgetError,
+    Error,
+    MemoryUseWarning,
+    OptionError,
+    ReplayError,
+    StructureError,
+    TraceError,
+)
+from fxstruct._explain import explain
+from fxstruct._function import Function
 from fxstruct._marking import checkpoint, mark, region, unmark
+from fxstruct._parallel import DataParallel, gather, scatter
+from fxstruct._plan import Plan
 from fxstruct._region import keep
 from fxstruct._structure import register
+from fxstruct._transform import transform
+from fxstruct._verify import verify
+
+__all__ = [
+    "BudgetError",
+    "DataParallel",
+    "Error",
+    "Function",
+    "MemoryUseWarning",
+    "OptionError",
+    "Plan",
+    "ReplayError",
+    "StructureError",
+    "TraceError",
+    "backend",
+    "checkpoint",
+    "explain",
+    "gather",
+    "keep",
+    "mark",
+    "passes",
+    "region",
+    "register",
+    "scatter",
+    "transform",
+    "unmark",
+    "verify",
+]

@@ -14,6 +14,8 @@ from fxstruct._selectors import Selector, as_list
 Choice = Selector | Callable[..., Any]
 Choices = Choice | Iterable[Choice] | None
 
+KEEP_BASE_KEY = "fxstruct.keep_base"  # in the metadata of a node that was passed to keep()
+
 MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"})
 # These are decomposed before a region sees them.
 _COMPOSITES = {

@@ -1,9 +1,11 @@
 """Calling a function as a region, in eager mode or under whichever tracer is active."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.utils.checkpoint as stock
@@ -12,13 +14,15 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from fxstruct import _torch
 from fxstruct._errors import OptionError, warn_once
-from fxstruct._keep import KeptOps
+from fxstruct._keep import KEEP_BASE_KEY, KeptOps
 from fxstruct._structure import flatten
 from fxstruct._tape import kernels, session
 
 T = TypeVar("T")
 
 STORED_KEY = "fxstruct.stored"
+
+_thread = threading.local()
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,24 +66,32 @@ def keep(tensor: T) -> T:
 # Eager mode
 
 
-class Observer(torch.overrides.TorchFunctionMode):
-    """A tracer that wants to know about regions and kept tensors instead of having them recorded."""
+class Observer(Protocol):
+    """Takes over this thread's regions, as the tracer and `verify` do."""
 
-    def call_region(self, region: Region, function: Callable[..., T], args: Any, kwargs: Any) -> T:
-        raise NotImplementedError
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
-    def keep(self, tensor: Tensor) -> None:
-        raise NotImplementedError
+    def keep(self, tensor: Tensor) -> None: ...
 
 
-def _observer() -> Observer | None:
-    return next((mode for mode in _torch.function_modes() if isinstance(mode, Observer)), None)
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    outer = getattr(_thread, "observer", None)
+    try:
+        _thread.observer = observer
+        yield
+    finally:
+        _thread.observer = outer
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_eagerly(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    if observer := _observer():
-        return observer.call_region(region, function, args, kwargs)
+    observer: Observer | None = getattr(_thread, "observer", None)
+    result: T = (observer.call_region if observer else call_recording)(region, function, args, kwargs)
+    return result
+
+
+def call_recording(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     if region.stored:
         if (active := session.current()) is None:
             return function(*args, **kwargs)
@@ -117,9 +129,14 @@ def _keep_eagerly(structure: Any) -> None:
     tensors, _ = flatten(structure)
     if not tensors and not isinstance(structure, fx.Proxy):
         raise OptionError(f"keep() takes a tensor or a structure of them, not a {type(structure).__name__}.")
-    if keeper := _observer() or session.current():
-        for tensor in tensors:
-            keeper.keep(tensor)
+    observer: Observer | None = getattr(_thread, "observer", None)
+    for tensor in tensors:
+        (observer.keep if observer else keep_recorded)(tensor)
+
+
+def keep_recorded(tensor: Tensor) -> None:
+    if active := session.current():
+        active.keep(tensor)
 
 
 # Under Dynamo
@@ -184,4 +201,4 @@ def _keep_in_graph(tensor: Tensor) -> None:
     if mode := get_proxy_mode():
         slot = get_proxy_slot(_torch.from_functional(tensor), mode.tracer, None)
         if slot is not None:
-            slot.proxy.node.meta["recompute"] = stock.CheckpointPolicy.MUST_SAVE
+            slot.proxy.node.meta.update({"recompute": stock.CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})

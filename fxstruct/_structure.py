@@ -100,9 +100,14 @@ class Spec(NamedTuple):
         return f"Spec({self.root.cls.__name__}, {len(self.paths)} tensors)"
 
 
-def flatten(obj: Any, name: str = "value", whole: Callable[[Any], bool] | None = None) -> tuple[list[Any], Spec]:
-    """The distinct tensors in `obj`, and a spec. Objects that satisfy `whole` count as tensors."""
-    walk = _Flattener(whole)
+def flatten(
+    obj: Any, name: str = "value", whole: Callable[[Any], bool] | None = None, *, every_place: bool = False
+) -> tuple[list[Any], Spec]:
+    """The distinct tensors in `obj`, and a spec. Objects that satisfy `whole` count as tensors.
+
+    With `every_place`, a tensor is listed once for each place that holds it.
+    """
+    walk = _Flattener(whole, every_place)
     with _torch.no_torch_function():
         root = walk.visit(obj, name, 0)
     return walk.tensors, Spec(root, walk.paths, walk.leaves)
@@ -184,8 +189,8 @@ def _codec(cls: type) -> tuple[Flatten, Unflatten] | None:
 
 
 class _Flattener:
-    def __init__(self, whole: Callable[[Any], bool] | None) -> None:
-        self.whole = whole
+    def __init__(self, whole: Callable[[Any], bool] | None, every_place: bool) -> None:
+        self.whole, self.every_place = whole, every_place
         self.tensors: list[Any] = []
         self.paths: list[str] = []
         self.leaves: list[tuple[str, Any]] = []
@@ -212,8 +217,12 @@ class _Flattener:
         self.seen[id(obj)] = node, obj
         for label, item in items:
             node.items.append((label, self.visit(item, path + label, depth + 1)))
+        mirrored = dict(node.items) if isinstance(obj, dict) and attributes else {}
         for name, value in attributes.items():
-            node.attributes[name] = self.visit(value, f"{path}.{name}", depth + 1)
+            mirrors = mirrored and dict.get(obj, name, mirrored) is value  # as a ModelOutput's fields do
+            node.attributes[name] = mirrored[f"[{name!r}]"] if mirrors else self.visit(value, f"{path}.{name}", depth + 1)
+        if self.every_place and node.kind is Kind.TENSOR:
+            del self.seen[id(obj)]
         self.open_custom.discard(node)
         if node.kind is not Kind.TENSOR:
             children = (*(child for _, child in node.items), *node.attributes.values())

@@ -46,7 +46,7 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
     found = {
         name: value
         for name, value in vars(tensor).items()
-        if not name.startswith(("_dynamo", "_has_dynamo", "_specialize_on"))
+        if not name.startswith(("_dynamo", "_has_dynamo", "_specialize_on", "_fxstruct"))
     }
     if is_wrapper(tensor):
         return {name: value for name, value in found.items() if not isinstance(value, Tensor)}

@@ -5,14 +5,18 @@ that needs it fails, and with an error that says so.
 """
 
 import contextlib
+import functools
 import importlib
+import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from fxstruct._errors import Error
@@ -69,12 +73,18 @@ _NAMES = {
         "eliminate_common_subexpressions": "torch._functorch.compile_utils:fx_graph_cse",
         "extract_halves": "torch._functorch.partitioners:_extract_fwd_bwd_modules",
         "must_be_in_backward": "torch._functorch.partitioners:_must_be_in_backward",
+        "is_backward_state": "torch._functorch.partitioners:_is_backward_state",
+        "lazy_graph_module": "torch.fx._lazy_graph_module:_make_graph_module",
         "is_tangent": "torch._functorch.partitioners:_is_tangent",
         "run_and_save_rng_state": "torch._prims.rng_prims:run_and_save_rng_state",
         "run_with_rng_state": "torch._prims.rng_prims:run_with_rng_state",
         "TracingContext": "torch._guards:TracingContext",
         "tracing": "torch._guards:tracing",
         "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+        "aot_compiler": "torch._functorch._aot_autograd.graph_compile:",
+        "BoxedCodeGen": "torch.fx.graph:_BoxedCodeGen",
+        "no_modes": "torch.utils._python_dispatch:_disable_current_modes",
+        "is_fake": "torch._subclasses.fake_tensor:is_fake",
         "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
         "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
         "unset_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
@@ -82,7 +92,8 @@ _NAMES = {
         "autograd_engine": "torch.autograd:Variable._execution_engine",
         "next_sequence_number": "torch._C._autograd:_get_sequence_nr",
         "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
-        "mark_static": "torch._dynamo:mark_static",
+        "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+        "fake_tensors": "torch._subclasses.fake_tensor:",
     },
     'compiler="inductor"': {
         "compile_fx": "torch._inductor.compile_fx:compile_fx",
@@ -96,7 +107,8 @@ _NAMES = {
         "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     },
     "transform": {
-        "compiling_flag_owner": "torch.compiler:",
+        "is_functorch_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
+        "device_constructors": "torch.utils._device:_device_constructors",
         "set_version": "torch._C._autograd:_unsafe_set_version_counter",
         "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
         "set_sdpa_backends": "torch.nn.attention:_sdpa_kernel",
@@ -183,6 +195,11 @@ def is_compiled_function(cls: type) -> bool:
     return hasattr(cls, "_aot_id")
 
 
+def frees_tangents() -> bool:
+    """Whether a compiled backward can free the gradients it is given before it returns."""
+    return hasattr(torch.autograd.Function, "boxed_grads_call")
+
+
 def function_of(node: Any) -> type | None:
     """The custom Function that made an autograd node."""
     return getattr(node, "_forward_cls", None)
@@ -191,6 +208,7 @@ def function_of(node: Any) -> type | None:
 raw_saved_tensors: Callable[[Any], Any] = operator.attrgetter("_raw_saved_tensors")
 gradient_layouts: Callable[[Any], Any] = operator.attrgetter("_input_metadata")
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+FIND_DONATED = "collect_bw_donated_buffer_idxs"
 DISABLE_HOOKS, ENABLE_HOOKS = "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
 
 
@@ -212,11 +230,13 @@ MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 STATE_DICT_HOOKS = (
     "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
 )  # fmt: skip
+TENSOR_AND_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def is_bookkeeping(name: str) -> bool:
+    """Whether a module's attribute of this name has no bearing on what its forward computes."""
+    return name in STATE_DICT_HOOKS or name.startswith(("_fxstruct", "_compiled_call_impl", "_non_persistent", "_forward_hooks_", "_forward_pre_hooks_"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -264,8 +284,97 @@ def as_lowering(function: Any) -> Any:
     return function
 
 
-def use_boxed_arguments(graph: fx.Graph) -> None:
-    graph.set_codegen(fx.graph._BoxedCodeGen())
+def boxed_copy(graph: fx.Graph) -> fx.Graph:
+    """A copy of `graph` whose code takes one list of arguments, and empties it."""
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    copy.set_codegen(_this.BoxedCodeGen())
+    return copy
+
+
+def is_ordering_only(dependency: Any) -> bool:
+    return type(dependency).__name__ == "WeakDep" and getattr(dependency, "is_fake", False)
+
+
+def report_output_strides(lowering: Any) -> None:
+    """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
+    reported = _this.TracingContext.get().output_strides
+    for output in lowering.graph_outputs if reported is not None else ():
+        strides = output.get_stride() if isinstance(output, _this.inductor_ir.IRNode) and output.has_tensor_output() else None
+        reported.append(None if strides is None else tuple(int(sympy.sympify(s).xreplace(size_hints(lowering._shape_env))) for s in strides))
+
+
+def as_fakes(context: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo's example inputs as AOTAutograd will see them, with their dynamic dimensions."""
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, Tensor) or _this.fake_tensors.maybe_get_fake_mode(value) is context.fake_mode:
+            return value
+        known = context.tensor_to_context.get(value)
+        source = known.tensor_source if known else None
+        return context.fake_mode.from_tensor(
+            value, static_shapes=known is None, symbolic_context=known, source=source, trace=False
+        )
+
+    return [fake(value) for value in inputs]
+
+
+@contextlib.contextmanager
+def resumed_compilation(context: Any) -> Iterator[None]:
+    """Compile again under the tracing context of a frame that Dynamo has finished with."""
+    shape_env = context.fake_mode.shape_env
+    frozen = shape_env.frozen
+    with _this.compile_lock, _this.tracing(context), _this.no_modes(), torch.random.fork_rng(devices=[]):
+        try:
+            shape_env.frozen = False
+            yield
+        finally:
+            shape_env.frozen = frozen
+
+
+@contextlib.contextmanager
+def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile` that neither uses up nor is stopped by the recompiles that the user is allowed."""
+    isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
+    with _this.dynamo_config.patch(automatic_dynamic_shapes=False, recompile_limit=256, accumulated_recompile_limit=4096):
+        yield functools.partial(torch.compile, backend=backend, **options)
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    fakes = _this.fake_tensors
+    return fakes.DataDependentOutputException, fakes.DynamicOutputShapeException, GuardOnDataDependentSymNode
+
+
+def return_unchanged(graph: fx.Graph) -> None:
+    """Stop an exported graph's generated code from unflattening what the graph returns."""
+    codegen: Any = graph._codegen
+    if hasattr(codegen, "pytree_info"):
+        codegen.pytree_info = codegen.pytree_info._replace(out_spec=None)
+
+
+def size_hints(shape_env: Any) -> dict[sympy.Symbol, Any]:
+    hints = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return {symbol: int(hint) for symbol, hint in hints.items() if symbol.is_integer and hint.is_number}
+
+
+def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
+    """The sizes that only the data settles, each with its upper bound if it has one."""
+    return {
+        symbol: int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
+        for symbol, bounds in shape_env.var_to_range.items()
+        if shape_env.is_unbacked_symint(symbol)
+    }
+
+
+def without_alias_checks(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Before torch 2.16, a first-call check of custom operators fails on `__torch_function__` subclasses."""
+
+    def call(*args: Any) -> Any:
+        with _this.functorch_config.patch(check_custom_op_aliasing=False):
+            return run(*args)
+
+    return call
 
 
 def scheduler_hooks(before_fusion: Any, after_fusion: Any) -> dict[str, Any]:

@@ -1,0 +1,15 @@
+"""FX passes for checkpointing a `torch.fx.GraphModule`. Each changes the module in place and returns it.
+
+    graph = torch.fx.symbolic_trace(model)
+    mark_regions(graph, ["layers.*"])
+    outline_regions(graph)
+    restore_outputs(graph, like=model(x))
+
+The private modules of this package are the planner, which the backend runs on joint graphs.
+"""
+
+from fxstruct.passes._mark import mark_regions
+from fxstruct.passes._outline import outline_regions
+from fxstruct.passes._restore import restore_outputs
+
+__all__ = ["mark_regions", "outline_regions", "restore_outputs"]

@@ -1,0 +1,33 @@
+"""Running planned graphs operator by operator, with no toolchain."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxstruct import _torch
+from fxstruct.passes._timeline import Timeline
+
+
+class EagerCompiler:
+    fuses = False
+    replays_random = True
+
+    def compile(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
+    ) -> tuple[Callable[..., Any], Timeline | None]:
+        """Returns no timeline, because the graphs run exactly as the planner modelled them."""
+        compile_graph = _torch.aot_autograd(
+            fw_compiler=_runner, bw_compiler=_runner, partition_fn=partition, keep_inference_input_mutations=True
+        )
+        return compile_graph(graph, inputs), None
+
+
+def _runner(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Takes its arguments out of a list, so that each saved tensor is freed after its last use."""
+    graph = fx.GraphModule(graph, _torch.boxed_copy(graph.graph))
+
+    def run(arguments: list[Any]) -> Any:
+        return graph.forward(arguments)
+
+    return _torch.boxed(run)

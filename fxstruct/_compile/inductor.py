@@ -1,0 +1,154 @@
+"""Compiling planned graphs with Inductor, so that the plan survives it.
+
+Left alone, Inductor fuses a recomputed copy with a distant neighbour, reorders kernels, and on CPU
+joins adjacent kernels into one call that holds all their buffers at once. Each of these undoes a plan.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxstruct import _torch
+from fxstruct._compile.allocations import Half, read_timeline
+from fxstruct.passes._partition import STORE_KEY
+from fxstruct.passes._timeline import Timeline
+
+# Above this many forward nodes, a rehearsal trusts the model: temporaries then matter little.
+MAX_REHEARSED_NODES = 2500
+
+
+class InductorCompiler:
+    fuses = True
+
+    def __init__(self, mode: str | None = None) -> None:
+        self.settings = _torch.inductor_mode_options(mode) if mode else {}
+        self.uses_cuda_graphs = bool(self.settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs))
+        self.replays_random = not self.uses_cuda_graphs  # a captured graph cannot set the generator's state
+
+    def compile(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
+    ) -> tuple[Callable[..., Any], Timeline | None]:
+        """Returns the allocations that Inductor really scheduled. Without `run`, builds no kernel."""
+        halves: list[Half] = []
+        settings = self.settings | {"custom_partitioner_fn": _partitioner_class()(partition)}
+        inner = functools.partial(_compile_half, halves, run)
+        compiled = _torch.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
+        return compiled, read_timeline(*halves) if len(halves) == 2 else None
+
+
+class _Scheduled(BaseException):
+    """Leaves Inductor once its allocations are known. Inductor would wrap an `Exception`."""
+
+
+def _compile_half(halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+    if kwargs.get("is_inference"):
+        return _torch.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
+    half = Half(graph, kwargs.get("is_backward", False))
+    if not run and (not halves if half.backward else len(graph.graph.nodes) > MAX_REHEARSED_NODES):
+        return _placeholder()
+    stages: dict[str, int] = {}
+
+    def before_fusion(nodes: list[Any]) -> list[Any]:
+        stage = 0
+        for node in nodes:
+            library = node.is_extern() or node.is_template()
+            stage += library
+            stages.update(dict.fromkeys(node.get_operation_names(), stage))
+        return nodes
+
+    def after_fusion(nodes: list[Any]) -> list[Any]:
+        lowering = _torch.inductor_state.graph
+        if lowering.module is graph or lowering.orig_gm is graph or half.lowering is None:
+            half.lowering = lowering
+            if not run:
+                lowering.compile_to_module = functools.partial(_stop_after_codegen, lowering)
+        if any(node.get_device() == torch.device("cpu") for node in nodes):
+            _call_kernels_singly(lowering.scheduler.get_backend(torch.device("cpu")))
+        return nodes
+
+    settings = {
+        **_torch.scheduler_hooks(before_fusion, after_fusion),
+        "post_grad_custom_post_pass": functools.partial(_pin_stores, _torch.inductor_config.post_grad_custom_post_pass),
+        "reorder_for_peak_memory": False,
+        # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.
+        "fx_graph_cache": False,
+        "fx_graph_remote_cache": False,
+    }
+    with _torch.inductor_config.patch(settings), _torch.inductor_state.set_choices_handler(_choices_class()(stages)):
+        try:
+            compiled = _torch.compile_fx_inner(graph, inputs, **kwargs)
+        except _Scheduled:
+            compiled = _placeholder()
+            _torch.report_output_strides(half.lowering)
+    half.read()
+    halves.append(half)
+    return compiled
+
+
+def _stop_after_codegen(lowering: Any) -> None:
+    lowering.codegen()
+    raise _Scheduled
+
+
+def _placeholder() -> Any:
+    return _torch.boxed(lambda arguments: None)
+
+
+def _call_kernels_singly(backend: Any) -> None:
+    backend.ready_to_flush = lambda: True
+
+
+def _store(value: Any) -> Any:
+    value.realize()
+    return value
+
+
+def _pin_stores(users_passes: Any, graph: fx.Graph) -> None:
+    """Have Inductor write each planned buffer where the plan does, and not inline it into a later reader."""
+    for users_pass in users_passes if isinstance(users_passes, (list, tuple)) else filter(None, [users_passes]):
+        users_pass(graph)
+    for node in list(graph.nodes):
+        if node.meta.get(STORE_KEY) and all(user.op != "output" for user in node.users):
+            users = list(node.users)
+            with graph.inserting_after(node):
+                stored = graph.call_function(_torch.as_lowering(_store), (node,))
+            stored.meta["val"] = node.meta["val"]
+            for user in users:
+                user.replace_input_with(node, stored)
+
+
+@functools.cache
+def _choices_class() -> Any:
+    class StayInStage(_torch.InductorChoices):  # type: ignore[misc]
+        """Fuses only kernels that have no library call between them, so that none moves far."""
+
+        def __init__(self, stages: dict[str, int]) -> None:
+            super().__init__()
+            self.stages = stages
+
+        def can_fuse(self, scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+            together = self.stages.get(first.get_first_name()) == self.stages.get(second.get_first_name())
+            return together and bool(super().can_fuse(scheduler, first, second, *args, **kwargs))
+
+    return StayInStage
+
+
+@functools.cache
+def _partitioner_class() -> Any:
+    class Partitioner(_torch.CustomPartitionerFn):  # type: ignore[misc]
+        def __init__(self, partition: Callable[..., Any]) -> None:
+            self.partition = partition
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self.partition(*args, **kwargs)
+
+        def __deepcopy__(self, memo: Any) -> "Partitioner":
+            return self
+
+        def uuid(self) -> str:
+            return "fxstruct"
+
+    return Partitioner

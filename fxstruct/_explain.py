@@ -1,0 +1,171 @@
+"""Planning a step on fake tensors, before any memory is allocated."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+
+from fxstruct import _torch
+from fxstruct._budget import Budget, Parsed, parse_budget
+from fxstruct._compile.backend import make_compiler
+from fxstruct._compile.graph import Compiler, Goal, Graph, Variant, margin
+from fxstruct._compile.step import Call, Gap, baseline_footprint, share, step_peak
+from fxstruct._dims import dynamic_dims, example_inputs
+from fxstruct._errors import Error, OptionError, TraceError, reject_unknown
+from fxstruct._marking import mark
+from fxstruct._plan import Plan, combined, infeasible
+from fxstruct._selectors import Selectors, select
+from fxstruct._state import Reachable, Snapshot
+from fxstruct._structure import flatten, unflatten
+from fxstruct.passes._sizes import expression
+
+_NAMES = "_fxstruct_sizes"  # on a fake tensor: its dynamic sizes in the user's names, by dimension
+
+
+def explain(
+    model: nn.Module,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    regions: Selectors | None = None,
+    budget: Budget | None = None,
+    dynamic_shapes: Any = None,
+    compiler: str = "inductor",
+    **unknown: Any,
+) -> Plan:
+    """The plan that the backend would make for one training step, worked out on fake tensors.
+
+        plan = fxstruct.explain(model, (), batch, budget="6GiB")
+        print(plan)
+
+    Nothing is allocated and the model is left unchanged, so it may be on the meta device. It is then
+    planned for the GPU if there is one. `dynamic_shapes` is as for `torch.export`, and its `Dim`
+    names become the symbols of `plan.peak_formula`.
+    """
+    reject_unknown(unknown, ("regions", "budget", "dynamic_shapes", "compiler"), "explain")
+    args, kwargs = example_inputs(model, args, kwargs, "explain")
+    model = _torch.uncompiled(model)
+    rehearsal = _Rehearsal(None if budget is None else parse_budget(budget), make_compiler(compiler))
+    chosen = [] if regions is None else list(select(model, regions).values())
+    fakes = _Fakes(model, args, kwargs)
+    twin, chosen = copy.deepcopy((model, chosen), fakes.memo)
+    for module in twin.modules():
+        _torch.forget_compilation(module)
+    if chosen:
+        mark(twin, chosen)
+    tensors, spec = flatten((args, kwargs))
+    args, kwargs = unflatten([fakes.memo[id(tensor)] for tensor in tensors], spec, bare=True)
+    for dynamic in dynamic_dims(twin, args, kwargs, dynamic_shapes):
+        if dynamic.tensor.shape[dynamic.dim] < 2:
+            raise OptionError(f"{dynamic.size} is dynamic, so give it a size of at least 2 in the example.")
+        _name_size(dynamic.tensor, dynamic.dim, dynamic.size)
+    rehearsal.run(twin, args, kwargs, fakes.mode)
+    return rehearsal.plan()
+
+
+def _name_size(tensor: Tensor, dim: int, size: sympy.Expr) -> None:
+    _torch.maybe_mark_dynamic(tensor, dim)
+    vars(tensor).setdefault(_NAMES, {})[dim] = size
+
+
+class _Fakes:
+    """A fake for each tensor of a model and its inputs, as a memo for `deepcopy`."""
+
+    def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        self.mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=_torch.ShapeEnv(), static_shapes=True)
+        tensors = [*Reachable(model=model).tensors, *flatten((args, kwargs))[0]]
+        default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        device = next((tensor.device for tensor in tensors if not tensor.is_meta), default)
+        self.memo: dict[int, Any] = {id(tensor): self._fake(tensor, device) for tensor in tensors}
+
+    def _fake(self, tensor: Tensor, device: torch.device) -> Any:
+        if not tensor.is_meta and not _torch.is_fake(tensor):
+            return self.mode.from_tensor(tensor if tensor.is_leaf else tensor.detach().requires_grad_())
+        with self.mode:
+            device = device if tensor.is_meta else tensor.device
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(fake, tensor.requires_grad)
+        return fake.requires_grad_(tensor.requires_grad)
+
+
+class _Rehearsal:
+    """A backend that plans each graph, builds no kernel, and runs the graph on fake tensors."""
+
+    def __init__(self, budget: Parsed | None, compiler: Compiler) -> None:
+        self.budget, self.compiler = budget, compiler
+        self.calls: list[Call] = []
+        self.names: list[dict[sympy.Symbol, sympy.Expr]] = []  # for each call
+        self.parameters: set[int] = set()
+
+    def run(self, model: nn.Module, args: Any, kwargs: Any, fake_mode: Any) -> None:
+        def step() -> Any:
+            return model(*args, **kwargs)
+
+        step.__code__ = step.__code__.replace()  # Dynamo caches by code object
+        state = Snapshot(model=model)  # the twin shares closures and globals with the model
+        try:
+            with fake_mode, torch.enable_grad(), _torch.compiling_apart(self._compile) as compile_apart:
+                compile_apart(step)()
+        except _torch.data_dependent_errors() as error:
+            raise TraceError(
+                f"explain runs on fake tensors, and this model reads a tensor's data in Python ({error}). "
+                "Run one step through fxstruct.backend() and read its plans instead."
+            ) from error
+        finally:
+            state.restore()
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
+        graph = Graph(module, inputs, self.compiler, runs=False)
+        graph.fit(self._goal(graph, inputs))
+        graph.leave_dynamo()
+        return functools.partial(self._call, graph)
+
+    def _goal(self, graph: Graph, inputs: Sequence[Any]) -> Goal:
+        dims = graph.dims_of(inputs)
+        if self.budget is not None and (graph.ends_in_break or self.calls):
+            return Goal.leanest(dims)
+        return Goal(self.budget, dims, holds_outputs=False if self.budget == "min" else None)
+
+    def _call(self, graph: Graph, *args: Any) -> Any:
+        names: dict[sympy.Symbol, sympy.Expr] = {}
+        for fake, arg in zip(graph.fakes, args, strict=True):
+            for dim, size in getattr(arg, _NAMES, {}).items():
+                if isinstance(symbol := expression(fake.shape[dim]), sympy.Symbol):
+                    names[symbol] = size
+        if graph.variants:
+            new = {id(a): a for a in args if isinstance(a, nn.Parameter) and a.requires_grad and id(a) not in self.parameters}
+            self.parameters.update(new)
+            self.calls.append(Call(graph, graph.dims_of(args), sum(p.numel() * p.element_size() for p in new.values())))
+            self.names.append(names)
+        outputs = graph.module(*args)
+        for node, output in zip(graph.module.graph.output_node().args[0], outputs, strict=True):  # type: ignore[arg-type]
+            for dim, size in enumerate(node.meta["example_value"].shape if isinstance(output, Tensor) else ()):
+                if isinstance(size := expression(size), sympy.Expr) and size.free_symbols <= names.keys():
+                    _name_size(output, dim, size.xreplace(names))
+        return outputs
+
+    def plan(self) -> Plan:
+        if not self.calls:
+            raise Error("There is no backward to plan: nothing that the model returns needs a gradient.")
+        variants = {call.key: call.graph.variants[0] for call in self.calls}
+        budget = variants[self.calls[0].key].plan.budget_bytes
+        if self.budget not in (None, "min") and (len(self.calls) > 1 or budget is None):
+            budget, variants = self._share(variants)
+        parts = [(variants[call.key].plan, call.dims, names) for call, names in zip(self.calls, self.names, strict=True)]
+        plan = combined(parts, budget)
+        if budget is not None and (lowest := plan._lowest_peak()) > budget:
+            raise infeasible(plan, budget, lowest + margin(self.calls[0].graph.model, lowest) + 1)
+        return plan
+
+    def _share(self, first: dict[Any, Variant]) -> tuple[int, dict[Any, Variant]]:
+        calls, gaps = self.calls, [Gap()] * (len(self.calls) + 1)
+        budget: Any = self.budget
+        if isinstance(budget, float):
+            budget = int(budget * step_peak(calls, [baseline_footprint(call) for call in calls], gaps))
+        goals = share(calls, gaps, [first[call.key].footprint(call.dims, False) for call in calls], budget)
+        return budget, {key: key[0].fit(goal) for key, goal in goals.items()} if goals else first

@@ -1,0 +1,146 @@
+"""Building the graph: which node stands for each tensor that the model touches."""
+
+import operator
+import os
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxstruct import _subclass, _torch
+from fxstruct._errors import TraceError
+from fxstruct._state import ABSENT, Reachable, unchanged
+from fxstruct._structure import flatten, hidden_tensors
+from fxstruct._tape.values import is_ordinary
+from fxstruct._trace import nodes
+
+_LITERALS = (
+    type(None), bool, int, float, complex, str, type(Ellipsis), torch.dtype, torch.device, torch.layout,
+    torch.memory_format,
+)  # fmt: skip
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_RESERVED = {*dir(fx.GraphModule), "meta", "run_graph", "plan"}
+
+
+def user_line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(tuple(path + os.sep for path in _LIBRARIES)):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def refusal(cause: str) -> TraceError:
+    return TraceError(
+        f"transform cannot trace this model, because {cause}. One static graph cannot express that. "
+        'Use fxstruct.mark(model), or torch.compile(model, backend="fxstruct"), which run the Python every time.'
+    )
+
+
+class Builder:
+    def __init__(self, model: nn.Module, state: Reachable) -> None:
+        self.graph = fx.Graph()
+        self.constants: dict[str, Any] = {}
+        self.meta: dict[str, Any] = {}  # given to each new node
+        self.paths = {module: path for path, module in reversed(list(model.named_modules(remove_duplicate=False)))}
+        self.attributes = {
+            id(value): self.attribute_path(place.module, key)
+            for place in reversed(state.places)
+            if place.module in self.paths
+            for key, value in place.contents.items()
+            if isinstance(value, (Tensor, torch.Generator))
+        }
+        # Weak, so that tracing holds no more memory than a forward without gradients.
+        self._known: dict[int, tuple[weakref.ref[Tensor], fx.Node, dict[str, Any]]] = {}
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def attribute_path(self, module: Any, name: str = "") -> str:
+        path = ".".join(filter(None, (self.paths[module], name)))
+        return f"_source.{path}".rstrip(".") if not path or path.partition(".")[0] in _RESERVED else path
+
+    def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None, name: str | None = None) -> fx.Node:
+        node = self.graph.create_node(op, target, args, kwargs, name)
+        node.meta.update(self.meta)
+        return node
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self.add("call_function", target, self.argument(args), self.argument(kwargs))
+
+    def constant(self, value: Any) -> fx.Node:
+        name = f"_{getattr(value, '__name__', type(value).__name__).strip('<>_')}_{len(self.constants)}"
+        name = name if name.isidentifier() else f"_constant_{len(self.constants)}"
+        self.constants[name] = value
+        return self.add("get_attr", name)
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        entry = self._known.get(id(tensor))
+        return entry is not None and entry[0]() is tensor and entry[1].op != "get_attr"
+
+    def bind(self, value: Any, node: fx.Node) -> None:
+        """Note that `node` computes `value`."""
+        if isinstance(value, Tensor):
+            self._known[id(value)] = weakref.ref(value), node, _subclass.attributes(value)
+            if node.op != "get_attr" and self._has_storage(value):
+                self._storages.add(value.untyped_storage())
+        elif isinstance(value, (tuple, list)):
+            for index, item in enumerate(value):
+                if flatten(item)[0]:
+                    self.bind(item, self.add("call_function", operator.getitem, (node, index)))
+        elif tensors := flatten(value)[0]:
+            self.bind(tensors, self.add("call_function", nodes.tensors_of, (node,)))
+
+    @staticmethod
+    def _has_storage(tensor: Tensor) -> bool:
+        return is_ordinary(tensor) and not _subclass.is_wrapper(tensor) and not _torch.is_functorch_wrapper(tensor)
+
+    def argument(self, value: Any) -> Any:
+        """`value` as an argument of a node."""
+        if isinstance(value, Tensor):
+            return self.node_of(value)
+        if isinstance(value, fx.Node) or type(value) in _LITERALS:
+            return value
+        if type(value) in (tuple, list, torch.Size):
+            return (list if type(value) is list else tuple)(map(self.argument, value))
+        if type(value) is dict and all(type(key) is str for key in value):
+            return {key: self.argument(item) for key, item in value.items()}
+        if type(value) is slice:
+            return slice(*self.argument((value.start, value.stop, value.step)))
+        if id(value) in self.attributes:
+            return self.add("get_attr", self.attributes[id(value)])
+        if isinstance(value, nn.Module) and value in self.paths:
+            return self.add("get_attr", self.attribute_path(value))
+        tensors, spec = flatten(value, "an argument")
+        self.check_leaves(spec.leaves)
+        return self.call(nodes.assemble, self.constant(spec), tensors) if tensors else self.constant(value)
+
+    def check_leaves(self, leaves: list[tuple[str, Any]]) -> None:
+        for path, leaf in leaves:
+            if any(map(self.is_traced, hidden_tensors(leaf))):
+                raise refusal(f"{path} is a {type(leaf).__name__} that captures a tensor of this one call ({user_line()})")
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        entry = self._known.get(id(tensor))
+        if entry is None or entry[0]() is not tensor:
+            self.bind(tensor, self._source_of(tensor))
+        _, node, known = self._known[id(tensor)]
+        if node.op != "get_attr":  # setting an attribute is not a torch call, so it is noticed on use
+            for name, value in _subclass.attributes(tensor).items():
+                if not unchanged(known.get(name, ABSENT), value):
+                    known[name] = value
+                    self.call(setattr, node, name, value)
+        return node
+
+    def _source_of(self, tensor: Tensor) -> fx.Node:
+        if id(tensor) in self.attributes:
+            return self.add("get_attr", self.attributes[id(tensor)])
+        if _subclass.is_wrapper(tensor):
+            parts, context = _subclass.inner_tensors(tensor)
+            if any(isinstance(part, Tensor) and self.is_traced(part) for part in parts.values()):
+                node = self.call(nodes.rewrap, type(tensor), parts, context, _subclass.layout_of(tensor))
+                for name, value in _subclass.attributes(tensor).items():
+                    self.call(setattr, node, name, value)
+                return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
+        elif self._has_storage(tensor) and tensor.untyped_storage() in self._storages:
+            raise refusal(f"a {type(tensor).__name__} was made from a traced tensor without a torch call ({user_line()})")
+        return self.constant(tensor)

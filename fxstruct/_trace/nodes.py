@@ -1,0 +1,42 @@
+"""Functions that traced graphs call, beside torch's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct import _subclass
+from fxstruct._errors import TraceError
+from fxstruct._structure import Spec, flatten, unflatten
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def tensors_of(structure: Any) -> list[Tensor]:
+    return flatten(structure)[0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def assemble(spec: Spec, parts: Sequence[Any]) -> Any:
+    """The graph has run the subclasses' own code, so its tensors already have the right types."""
+    return unflatten(parts, spec, bare=True)
+
+
+def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.apply(*args, **kwargs)
+
+
+def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def rewrap(cls: type[Tensor], parts: dict[str, Any], context: Any, layout: tuple[Any, ...]) -> Tensor:
+    return _subclass.rewrap(cls, parts, context, layout)
+
+
+def expect_size(tensor: Tensor, size: tuple[int, ...], place: str) -> None:
+    if tensor.shape != size:
+        raise TraceError(
+            f"At {place}, Python reads a size that depends on data. It was {list(size)} when traced and is "
+            f"{list(tensor.shape)} now. Use fxstruct.mark or the backend for this model."
+        )

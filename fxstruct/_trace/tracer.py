@@ -1,0 +1,216 @@
+"""Running a model once on real tensors, and writing down its torch calls.
+
+The calls are those that Python makes, such as `F.linear`, above autograd and above subclasses. A
+custom Function is one call. So the graph keeps custom backward formulas, tensor hooks and overrides.
+"""
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from fxstruct import _region, _torch
+from fxstruct._patches import SharedPatch, intercepting_functions
+from fxstruct._structure import flatten
+from fxstruct._tape import modes
+from fxstruct._tape.values import tensors_in
+from fxstruct._trace import ambient, nodes
+from fxstruct._trace.builder import Builder, refusal, user_line
+from fxstruct.passes._mark import CALLS_KEY, RegionCall
+
+_READS_DATA = frozenset({
+    "item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage", "equal", "allclose", "is_nonzero", "grad_fn",
+    "__bool__", "__int__", "__float__", "__complex__", "__index__", "__array__", "__contains__", "__dlpack__",
+    "__repr__", "__format__",
+})  # fmt: skip
+_READS_SIZE = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__", "unbind", "split", "chunk"})
+_thread = threading.local()
+
+
+class _Dispatch(modes.QuietMode):
+    """Sees what the torch calls do not show: sizes that depend on data, and calls of extensions."""
+
+    def __init__(self, tracer: "Tracer") -> None:
+        self.tracer = tracer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer = self.tracer
+        if not tracer.busy and op.overloadpacket not in (torch.ops.aten.detach, torch.ops.aten.lift_fresh):
+            if op.overloadpacket is not torch.ops.aten.empty or args[0] not in ([0], (0,)):
+                raise refusal(f"code outside a custom autograd Function calls {op} directly ({user_line()})")
+        if torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
+            masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
+            tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
+        return op(*args, **kwargs or {})
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, builder: Builder, selected: set[nn.Module]) -> None:
+        super().__init__()
+        self.builder, self.selected = builder, selected
+        self.busy = False  # inside a call that is already being recorded
+        self.sizes_depend_on_data = False
+        self._settings = ambient.current()
+        self._random_state = torch.get_rng_state()
+        self._in_functorch = _torch.functorch_is_active()
+        self._modules: list[tuple[str, nn.Module]] = []
+        self._calls: list[RegionCall] = []
+        self._stock_calls: dict[Any, RegionCall] = {}
+        self._numbers = itertools.count()
+        self._hooks: Any = None
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        self._hooks = _torch.top_hooks(False)
+        _thread.tracer = self
+        try:
+            with (
+                register_module_forward_pre_hook(_enter_module),
+                register_module_forward_hook(_leave_module, always_call=True),
+                torch.compiler.set_stance("force_eager"),
+                _torch.claiming_to_compile(),
+                _AS_SUBCLASS,
+                intercepting_functions(self._call_function),
+                _region.observed_by(self),
+                modes.stacked([_Dispatch(self), *_torch.dispatch_modes()]),
+                self,
+            ):
+                yield
+        finally:
+            _thread.tracer = None
+        self._prepare()
+        self.builder.meta = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if self.busy or name == "_set_grad_enabled" or str(function).startswith("profiler."):
+            return function(*args, **kwargs)
+        if name in ("__get__", "__set__"):
+            owner = function.__self__
+            attribute = getattr(owner, "__name__", None) or owner.fget.__name__
+            target = getattr if name == "__get__" else setattr
+            return self.record(attribute, function, args, kwargs, ("call_function", target, (args[0], attribute, *args[1:])))
+        if args and isinstance(args[0], Tensor) and getattr(type(args[0]), name, None) is function:
+            # The in-place operators are written `a += b` in generated code, which would hide the call.
+            plain = name.startswith("__") and not name.startswith("__i") and getattr(operator, name, None)
+            form = ("call_function", plain, args) if plain else ("call_method", name, args)
+        elif _is_importable(function):
+            form = ("call_function", function, args)
+        else:
+            form = ("call_function", nodes.invoke, (function, *args))
+        return self.record(name, function, args, kwargs, form)
+
+    def _call_function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
+        if self.busy:
+            return apply(*args, **kwargs)
+        return self.record("apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args)))
+
+    def record(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, form: tuple[str, Any, Any]) -> Any:
+        """Make a call, and add it to the graph unless it only asks for metadata."""
+        builder = self.builder
+        self.busy = True
+        try:
+            with _torch.no_torch_function():
+                if name in _READS_DATA and (name != "grad_fn" or args[0].grad_fn is not None):
+                    raise refusal(f"Python reads a tensor's {'data' if name != 'grad_fn' else 'autograd node'} with {name} ({user_line()})")
+                self._prepare()
+                operands = builder.argument((form[2], kwargs))
+                if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
+                    builder.call(nodes.expect_size, args[0], args[0].shape, user_line())
+            result = run(*args, **kwargs)
+            with _torch.no_torch_function():
+                self._random_state = torch.get_rng_state()
+                acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
+                if acts or flatten(result)[0]:
+                    if run in _torch.device_constructors() and isinstance(result, Tensor) and _has_default_device():
+                        operands[1]["device"] = result.device
+                    builder.bind(result, builder.add(form[0], form[1], *operands))
+            return result
+        finally:
+            self.busy = False
+
+    def _prepare(self) -> None:
+        """Account for what Python did since the last call."""
+        if _torch.functorch_is_active() and not self._in_functorch:
+            raise refusal(f"it calls a torch.func transform ({user_line()})")
+        if not torch.equal(self._random_state, torch.get_rng_state()):
+            raise refusal(f"it seeds or restores the random generator before {user_line()}")
+        calls = list(self._calls)
+        hooks = _torch.top_hooks(False)
+        if hooks is not None and hooks != self._hooks:
+            if not _torch.is_stock_checkpoint_hook(hooks[0]):
+                raise refusal(f"it installs saved-tensor hooks around {user_line()}")
+            calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(_region.Region("checkpoint"))))
+        paths = self.builder.paths
+        stack = {key: (paths[module], type(module)) for key, module in self._modules if module in paths}
+        self.builder.meta = {"nn_module_stack": stack, CALLS_KEY: tuple(calls)}
+        settings = ambient.current()
+        for setter, arguments in ambient.changes(self._settings, settings):
+            self.builder.call(setter, *arguments)
+        self._settings = settings
+
+    def call_region(self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # A module that the transform's own selectors name becomes a region through them.
+        module = self._modules[-1][1] if self._modules else None
+        if self.busy or (module in self.selected and args and args[0] is module and not region.kept_ops):
+            return function(*args, **kwargs)
+        self._calls.append(RegionCall(region))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._calls.pop()
+
+    def keep(self, tensor: Tensor) -> None:
+        if not self.busy:
+            self.record("keep", lambda tensor: None, (tensor,), {}, ("call_function", _region.keep, (tensor,)))
+
+    def enter_module(self, module: nn.Module) -> None:
+        self._modules.append((f"call{next(self._numbers)}", module))
+
+    def leave_module(self, module: nn.Module) -> None:
+        if self._modules and self._modules[-1][1] is module:
+            self._modules.pop()
+
+
+def _enter_module(module: nn.Module, args: Any) -> None:
+    if tracer := getattr(_thread, "tracer", None):
+        tracer.enter_module(module)
+
+
+def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
+    if tracer := getattr(_thread, "tracer", None):
+        tracer.leave_module(module)
+
+
+def _recording_as_subclass(original: Any) -> Any:
+    """`as_subclass` is the one way to make a differentiable tensor that no mode sees."""
+
+    def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Any:
+        tracer = getattr(_thread, "tracer", None)
+        if tracer is None or tracer.busy:
+            return original(tensor, cls)
+        return tracer.record("as_subclass", original, (tensor, cls), {}, ("call_method", "as_subclass", (tensor, cls)))
+
+    return as_subclass
+
+
+_AS_SUBCLASS = SharedPatch(lambda: Tensor, "as_subclass", _recording_as_subclass)
+
+
+def _has_default_device() -> bool:
+    return any(isinstance(mode, _torch.DeviceContext) for mode in _torch.function_modes())
+
+
+def _is_importable(function: Any) -> bool:
+    """Whether generated code can spell `function` by its name."""
+    name = getattr(function, "__name__", "")
+    homes = (torch, torch.nn.functional, torch.autograd)
+    return _torch.is_operator(function) or any(getattr(home, name, None) is function for home in homes)

@@ -1,0 +1,77 @@
+"""Labelling the nodes that belong to each call of a region."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from torch import fx, nn
+
+from fxstruct._errors import OptionError
+from fxstruct._keep import Choices
+from fxstruct._marking import marks_for
+from fxstruct._region import Region
+from fxstruct._selectors import Selectors, select
+
+CALLS_KEY = "fxstruct.calls"
+
+
+@dataclasses.dataclass(eq=False)
+class RegionCall:
+    region: Region
+
+
+def mark_regions(
+    graph: fx.GraphModule, regions: Selectors = "auto", *, keep: Choices = None, model: nn.Module | None = None
+) -> fx.GraphModule:
+    """Label each node that was traced inside one of `regions`, for `outline_regions`.
+
+    `regions` and `keep` are as for `fxstruct.mark`. Nodes are placed by their `nn_module_stack`,
+    which `symbolic_trace` and `torch.export` both record. Tracing drops most of a module's
+    attributes, so pass the original `model` if a predicate reads them.
+    """
+    if not isinstance(graph, fx.GraphModule):
+        raise OptionError(f"mark_regions takes a GraphModule, not a {type(graph).__name__}. Use fxstruct.mark.")
+    if model is None:
+        model = _skeleton(graph)
+    blocks = select(model, regions)
+    marks = marks_for({name or type(model).__name__: block for name, block in blocks.items()}, keep)
+    by_path = {path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks}
+    calls: dict[str, RegionCall] = {}
+    for node in graph.graph.nodes:
+        for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path in by_path:
+                labels = node.meta.get(CALLS_KEY, ())
+                node.meta[CALLS_KEY] = (*labels, calls.setdefault(call, RegionCall(by_path[path])))
+    return graph
+
+
+def _skeleton(graph: fx.GraphModule) -> nn.Module:
+    """Modules with the names, classes and parameters that the traced model had."""
+    stacks = (node.meta.get("nn_module_stack", {}) for node in graph.graph.nodes)
+    classes = {path: _resolve(cls) for stack in stacks for path, cls in stack.values()}
+    parameters = dict(graph.named_parameters(remove_duplicate=False))
+    modules: dict[str, nn.Module] = {}
+
+    def module_at(path: str, numbered: bool = False) -> nn.Module:
+        if path not in modules:
+            modules[path] = object.__new__(classes.get(path) or (nn.ModuleList if numbered else nn.Module))
+            nn.Module.__init__(modules[path])
+            parent, _, name = path.rpartition(".")
+            if path:
+                module_at(parent, name.isdigit()).add_module(name, modules[path])
+        return modules[path]
+
+    for path in classes:
+        module_at(path)
+    for path, parameter in parameters.items():
+        parent, _, name = path.rpartition(".")
+        module_at(parent).register_parameter(name, parameter)
+    return module_at("")
+
+
+def _resolve(cls: Any) -> Any:
+    """Export records a class by its name."""
+    if isinstance(cls, str):
+        module, _, name = cls.rpartition(".")
+        cls = getattr(sys.modules.get(module), name, None)
+    return cls if isinstance(cls, type) else nn.Module

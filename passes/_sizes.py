@@ -1,0 +1,51 @@
+"""Sizes as integers, or as sympy expressions of the dynamic dimensions."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+Size = Any  # an int or a sympy expression
+Dims = Mapping[sympy.Symbol, int]
+
+_CUDA_GRANULE = 512
+
+
+def expression(size: int | torch.SymInt) -> Size:
+    if isinstance(size, torch.SymInt):
+        found = size.node.expr
+        return int(found) if found.is_number else found
+    return size
+
+
+def elements(tensor: Tensor) -> Size:
+    return math.prod(map(expression, tensor.shape))
+
+
+def allocated(size: Size, device: torch.device) -> Size:
+    """`size` as the device's allocator counts it. Symbolic sizes are left exact, to stay readable."""
+    if isinstance(size, sympy.Expr) and size.is_number:
+        size = int(size)
+    return -(-size // _CUDA_GRANULE) * _CUDA_GRANULE if device.type == "cuda" and isinstance(size, int) else size
+
+
+def bytes_of(value: Any) -> Size:
+    """What a new tensor like `value` takes. Anything that is not a tensor takes nothing."""
+    if not isinstance(value, Tensor) or value.device.type == "meta":
+        return 0
+    return allocated(elements(value) * value.element_size(), value.device)
+
+
+def evaluator(dims: Dims) -> Any:
+    """A function from sizes to integers. A model has few distinct sizes, so it remembers them."""
+    values = {symbol: sympy.Integer(value) for symbol, value in dims.items()}
+
+    @functools.cache
+    def evaluate(size: Size) -> int:
+        return int(size.xreplace(values)) if isinstance(size, sympy.Basic) else int(size)
+
+    return evaluate
