@@ -12,8 +12,10 @@ from torch import Tensor, fx, nn
 from fxstruct import _torch
 from fxstruct._budget import Budget, Parsed, parse_budget
 from fxstruct._compile.backend import make_compiler
-from fxstruct._compile.graph import Compiler, Goal, Graph, Variant, margin
-from fxstruct._compile.step import Call, Gap, baseline_footprint, share, step_peak
+from fxstruct._compile.graph import Compiler, Graph, Variant
+from fxstruct._compile.gaps import Gap
+from fxstruct._compile.planning import Goal, lowest_budget
+from fxstruct._compile.step import Call, budget_of, share
 from fxstruct._dims import dynamic_dims, example_inputs
 from fxstruct._errors import Error, OptionError, TraceError, reject_unknown
 from fxstruct._marking import mark
@@ -120,7 +122,7 @@ class _Rehearsal:
             state.restore()
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        graph = Graph(module, inputs, self.compiler, runs=False)
+        graph = Graph(module, inputs, self.compiler, [], runs=False)
         graph.fit(self._goal(graph, inputs))
         graph.leave_dynamo()
         return functools.partial(self._call, graph)
@@ -159,13 +161,11 @@ class _Rehearsal:
         parts = [(variants[call.key].plan, call.dims, names) for call, names in zip(self.calls, self.names, strict=True)]
         plan = combined(parts, budget)
         if budget is not None and (lowest := plan._lowest_peak()) > budget:
-            raise infeasible(plan, budget, lowest + margin(self.calls[0].graph.model, lowest) + 1)
+            raise infeasible(plan, budget, lowest_budget(self.calls[0].graph.model, lowest))
         return plan
 
     def _share(self, first: dict[Any, Variant]) -> tuple[int, dict[Any, Variant]]:
         calls, gaps = self.calls, [Gap()] * (len(self.calls) + 1)
-        budget: Any = self.budget
-        if isinstance(budget, float):
-            budget = int(budget * step_peak(calls, [baseline_footprint(call) for call in calls], gaps))
+        budget = budget_of(self.budget, calls, gaps)
         goals = share(calls, gaps, [first[call.key].footprint(call.dims, False) for call in calls], budget)
-        return budget, {key: key[0].fit(goal) for key, goal in goals.items()} if goals else first
+        return budget, {key: key[0].variant(goal) for key, goal in goals.items()} if goals else first

@@ -69,7 +69,7 @@ def split_choices(choices: Choices) -> tuple[KeptOps | None, list[Selector]]:
     if choices is None:
         return None, []
     names, predicates, submodules = set(), [], []
-    for choice in [choices] if _torch.is_operator(choice) else as_list(choices):
+    for choice in [choices] if _torch.is_operator(choices) else as_list(choices):
         if isinstance(choice, str) and choice in ("matmul", "attention"):
             names.add(choice)
         elif _torch.is_operator(choice) or _is_torch_function(choice):

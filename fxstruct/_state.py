@@ -149,6 +149,13 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
+def comparable(state: Any) -> Any:
+    """A generator's state as plain Python values."""
+    if isinstance(state, (tuple, dict)):
+        return [comparable(part) for part in (state.values() if isinstance(state, dict) else state)]
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
 def _set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state

@@ -88,9 +88,7 @@ _NAMES = {
         "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
         "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
         "unset_fake_mode": "torch._subclasses.fake_tensor:unset_fake_temporarily",
-        "backward_order": "torch._C:_current_graph_task_execution_order",
         "autograd_engine": "torch.autograd:Variable._execution_engine",
-        "next_sequence_number": "torch._C._autograd:_get_sequence_nr",
         "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
         "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
         "fake_tensors": "torch._subclasses.fake_tensor:",
@@ -193,6 +191,15 @@ def is_stock_checkpoint_hook(pack: Any) -> bool:
 
 def is_compiled_function(cls: type) -> bool:
     return hasattr(cls, "_aot_id")
+
+
+def backward_roots(thread: int) -> list[Any]:
+    """The nodes that `thread` started the running backward from. The engine itself will not say."""
+    frame: Any = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    outputs = frame.f_locals.get("t_outputs", ()) if frame is not None else ()
+    return [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
 
 
 def frees_tangents() -> bool:
@@ -361,10 +368,21 @@ def size_hints(shape_env: Any) -> dict[sympy.Symbol, Any]:
 def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
     """The sizes that only the data settles, each with its upper bound if it has one."""
     return {
-        symbol: int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
+        symbol: int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**40 else None
         for symbol, bounds in shape_env.var_to_range.items()
         if shape_env.is_unbacked_symint(symbol)
     }
+
+
+def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:
+    """Dynamo traces a draw from Python's `random` as float32 and passes a float64, which Inductor misreads."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    dtypes = {i: inputs[i].dtype for i, node in enumerate(placeholders) if node.name.startswith("random_value_")}
+
+    def call(*args: Any) -> Any:
+        return run(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))
+
+    return call if dtypes else run
 
 
 def without_alias_checks(run: Callable[..., Any]) -> Callable[..., Any]:

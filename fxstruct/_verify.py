@@ -11,7 +11,7 @@ from fxstruct import _region, _subclass, _torch
 from fxstruct._compare import first_difference
 from fxstruct._dims import example_inputs
 from fxstruct._errors import Error
-from fxstruct._state import Snapshot, default_generators, detached, generator_state
+from fxstruct._state import Snapshot, comparable, default_generators, detached, generator_state
 from fxstruct._structure import Spec, flatten, unflatten
 
 SHOWN = 8
@@ -104,7 +104,7 @@ class _Run:
             torch.autograd.backward(weighted)
         self.values |= {f"gradient of {name}": _value(leaf.grad) for name, leaf in leaves.items()}
         self.values |= {f"buffer {name}": _value(buffer) for name, buffer in model.named_buffers()}
-        self.random = {name: _comparable(generator_state(g)) for name, g in default_generators().items()}
+        self.random = {name: comparable(generator_state(g)) for name, g in default_generators().items()}
 
     def call_region(self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not region.stored:
@@ -138,10 +138,6 @@ def _value(tensor: Tensor | None) -> list[Tensor] | None:
             parts = _subclass.inner_tensors(tensor)[0].values()
             return [value for part in parts if isinstance(part, Tensor) for value in _value(part) or ()]
         return [tensor.detach().to_dense().clone()]
-
-
-def _comparable(state: Any) -> Any:
-    return [part.tolist() if hasattr(part, "tolist") else part for part in (state if isinstance(state, tuple) else [state])]
 
 
 def _gap(expected: list[Tensor] | None, actual: list[Tensor] | None) -> str | None:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fxstruct import _torch
 from fxstruct._keep import KEEP_BASE_KEY, is_attention
 from fxstruct.passes._cost import argument, op_name, tensors_of
-from fxstruct.passes._sizes import bytes_of
+from fxstruct.passes._sizes import bytes_of, expression
 
 REGIONS_KEY = "fxstruct.regions"  # in a node's "custom" metadata: its region calls, outermost first
 MAX_FUSED_NODES = 40
@@ -116,6 +116,7 @@ class JointGraph:
         self.regions = self._regions()
         primals = [node for node in placeholders if node not in self.tangents]
         self.volatile = self._volatile_inputs(primals, {primals[i] for i in parameters if i < len(primals)})
+        self.copied = dict.fromkeys([*self.volatile, *self._converted_inputs()])
         self._spread_keeps()
         self.stored = self._stored_nodes()
         kernels = [self._kernel(node) for node in self.nodes if self._starts_kernel(node)]
@@ -132,7 +133,7 @@ class JointGraph:
         return node
 
     def is_buffer(self, node: fx.Node) -> bool:
-        return node in self.stored or node in self.volatile or node in self.tangents
+        return node in self.stored or node in self.copied or node in self.tangents
 
     def output_buffers(self, backward: bool) -> list[fx.Node]:
         outputs = self.outputs[self.forward_outputs :] if backward else self.outputs[: self.forward_outputs]
@@ -170,7 +171,7 @@ class JointGraph:
                 found[node] = latest[call] = (call, *nesting[1:]) if nesting else latest.get(call, (call,))
         return found
 
-    def _volatile_inputs(self, primals: list[fx.Node], parameters: set[fx.Node]) -> list[fx.Node]:
+    def _volatile_inputs(self, primals: list[fx.Node], parameters: set[fx.Node]) -> dict[fx.Node, None]:
         """Inputs that may legally change before backward, so that recomputation needs a copy."""
         written, read = set(), set()
         for node in self.nodes:
@@ -178,11 +179,22 @@ class JointGraph:
                 written.add(self.base(node.all_input_nodes[0]))
             elif node not in self.forward and self.roles[node] not in (Role.VIEW, Role.SCALAR):
                 read.update(map(self.base, node.all_input_nodes))
-        return [
+        return dict.fromkeys(
             node
             for node in primals
             if isinstance(value := node.meta.get("val"), Tensor)
             and (node in written or not (node in read or (node in parameters and value.dim() > 1)))
+        )
+
+    def _converted_inputs(self) -> list[fx.Node]:
+        """Inductor copies a convolution's inputs to channels-last, and saves the copies in their place."""
+        convolutions = [node for node in self.nodes if self.fuses and op_name(node) == "convolution"]
+        return [
+            source
+            for node in convolutions
+            for source in node.all_input_nodes
+            if self.roles[source] is Role.INPUT and (value := source.meta["val"]).dim() == 4
+            if all(self._evaluate(size) > 1 for size in (expression(value.stride(1)), expression(value.shape[1])))
         ]
 
     def _spread_keeps(self) -> None:

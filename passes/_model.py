@@ -27,7 +27,7 @@ class StepModel:
 
     def __init__(self, joint: JointGraph, replays_random: bool) -> None:
         self.joint, self._replays_random = joint, replays_random
-        copies = [Kernel(node, [], [node], [], []) for node in joint.volatile]
+        copies = [Kernel(node, [], [node], [], []) for node in joint.copied]
         self.pause = len(copies) + len(joint.forward_kernels)
         self.outputs, self.gradients = joint.output_buffers(False), joint.output_buffers(True)
         held_tangents = [] if _torch.frees_tangents() else joint.tangents

@@ -26,7 +26,8 @@ def module_path(node: fx.Node) -> str:
     if not stack:
         return ""
     # Dynamo spells paths as the expressions that reach them, such as L['self']._modules['layers'][0].
-    path = _ROOT.sub("", next(reversed(stack.values()))[0])
+    paths = [path for path, _ in stack.values()]
+    path = _ROOT.sub("", next((path for path in reversed(paths) if not path.startswith("G[")), paths[-1]))
     parts = re.findall(r"\w+", re.sub(r"\[slice\([^)]*\)\]", "", path))
     return ".".join(part for part in parts if part not in ("_modules", "_orig_mod", "getattr"))
 

@@ -14,6 +14,7 @@ from fxstruct.passes._problem import Schedule
 
 STORE_KEY = "fxstruct.store"  # on an element-wise node that the plan holds in memory
 RECOMPUTED_KEY = "fxstruct.recomputed"
+RETURNED_KEY = "fxstruct.returned"  # on the forward's output node: how many outputs are the model's
 
 aten = torch.ops.aten
 
@@ -48,6 +49,7 @@ def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.
     halves: tuple[fx.GraphModule, fx.GraphModule] = _torch.extract_halves(
         module, values, saved_sym_nodes=sizes, num_fwd_outputs=joint.forward_outputs
     )
+    halves[0].graph.output_node().meta[RETURNED_KEY] = joint.forward_outputs
     return halves
 
 
@@ -79,7 +81,8 @@ class _Writer:
     def write(self, kernel: Kernel) -> None:
         root, roles = kernel.root, self.joint.roles
         if roles[root] is Role.INPUT:
-            self.backups[root] = self._call(aten.clone.default, (self.latest[root],), _like(root.meta["val"]))
+            if root in self.joint.volatile:
+                self.backups[root] = self._call(aten.clone.default, (self.latest[root],), _like(root.meta["val"]))
             return
         if self.in_backward and root in self.joint.forward:
             self.inlined.clear()

@@ -91,8 +91,8 @@ class Lifetimes:
             if problem.ops[index].in_place:
                 size = self.size[self.writes[step][0]]
                 for copy in self.reads[step]:
-                    # What forward saved belongs to autograd, and is not written to.
-                    own = (self.birth[copy] > problem.pause) == (step > problem.pause)
+                    # What forward saved, and the gradients that come in next, belong to autograd.
+                    own = step < problem.pause or self.birth[copy] > problem.pause + 1
                     if own and self.death[copy] == step and self.size[copy] == size:
                         found[step] = copy
         return found

@@ -1,6 +1,5 @@
 """Making a graph return the structures and subclasses that tracing flattened."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -19,28 +18,26 @@ def restore_outputs(graph: fx.GraphModule, like: Any) -> fx.GraphModule:
     The distinct tensors that the graph returns must be in the order in which `like` holds them.
     """
     _, spec = flatten(like, "like")
-    returned: list[fx.Node] = []
-    fx.map_arg(graph.graph.output_node().args, returned.append)  # type: ignore[arg-type]
-    tensors = list(dict.fromkeys(returned))
-    if len(tensors) != len(spec.paths):
-        raise StructureError(
-            f"The graph returns {len(tensors)} distinct values, but the {type(like).__name__} to rebuild holds "
-            f"{len(spec.paths)} tensors ({', '.join(spec.paths)}). Pass an output of the model that was traced."
-        )
     _torch.return_unchanged(graph.graph)
-    return return_through(graph, spec, tensors, rebuild)
+    return return_through(graph, spec, graph.graph.output_node().args[0], rebuild)
 
 
-def return_through(graph: fx.GraphModule, spec: Spec, tensors: Sequence[fx.Node], builder: Any) -> fx.GraphModule:
+def return_through(graph: fx.GraphModule, spec: Spec, returned: Any, builder: Any) -> fx.GraphModule:
     vars(graph)[_SPEC] = spec
     output = graph.graph.output_node()
     with graph.graph.inserting_before(output):
         spec_node = graph.graph.create_node("get_attr", _SPEC)
-        output.args = (graph.graph.call_function(builder, (spec_node, list(tensors))),)
+        output.args = (graph.graph.call_function(builder, (spec_node, returned)),)
     output.type = None
     graph.recompile()
     return graph
 
 
-def rebuild(spec: Spec, tensors: Sequence[Any]) -> Any:
+def rebuild(spec: Spec, returned: Any) -> Any:
+    tensors, _ = flatten(returned)
+    if len(tensors) != len(spec.paths):
+        raise StructureError(
+            f"The graph returns {len(tensors)} distinct tensors, but the {spec.root.cls.__name__} to rebuild holds "
+            f"{len(spec.paths)}. Give restore_outputs an output of the model that was traced."
+        )
     return unflatten(tensors, spec)

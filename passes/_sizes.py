@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -12,6 +12,7 @@ from torch import Tensor
 Size = Any  # an int or a sympy expression
 Dims = Mapping[sympy.Symbol, int]
 
+UNKNOWN_SIZE = 4096  # for a dimension that depends on data and has no bound
 _CUDA_GRANULE = 512
 
 
@@ -40,12 +41,14 @@ def bytes_of(value: Any) -> Size:
     return allocated(elements(value) * value.element_size(), value.device)
 
 
-def evaluator(dims: Dims) -> Any:
+def evaluator(dims: Dims, default: int = UNKNOWN_SIZE) -> Callable[[Size], int]:
     """A function from sizes to integers. A model has few distinct sizes, so it remembers them."""
     values = {symbol: sympy.Integer(value) for symbol, value in dims.items()}
 
     @functools.cache
     def evaluate(size: Size) -> int:
-        return int(size.xreplace(values)) if isinstance(size, sympy.Basic) else int(size)
+        if not isinstance(size, sympy.Basic):
+            return int(size)
+        return int(size.xreplace({symbol: values.get(symbol, sympy.Integer(default)) for symbol in size.free_symbols}))
 
     return evaluate

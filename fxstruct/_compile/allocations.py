@@ -1,6 +1,7 @@
 """Reading the allocations that Inductor scheduled, which differ from the model's in small ways."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import fx
 
 from fxstruct import _torch
 from fxstruct.passes._origin import Origin, origin_of
-from fxstruct.passes._partition import RECOMPUTED_KEY
+from fxstruct.passes._partition import RECOMPUTED_KEY, RETURNED_KEY
 from fxstruct.passes._scratch import is_channels_last, scratch
 from fxstruct.passes._sizes import Size, allocated, bytes_of
 from fxstruct.passes._timeline import Allocation, Timeline, Use
@@ -32,6 +33,7 @@ class Half:
         self.lowering: Any = None
         self.inputs = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
         self.output_nodes = [getattr(node, "name", None) for node in graph.graph.output_node().args[0]]
+        self.returned = graph.graph.output_node().meta.get(RETURNED_KEY, 0)  # the other outputs are saved for backward
         self.blocks: dict[str, _Block] = {}
         self.scratch: list[Allocation] = []
         self.outputs: list[_Block | None] = []
@@ -60,9 +62,7 @@ class Half:
             for dependency in node.read_writes.reads:
                 if not _torch.is_ordering_only(dependency) and dependency.name in self.blocks:
                     self.blocks[dependency.name].end = step
-            call = getattr(getattr(node, "node", None), "fx_node", None)
-            if call is not None and node.is_extern() and not isinstance(node.node, _torch.inductor_ir.MultiOutput):
-                self._add_scratch(node.node, call, step)
+        self.scratch = list(self.scratch_of(lowering))
         for line in lowering.wrapper_code.lines:
             if type(line).__name__ == "ReuseLine":
                 shared.append((line.reused_as.get_name(), line.node.get_name()))
@@ -89,11 +89,18 @@ class Half:
             use = Use.RECOMPUTED
         return _Block(size, start, step, [(start, use, origin_of(source) if source else Origin("buffer"))])
 
-    def _add_scratch(self, kernel: Any, call: fx.Node, step: int) -> None:
-        channels_last = any(is_channels_last(operand.maybe_get_stride() or ()) for operand in kernel.inputs[:3])
-        size = scratch(call, channels_last) if "val" in call.meta else 0
-        if size != 0:
-            self.scratch.append(Allocation(size, step, step, Use.TEMPORARY, origin_of(call)))
+    @staticmethod
+    def scratch_of(lowering: Any) -> Iterator[Allocation]:
+        for step, node in enumerate(lowering.scheduler.nodes):
+            call = getattr(node.node, "fx_node", None) if node.is_extern() else None
+            if call is not None and not isinstance(node.node, _torch.inductor_ir.MultiOutput):
+                operands = [operand for operand in node.node.inputs[:3] if isinstance(operand, _torch.inductor_ir.IRNode)]
+                size = scratch(call, any(is_channels_last(operand.maybe_get_stride() or ()) for operand in operands))
+                if size != 0:
+                    yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
+
+    def output_bytes(self) -> Size:
+        return sum(block.size for block in {*self.outputs[: self.returned]} if block)
 
     def _merge(self, shared: list[tuple[str, str]]) -> None:
         names = {block: [name] for name, block in self.blocks.items()}
@@ -121,10 +128,8 @@ def read_timeline(forward: Half, backward: Half) -> Timeline:
         return last if block is None or block in results else offset + block.end
 
     ends: dict[_Block | None, int] = {}
-    saved = set()
-    for name, block in reversed(list(zip(forward.output_nodes, forward.outputs, strict=True))):
-        is_saved = name in backward.inputs and name not in saved  # saved tensors come last
-        saved.add(name)
+    for index, (name, block) in enumerate(zip(forward.output_nodes, forward.outputs, strict=True)):
+        is_saved = index >= forward.returned
         ends[block] = max(ends.get(block, pause), end_in_backward(name) if is_saved and name else pause)
         if not is_saved and block is not None:
             block.tenants.append((pause, Use.OUTPUT, block.tenants[-1][2]))

@@ -9,10 +9,11 @@ from torch import fx
 
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compile.eager import EagerCompiler
-from fxstruct._compile.graph import Compiler, Goal, Graph, Variant
+from fxstruct._compile.graph import Compiler, Graph, Variant
 from fxstruct._compile.inductor import InductorCompiler
 from fxstruct._compile.ledger import Ledger
-from fxstruct._errors import Error, OptionError, logger, near_matches, reject_unknown, warn_once
+from fxstruct._compile.planning import Goal
+from fxstruct._errors import Error, OptionError, near_matches, reject_unknown
 from fxstruct._plan import Plan
 
 COMPILERS = ("inductor", "eager")
@@ -38,7 +39,7 @@ class Backend:
         make_compiler(compiler)
         self._compiler = compiler
         self.plans: list[Plan] = []
-        self._ledger = None if budget is None else Ledger(parse_budget(budget), self.plans)
+        self._ledger = None if budget is None else Ledger(parse_budget(budget))
 
     def __call__(
         self, module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None, **_: Any
@@ -46,24 +47,17 @@ class Backend:
         try:
             if options:
                 raise OptionError(f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well.")
-            graph = Graph(module, inputs, make_compiler(self._compiler, mode))
+            graph = Graph(module, inputs, make_compiler(self._compiler, mode), self.plans)
         except Error as error:
             return functools.partial(_raise, error)
-        if self._ledger is None:
-            variant = graph.fit(Goal(None, graph.dims_of(inputs)))
-        else:
-            variant = self._ledger.compile(graph, self._ledger.first_goal(graph, inputs))
-        if not isinstance(variant, Variant):
+        ledger = self._ledger
+        variant = graph.fit(ledger.first_goal(graph, inputs) if ledger else Goal(None, graph.dims_of(inputs)))
+        if not isinstance(variant, Variant):  # it needs no backward
             return variant
-        logger.info("planned a graph in %.1f s:\n%s", variant.plan.planning_seconds, variant.plan)
-        if self._ledger is None:
-            self.plans.append(variant.plan)
+        if ledger is None:
             return variant.run
         graph.leave_dynamo()
-        if getattr(graph.compiler, "uses_cuda_graphs", False):
-            message = f"the budget cannot be guaranteed with CUDA graphs, which pool memory. The plan is {variant.plan!r}."
-            warn_once(graph.warned, "cuda graphs", message)
-        return functools.partial(self._ledger.run, graph)
+        return functools.partial(ledger.run, graph)
 
 
 def backend(*, budget: Budget | None = None, compiler: str = "inductor", **unknown: Any) -> Backend:

@@ -12,6 +12,7 @@ from fxstruct.passes._timeline import Timeline
 class EagerCompiler:
     fuses = False
     replays_random = True
+    uses_cuda_graphs = False
 
     def compile(
         self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool

@@ -3,51 +3,32 @@
 import contextlib
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 
 from fxstruct import _subclass, _torch
-from fxstruct._budget import Parsed
 from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.inductor import InductorCompiler
+from fxstruct._compile.planning import Attempt, Goal
 from fxstruct._errors import logger
 from fxstruct._patches import SharedPatch
-from fxstruct._plan import Plan, Work
-from fxstruct.passes import _search
+from fxstruct._plan import Plan
 from fxstruct.passes._joint import REGIONS_KEY, JointGraph
 from fxstruct.passes._model import StepModel
-from fxstruct.passes._partition import partition, simplify
-from fxstruct.passes._problem import Beside, Lifetimes, Problem, Schedule
-from fxstruct.passes._sizes import Dims, evaluator, expression
+from fxstruct.passes._partition import simplify
+from fxstruct.passes._problem import Beside
+from fxstruct.passes._sizes import UNKNOWN_SIZE, Dims, evaluator, expression
 from fxstruct.passes._timeline import Footprint, Timeline
 
 Compiler = EagerCompiler | InductorCompiler
 
 MAX_ATTEMPTS = 4
-UNKNOWN_SIZE = 4096  # for a dimension that depends on data and has no bound
-# Room for what no graph shows: scalars, generator states, and a GPU allocator's unsplit blocks.
-_MARGIN_SHARE = {"cpu": 0.002, "cuda": 0.03}
 # A backward that is compiled ahead to overwrite its saved tensors could never retain its graph.
 _NO_DONATION = SharedPatch(lambda: _torch.aot_compiler, _torch.FIND_DONATED, lambda _: lambda *args: [])
-
-
-class Goal(NamedTuple):
-    """What one variant is planned for."""
-
-    budget: Parsed | None
-    dims: Dims
-    beside: Beside = Beside()
-    holds_outputs: bool | None = None  # None: assume that the caller does, if the budget allows
-    lean: bool = False  # the rest of the step is unknown, so also hold little between the phases
-
-    @staticmethod
-    def leanest(dims: Dims) -> "Goal":
-        return Goal("min", dims, holds_outputs=False, lean=True)
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,18 +56,20 @@ class Variant:
 class Graph:
     """Built while Dynamo compiles, and able to compile again long after Dynamo has finished."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler, runs: bool = True) -> None:
+    model: StepModel  # set once a compile has met a joint graph
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler, plans: list[Plan], runs: bool = True) -> None:
         _number_regions(module, (), itertools.count())
         self.module, self.compiler, self.runs = module, compiler, runs
+        self._plans = plans
         self.variants: list[Variant] = []
-        self.model: StepModel | None = None  # stays None if the graph needs no backward
         self.warned: set[Hashable] = set()
-        self.unbounded: set[sympy.Symbol] = set()
+        self._has_unbounded_sizes = False
         self._context = _torch.TracingContext.try_get()
         self.fakes = _torch.as_fakes(self._context, inputs)
         self._inputs: Sequence[Any] = inputs if runs else self.fakes
         self._in_dynamo = True
-        self._data_dependent: dict[sympy.Symbol, int] = {}
+        self._hidden_dims: dict[sympy.Symbol, int] = {}  # those that no input shows
         self._sources: dict[sympy.Symbol, tuple[int, int | None]] = {}
         for index, value in enumerate(self.fakes):
             sizes = enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]
@@ -104,10 +87,27 @@ class Graph:
 
     def dims_of(self, args: Sequence[Any]) -> dict[sympy.Symbol, int]:
         sizes = {s: args[i] if dim is None else args[i].shape[dim] for s, (i, dim) in self._sources.items()}
-        return self._data_dependent | {symbol: self._hint(size) for symbol, size in sizes.items()}
+        return self._hidden_dims | {symbol: self._hint(size) for symbol, size in sizes.items()}
 
-    def rounded(self, dims: Dims, round_up: Callable[[Dims], Dims]) -> Dims:
-        return {**dims, **round_up({symbol: dims[symbol] for symbol in self._sources})}
+    def rounded(self, dims: Dims) -> Dims:
+        """Sizes share a plan with their neighbours: they are rounded up to 4, 6, 8, 12, 16, 24 and so on."""
+
+        def bucket(size: int) -> int:
+            power = 1 << max(size - 1, 0).bit_length()
+            return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
+
+        return {symbol: bucket(size) if symbol in self._sources else size for symbol, size in dims.items()}
+
+    def variant(self, goal: Goal) -> Variant:
+        """The variant for `goal`, compiled if no earlier one will do. The lowest peak serves every size."""
+        for variant in self.variants:
+            own = variant.goal
+            same_dims = goal.budget == "min" or all(goal.dims[s] == own.dims[s] for s in self._sources)
+            if same_dims and goal._replace(dims={}) == own._replace(dims={}):
+                return variant
+        compiled = self.fit(goal)
+        assert isinstance(compiled, Variant)
+        return compiled
 
     def _hint(self, size: int | torch.SymInt) -> int:
         return size if isinstance(size, int) else int(size.node.hint or UNKNOWN_SIZE)
@@ -116,7 +116,7 @@ class Graph:
         """Compile for `goal`. If the compiler allocates more than the model said, aim lower and retry."""
         best, shave = None, 0
         for _ in range(MAX_ATTEMPTS):
-            attempt = _Attempt(self, goal, shave)
+            attempt = Attempt(self._read_joint, goal, shave)
             variant = self._compile(attempt)
             if not isinstance(variant, Variant):
                 return variant
@@ -132,9 +132,11 @@ class Graph:
             shave = max(peak - attempt.modelled_peak, 2 * shave) + attempt.limit // 200
         assert best is not None
         self.variants.append(best)
+        self._plans.append(best.plan)
+        logger.info("planned a graph in %.1f s:\n%s", best.plan.planning_seconds, best.plan)
         return best
 
-    def _compile(self, attempt: "_Attempt") -> Variant | Callable[..., Any]:
+    def _compile(self, attempt: Attempt) -> Variant | Callable[..., Any]:
         shape_env = self._context.fake_mode.shape_env
         known_guards = len(shape_env.guards)
         with self._compiling():
@@ -146,6 +148,7 @@ class Graph:
         plan, modelled = attempt.outcome
         timeline = scheduled or modelled
         plan._adopt(timeline)
+        plan._note_caller(holds_outputs=not self.returns_loss)
         guards = [] if self._in_dynamo else [guard.expr for guard in shape_env.guards[known_guards:]]
         return Variant(run, attempt.goal, plan, timeline, guards)
 
@@ -163,86 +166,27 @@ class Graph:
                 stack.enter_context(_torch.resumed_compilation(self._context))
             yield
 
-    def read_joint(self, module: fx.GraphModule, outputs: int, parameters: Sequence[int], dims: Dims) -> StepModel:
+    def _read_joint(self, module: fx.GraphModule, outputs: int, parameters: Sequence[int], dims: Dims) -> tuple[StepModel, Dims]:
         simplify(module)
         shape_env = self._context.fake_mode.shape_env
-        for symbol, upper in _torch.data_dependent_sizes(shape_env).items():
-            self._data_dependent[symbol] = upper if upper is not None and upper < 2**40 else UNKNOWN_SIZE
-            if upper is None or upper >= 2**40:
-                self.unbounded.add(symbol)
-        known = {**_torch.size_hints(shape_env), **self._data_dependent, **dims}
-        self._data_dependent = {symbol: size for symbol, size in known.items() if symbol not in self._sources}
-        self.model = StepModel(
-            JointGraph(module, outputs, parameters, self.compiler.fuses, evaluator(known)), self.compiler.replays_random
-        )
-        return self.model
+        bounds = _torch.data_dependent_sizes(shape_env)
+        hidden = _torch.size_hints(shape_env) | {symbol: bound or UNKNOWN_SIZE for symbol, bound in bounds.items()}
+        self._hidden_dims = {symbol: size for symbol, size in hidden.items() if symbol not in self._sources}
+        dims = {**dims, **self._hidden_dims}
+        joint = JointGraph(module, outputs, parameters, self.compiler.fuses, evaluator(dims))
+        self.model = StepModel(joint, self.compiler.replays_random)
+        used = {symbol for size in self.model.sizes for symbol in getattr(size, "free_symbols", ())}
+        self._has_unbounded_sizes = any(bound is None and symbol in used for symbol, bound in bounds.items())
+        self._hidden_dims = {symbol: size for symbol, size in self._hidden_dims.items() if symbol in used}
+        return self.model, {symbol: size for symbol, size in dims.items() if symbol in used or symbol in self._sources}
 
-    def complete(self, dims: Dims) -> Dims:
-        """`dims` with the sizes that no input shows."""
-        return {**self._data_dependent, **dims}
-
-
-def margin(model: StepModel, budget: int) -> int:
-    return int(budget * _MARGIN_SHARE.get(model.device.type, 0.03))
-
-
-def posed(model: StepModel, dims: Dims, beside: Beside, holds_outputs: bool) -> Problem:
-    pinned = model.output_numbers() if holds_outputs else frozenset()
-    return dataclasses.replace(model.problem(dims), beside=beside, pinned=pinned)
-
-
-class _Attempt:
-    """Plans the joint graph that one compile hands over."""
-
-    def __init__(self, graph: Graph, goal: Goal, shave: int) -> None:
-        self.graph, self.goal, self.shave = graph, goal, shave
-        self.dims = goal.dims
-        self.holds_outputs = bool(goal.holds_outputs)
-        self.limit: int | None = None
-        self.modelled_peak = 0
-        self.is_lowest = False
-        self.outcome: tuple[Plan, Timeline] | None = None
-
-    def partition(
-        self, module: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, static_lifetime_input_indices: Any = None, **_: Any
-    ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        start = time.perf_counter()
-        model = self.graph.read_joint(module, num_fwd_outputs, static_lifetime_input_indices or (), self.dims)
-        self.dims = self.graph.complete(self.dims)
-        problem = model.problem(self.dims)
-        baseline = model.timeline(problem, list(range(len(problem.ops))))
-        budget = self.goal.budget
-        if isinstance(budget, float):
-            budget = int(budget * baseline.footprint(self.dims).peak)
-        schedule = self._search(model, budget)
-        timeline = model.timeline(problem, schedule)
-        work = Work.of(model, problem, schedule)
-        plan = Plan(timeline, baseline, self.dims, work, budget if isinstance(budget, int) else None)
-        plan._note_caller(holds_outputs=not self.graph.returns_loss)
-        plan.planning_seconds = time.perf_counter() - start
-        self.outcome = plan, timeline
-        return partition(model, schedule)
-
-    def _search(self, model: StepModel, budget: int | str | None) -> Schedule:
-        goal = self.goal
-        if budget is None:
-            return _search.regions_only(model.problem(self.dims))
-        if not isinstance(budget, int):
-            problem = posed(model, self.dims, goal.beside, self.holds_outputs)
-            schedule = _search.lowest(problem)
-            if goal.lean:
-                waiting = Beside(pause=Lifetimes(problem, schedule).peak)
-                schedule = _search.lowest(dataclasses.replace(problem, beside=waiting))
-            return schedule
-        self.limit = budget - margin(model, budget)
-        for self.holds_outputs in (True, False) if goal.holds_outputs is None else (goal.holds_outputs,):  # noqa: B020
-            problem = posed(model, self.dims, goal.beside, self.holds_outputs)
-            schedule = _search.cheapest(problem, self.limit - self.shave)
-            self.modelled_peak = Lifetimes(problem, schedule).peak
-            self.is_lowest = self.modelled_peak > self.limit - self.shave
-            if not self.is_lowest:
-                break
-        return schedule
+    def doubt(self) -> str | None:
+        """Why no plan of this graph can be vouched for, if that is so."""
+        if self._has_unbounded_sizes:
+            return f"a size depends on data and is taken to be {UNKNOWN_SIZE}. Bound it with torch._check."
+        if self.compiler.uses_cuda_graphs:
+            return "CUDA graphs hold their memory in a pool. Use the default mode."
+        return None
 
 
 def _is_overlay(value: Any) -> bool:

@@ -14,6 +14,7 @@ from torch import fx
 from fxstruct import _torch
 from fxstruct._compile.allocations import Half, read_timeline
 from fxstruct.passes._partition import STORE_KEY
+from fxstruct.passes._sizes import Size, evaluator
 from fxstruct.passes._timeline import Timeline
 
 # Above this many forward nodes, a rehearsal trusts the model: temporaries then matter little.
@@ -33,9 +34,14 @@ class InductorCompiler:
     ) -> tuple[Callable[..., Any], Timeline | None]:
         """Returns the allocations that Inductor really scheduled. Without `run`, builds no kernel."""
         halves: list[Half] = []
-        settings = self.settings | {"custom_partitioner_fn": _partitioner_class()(partition)}
+        settings = self.settings | {
+            "custom_partitioner_fn": _partitioner_class()(partition),
+            # Otherwise a 16-bit value is rounded if it is stored and not if it is fused, and so depends on the plan.
+            "emulate_precision_casts": True,
+        }
         inner = functools.partial(_compile_half, halves, run)
         compiled = _torch.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
+        compiled = _torch.with_random_values_as_traced(graph, inputs, compiled)
         return compiled, read_timeline(*halves) if len(halves) == 2 else None
 
 
@@ -61,8 +67,9 @@ def _compile_half(halves: list[Half], run: bool, graph: fx.GraphModule, inputs: 
 
     def after_fusion(nodes: list[Any]) -> list[Any]:
         lowering = _torch.inductor_state.graph
-        if lowering.module is graph or lowering.orig_gm is graph or half.lowering is None:
+        if half.lowering is None:  # later ones are the bodies of control flow
             half.lowering = lowering
+            _reuse_with_care(lowering, half, halves[0].output_bytes() if halves else 0)
             if not run:
                 lowering.compile_to_module = functools.partial(_stop_after_codegen, lowering)
         if any(node.get_device() == torch.device("cpu") for node in nodes):
@@ -86,6 +93,24 @@ def _compile_half(halves: list[Half], run: bool, graph: fx.GraphModule, inputs: 
     half.read()
     halves.append(half)
     return compiled
+
+
+def _reuse_with_care(lowering: Any, half: Half, output_bytes: Size) -> None:
+    """Inductor holds a dead buffer for reuse while it stays under its own estimate of the peak.
+
+    That estimate misses the kernels' scratch memory, and the outputs that the caller may hold.
+    """
+    wrapper = lowering.wrapper_code
+    plan_reuse = wrapper.memory_plan_reuse
+
+    def memory_plan_reuse() -> None:
+        if estimate := getattr(wrapper, "estimate_peak", None):
+            evaluate = evaluator(_torch.size_hints(lowering.sizevars.shape_env), default=0)
+            scratch = max((evaluate(allocation.size) for allocation in half.scratch_of(lowering)), default=0)
+            estimate.overall_peak_memory -= scratch + evaluate(output_bytes)
+        plan_reuse()
+
+    wrapper.memory_plan_reuse = memory_plan_reuse
 
 
 def _stop_after_codegen(lowering: Any) -> None:

@@ -4,31 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from fxstruct import _torch
-from fxstruct._compile.graph import Goal, Graph, margin, posed
+from fxstruct._budget import Parsed
+from fxstruct._compile.gaps import Gap
+from fxstruct._compile.graph import Graph
+from fxstruct._compile.planning import Goal, margin, posed
 from fxstruct.passes import _search
 from fxstruct.passes._problem import Beside, Lifetimes
 from fxstruct.passes._sizes import Dims
 from fxstruct.passes._timeline import Footprint
 
 SHARES = 6  # halvings in the search for how much the earlier graphs may hold
-EAGER_TEMPORARIES = 3  # times the largest result, for one eager operator's backward
-_VIEWS = (
-    "View", "UnsafeView", "Reshape", "Transpose", "TBackward", "Permute", "Expand", "Squeeze", "Unsqueeze",
-    "Alias", "RegisterPostBackward", "_DDPSink", "torch::autograd::",
-)  # fmt: skip
-
-
-class Gap(NamedTuple):
-    """Eager code between two graphs, estimated from the autograd nodes it left."""
-
-    held: int = 0
-    peak: int = 0
-    gradients: int = 0
 
 
 @dataclasses.dataclass
@@ -65,9 +52,16 @@ def step_peak(calls: Sequence[Call], footprints: Sequence[Footprint], gaps: Sequ
 
 def baseline_footprint(call: Call) -> Footprint:
     model = call.graph.model
-    assert model is not None
     problem = model.problem(call.dims)
     return model.timeline(problem, list(range(len(problem.ops)))).holding_outputs(call.holds_outputs).footprint(call.dims)
+
+
+def budget_of(budget: Parsed | None, calls: Sequence[Call], gaps: Sequence[Gap]) -> int:
+    """The budget in bytes. A share is of the whole step's peak with nothing recomputed."""
+    if isinstance(budget, float):
+        return int(budget * step_peak(calls, [baseline_footprint(call) for call in calls], gaps))
+    assert isinstance(budget, int)
+    return budget
 
 
 def share(calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint], budget: int) -> dict[Any, Goal] | None:
@@ -95,7 +89,6 @@ def share(calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint],
 def _goals(calls: Sequence[Call], gaps: Sequence[Gap], held: Sequence[int], budget: int) -> dict[Any, Goal]:
     goals: dict[Any, Goal] = {}
     for index, (call, beside) in enumerate(zip(calls, surroundings(calls, held, gaps), strict=True)):
-        assert call.graph.model is not None
         if index < len(calls) - 1:  # later calls count on it holding no more than its share
             room = budget - 2 * margin(call.graph.model, budget)
             beside = beside._replace(pause=max(beside.pause, room - held[index]))
@@ -115,34 +108,3 @@ def _cost(calls: Sequence[Call], goals: dict[Any, Goal], budget: int) -> float:
             return math.inf
         total += problem.extra_cost(schedule) * sum(call.key == key for call in calls)
     return total
-
-
-def measure_gaps(nodes: Sequence[Any]) -> list[Gap]:
-    """The eager code around the compiled `nodes`, in the backward pass that is now running."""
-    with torch.autograd.set_multithreading_enabled(False):
-        everything = _torch.backward_order()
-    compiled = set(map(_torch.sequence_number, nodes))
-    sizes: list[list[int]] = [[] for _ in range(len(nodes) + 1)]
-    leaves: list[dict[int, int]] = [{} for _ in sizes]
-    for node in everything:
-        number = _torch.sequence_number(node)
-        if number in compiled or hasattr(node, "variable"):
-            continue
-        gap = sum(number > other for other in compiled)
-        if not node.name().startswith(_VIEWS):
-            sizes[gap] += (_bytes(layout) for layout in _torch.gradient_layouts(node))
-        if _torch.function_of(node) is None or not node.name().startswith(_VIEWS):
-            for source, _ in node.next_functions:
-                if hasattr(source, "variable"):
-                    leaves[gap][id(source.variable)] = source.variable.nbytes
-    return [
-        Gap(sum(found), sum(found) + EAGER_TEMPORARIES * max(found, default=0), sum(weights.values()))
-        for found, weights in zip(sizes, leaves, strict=True)
-    ]
-
-
-def _bytes(layout: Any) -> int:
-    try:
-        return int(math.prod(layout.shape) * layout.dtype.itemsize)
-    except RuntimeError:  # a nested tensor, or an output that takes no gradient
-        return 0

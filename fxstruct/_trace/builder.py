@@ -51,6 +51,7 @@ class Builder:
             for key, value in place.contents.items()
             if isinstance(value, (Tensor, torch.Generator))
         }
+        self._fixed: set[fx.Node] = set()
         # Weak, so that tracing holds no more memory than a forward without gradients.
         self._known: dict[int, tuple[weakref.ref[Tensor], fx.Node, dict[str, Any]]] = {}
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -62,6 +63,9 @@ class Builder:
     def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None, name: str | None = None) -> fx.Node:
         node = self.graph.create_node(op, target, args, kwargs, name)
         node.meta.update(self.meta)
+        drawn = any(word in str(target) for word in ("rand", "normal", "uniform", "bernoulli", "dropout", "empty"))
+        if op.startswith("call_") and not drawn and self._fixed.issuperset(node.all_input_nodes):
+            self._fixed.add(node)
         return node
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -76,6 +80,10 @@ class Builder:
     def is_traced(self, tensor: Tensor) -> bool:
         entry = self._known.get(id(tensor))
         return entry is not None and entry[0]() is tensor and entry[1].op != "get_attr"
+
+    def is_fixed(self, tensor: Tensor) -> bool:
+        """Whether `tensor` was computed from no input and no state, as positions and causal masks are."""
+        return self.node_of(tensor) in self._fixed
 
     def bind(self, value: Any, node: fx.Node) -> None:
         """Note that `node` computes `value`."""

@@ -40,3 +40,11 @@ def expect_size(tensor: Tensor, size: tuple[int, ...], place: str) -> None:
             f"At {place}, Python reads a size that depends on data. It was {list(size)} when traced and is "
             f"{list(tensor.shape)} now. Use fxstruct.mark or the backend for this model."
         )
+
+
+def expect_value(value: Any, traced: Any, place: str) -> None:
+    if value != traced:
+        raise TraceError(
+            f"At {place}, Python reads a tensor's data. It was {traced!r} when traced and is {value!r} now. "
+            "Use fxstruct.mark or the backend for this model."
+        )

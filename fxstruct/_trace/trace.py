@@ -11,8 +11,9 @@ from torch import Tensor, fx, nn
 
 from fxstruct import _subclass, _torch
 from fxstruct._compare import first_difference
+from fxstruct._errors import TraceError
 from fxstruct._selectors import Selectors, select
-from fxstruct._state import ABSENT, Place, Reachable, Snapshot, detached, generator_state, unchanged
+from fxstruct._state import ABSENT, Place, Reachable, Snapshot, comparable, detached, generator_state, unchanged
 from fxstruct._structure import ATOMS, Spec, flatten, unflatten
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal
@@ -126,10 +127,10 @@ def _refuse_to_unpack(_: None) -> Any:
     raise _NeedsBackward
 
 
-@contextlib.contextmanager
-def _saving_nothing() -> Iterator[None]:
-    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack) if _torch.hooks_are_allowed() else contextlib.nullcontext():
-        yield
+def _check_host_randomness(snapshot: Snapshot) -> None:
+    for generator, state in snapshot.random_states:
+        if not isinstance(generator, torch.Generator) and comparable(generator_state(generator)) != comparable(state):
+            raise refusal("it draws from Python's or NumPy's random generator")
 
 
 def _trace_purely(
@@ -137,18 +138,32 @@ def _trace_purely(
 ) -> tuple[Builder, Spec, list[fx.Node]]:
     """Trace, and refuse a model whose Python has effects that the graph would not have."""
 
+    as_compiling, saving = False, False
+
     def trace(state: Reachable) -> tuple[Builder, Spec, list[fx.Node]]:
-        try:
-            with _saving_nothing():
-                return _trace(model, args, kwargs, selected, state)
-        except _NeedsBackward:  # the forward itself differentiates
+        nonlocal as_compiling, saving
+        while True:
+            try:
+                with contextlib.ExitStack() as contexts:
+                    if as_compiling:
+                        contexts.enter_context(_torch.claiming_to_compile())
+                    if not saving and _torch.hooks_are_allowed():
+                        contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack))
+                    return _trace(model, args, kwargs, selected, state)
+            except _NeedsBackward:  # the forward itself differentiates
+                saving = True
+            except TraceError:  # libraries often have a path for compilers that does not look at data
+                if as_compiling:
+                    raise
+                as_compiling = True
+            except RuntimeError as error:  # torch.func forbids the hooks
+                if saving or "saved tensor hooks" not in str(error):
+                    raise
+                saving = True
             snapshot.restore()
-            return _trace(model, args, kwargs, selected, snapshot)
 
     traced = trace(snapshot)
-    for generator, state in snapshot.random_states:
-        if not isinstance(generator, torch.Generator) and repr(generator_state(generator)) != repr(state):
-            raise refusal("it draws from Python's or NumPy's random generator")
+    _check_host_randomness(snapshot)
     if changed := list(_python_changes(snapshot)):
         # Private caches that a first call fills are harmless if a second call is then the same.
         filled = Reachable(model=model)
@@ -180,6 +195,7 @@ def _trace(model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], s
     try:
         with tracer.tracing():
             output = model(*args, **kwargs)
+        _check_host_randomness(inputs)
         for name in _python_changes(inputs):
             raise refusal(f"calling it changes {name}")
         with _torch.no_torch_function():

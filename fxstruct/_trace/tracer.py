@@ -25,10 +25,10 @@ from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal, user_line
 from fxstruct.passes._mark import CALLS_KEY, RegionCall
 
+_READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 _READS_DATA = frozenset({
-    "item", "tolist", "numpy", "data_ptr", "untyped_storage", "storage", "equal", "allclose", "is_nonzero", "grad_fn",
-    "__bool__", "__int__", "__float__", "__complex__", "__index__", "__array__", "__contains__", "__dlpack__",
-    "__repr__", "__format__",
+    "numpy", "data_ptr", "untyped_storage", "storage", "equal", "allclose", "is_nonzero", "__complex__", "__array__",
+    "__contains__", "__dlpack__", "__repr__", "__format__",
 })  # fmt: skip
 _READS_SIZE = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__", "unbind", "split", "chunk"})
 _thread = threading.local()
@@ -75,7 +75,6 @@ class Tracer(TorchFunctionMode):
                 register_module_forward_pre_hook(_enter_module),
                 register_module_forward_hook(_leave_module, always_call=True),
                 torch.compiler.set_stance("force_eager"),
-                _torch.claiming_to_compile(),
                 _AS_SUBCLASS,
                 intercepting_functions(self._call_function),
                 _region.observed_by(self),
@@ -119,8 +118,11 @@ class Tracer(TorchFunctionMode):
         self.busy = True
         try:
             with _torch.no_torch_function():
-                if name in _READS_DATA and (name != "grad_fn" or args[0].grad_fn is not None):
-                    raise refusal(f"Python reads a tensor's {'data' if name != 'grad_fn' else 'autograd node'} with {name} ({user_line()})")
+                checked = name in _READS_NUMBER and builder.is_fixed(args[0])
+                if not checked and name in _READS_NUMBER | _READS_DATA:
+                    raise refusal(f"Python reads a tensor's data with {name} ({user_line()})")
+                if name == "grad_fn" and args[0].grad_fn is not None:
+                    raise refusal(f"Python uses a tensor's autograd node, as backward hooks on modules do ({user_line()})")
                 self._prepare()
                 operands = builder.argument((form[2], kwargs))
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
@@ -128,6 +130,8 @@ class Tracer(TorchFunctionMode):
             result = run(*args, **kwargs)
             with _torch.no_torch_function():
                 self._random_state = torch.get_rng_state()
+                if checked:
+                    builder.call(nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line())
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
                 if acts or flatten(result)[0]:
                     if run in _torch.device_constructors() and isinstance(result, Tensor) and _has_default_device():

@@ -1,0 +1,1 @@
+"""Measurements of fxstruct beside its peers. Nothing here is installed."""

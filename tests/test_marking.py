@@ -1,0 +1,180 @@
+import copy
+import functools
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.utils import checkpoint as stock
+
+import fxstruct
+from benchmarks.workloads import UNet
+from fxstruct._marking import is_region
+from tests.helpers import Layer, Stack, assert_same_training, backward_ops, llama, peak, rows, step, twins
+
+
+def regions(model):
+    return [name for name, module in model.named_modules() if is_region(module)]
+
+
+def test_a_marked_module_looks_unmarked():
+    layer, plain = twins(Layer())
+    calls = []
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    assert fxstruct.region(layer) is layer
+    layer(rows(2))
+    assert isinstance(layer, Layer) and calls == [1]
+    assert (repr(layer), list(layer.state_dict())) == (repr(plain), list(plain.state_dict()))
+    assert inspect.signature(layer.forward) == inspect.signature(plain.forward)
+    assert type(fxstruct.unmark(layer)) is Layer and vars(layer).keys() == vars(plain).keys()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_stay_marked(duplicate):
+    model, plain = twins(Stack())
+    copied = duplicate(fxstruct.mark(model, keep=torch.ops.aten.native_layer_norm))
+    assert_same_training(copied, copied, plain, rows())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert peak(copied, copied, rows()) < 0.6 * peak(plain, plain, rows())
+
+
+def test_functions_methods_and_classes(device):
+    class ByMethod(Layer):
+        @fxstruct.region(name="by method")
+        def forward(self, x):
+            return super().forward(x)
+
+    @fxstruct.region
+    class ByClass(Layer):
+        pass
+
+    class ByFunction(Layer):
+        def forward(self, x):
+            return fxstruct.region(Layer.forward)(self, x)
+
+    class ByCall(Layer):
+        def forward(self, x):
+            return fxstruct.checkpoint(super().forward, x=x, use_reentrant=True, preserve_rng_state=False)
+
+    plain, x = Stack().to(device), rows(device=device)
+    for layer in (ByMethod, ByClass, ByFunction, ByCall):
+        model = Stack(layer=layer).to(device)
+        model.load_state_dict(plain.state_dict())
+        assert_same_training(model, model, plain, x)
+        assert peak(model, model, x, device=device) < 0.5 * peak(plain, plain, x, device=device)
+
+
+def test_a_forward_that_another_library_replaced():
+    model, plain = twins(Stack())
+    for layer in model.layers:
+        layer.forward = functools.partial(Layer.forward, layer)
+    assert peak(model, fxstruct.mark(model), rows()) < 0.5 * peak(plain, plain, rows())
+    assert isinstance(fxstruct.unmark(model).layers[0].forward, functools.partial)
+
+
+def test_under_no_grad_nothing_is_recorded():
+    modes = []
+    probe = fxstruct.region(lambda: modes.append(torch._C._len_torch_dispatch_stack()))
+    with torch.no_grad():
+        probe()
+    probe()
+    assert modes == [0, 1]
+
+
+def test_nested_regions_hold_one_inner_region_at_a_time():
+    model, plain = twins(Stack(8))
+    fxstruct.region(fxstruct.mark(model))
+    assert_same_training(model, model, plain, rows())
+    assert peak(model, model, rows()) < 0.4 * peak(plain, plain, rows())
+    assert backward_ops(model(rows(4)).loss)["gelu"] == 16
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_regions_save_memory_under_stock_compile(backend):
+    model, plain = twins(Stack(4))
+    marked = torch.compile(fxstruct.mark(model), backend=backend, fullgraph=True)
+    assert_same_training(model, marked, plain, rows())
+    assert peak(model, marked, rows()) < 0.6 * peak(plain, plain, rows())
+
+
+def test_checkpoint_follows_a_selective_policy():
+    layer = Layer()
+    contexts = functools.partial(stock.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    counts = backward_ops(fxstruct.checkpoint(layer, rows(4), context_fn=contexts).sum())
+    assert (counts["addmm"], counts["gelu"]) == (0, 1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_nothing_is_recomputed_twice_inside_stock_checkpoint(reentrant):
+    layer = fxstruct.region(Layer())
+    output = stock.checkpoint(layer, rows(4).requires_grad_(), use_reentrant=reentrant)
+    assert backward_ops(output.sum())["gelu"] == 1
+
+
+@pytest.mark.parametrize(
+    "selector", ["auto", "layers.*", ["layers.[01]"], [Layer], [lambda m: hasattr(m, "up")], [lambda name, m: name.count(".") == 1]]
+)
+def test_selectors(selector):
+    assert regions(fxstruct.mark(Stack(2), selector)) == ["layers.0", "layers.1"]
+
+
+AUTO = {
+    "decoder": (llama, ["model.layers.0", "model.layers.1"]),
+    "encoder-decoder": (
+        lambda: hf.T5Model(hf.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=2)),
+        ["encoder.block.0", "encoder.block.1", "decoder.block.0", "decoder.block.1"],
+    ),
+    "staged": (
+        lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])),
+        ["encoder.stages.0.layers.0", "encoder.stages.1.layers.0", "encoder.stages.1.layers.1"],
+    ),
+    "u-net": (lambda: UNet((8, 8)), ["down.0", "down.1", "up.0"]),
+    "torch's own": (
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2),
+        ["layers.0", "layers.1"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("build", "expected"), AUTO.values(), ids=AUTO)
+def test_auto_finds_the_repeated_blocks(build, expected):
+    assert regions(fxstruct.mark(build())) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"regions": ["layers.0", "layer.*"]}, r"'layer\.\*' matches no module.*Did you mean 'layers\.\*'"),
+        ({"regions": [nn.Conv2d]}, "Conv2d"),
+        ({"regions": ["layers"]}, r"never called. Use 'layers\.\*'"),
+        ({"regions": [3]}, "3 is not a selector"),
+        ({"keep": "matmuls"}, "Did you mean 'matmul'"),
+        ({"region": "auto"}, "no option 'region'. Did you mean 'regions'"),
+    ],
+)
+def test_a_bad_choice_is_named_and_changes_nothing(options, message):
+    model = Stack(2)
+    with pytest.raises(fxstruct.Error, match=message):
+        fxstruct.mark(model, **options)
+    assert not regions(model)
+
+
+def test_a_region_that_cannot_save_memory_warns_once():
+    model = fxstruct.mark(Stack(2))
+    with pytest.warns(fxstruct.MemoryUseWarning, match="torch.func") as caught:
+        for _ in range(2):
+            torch.func.grad(lambda x: model(x).loss)(rows(2))
+    assert len(caught) == 1
+
+
+def test_a_parameter_that_torch_cannot_copy_lazily_is_watched():
+    model = fxstruct.mark(Stack(1)).share_memory()
+    model.layers[0].norm.requires_grad_(False)
+    step(model, rows(2))
+    loss = model(rows(2)).loss
+    with torch.no_grad():
+        model.layers[0].up.weight.add_(1)
+    with pytest.raises(fxstruct.ReplayError, match=r"'layers\.0' needs a parameter of shape \[128, 32\]"):
+        loss.backward()

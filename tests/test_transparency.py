@@ -1,0 +1,58 @@
+"""Every case, through every entry point, against the same model without checkpointing."""
+
+import pytest
+
+from tests.cases import CASES
+from tests.cases.adapters import FXSTRUCT
+from tests.cases.harness import judge
+
+pytestmark = pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")
+
+REPORTED_FAULTS = {
+    "namedtuple_keeps_its_type",
+    "module_keeps_its_output_type",
+    "view_output_keeps_its_gradient",
+    "namedtuples_gather",
+    "saved_subclass_keeps_its_attributes",
+}
+# Inductor takes seconds for each case, so it gets those that its lowering could break.
+THROUGH_INDUCTOR = REPORTED_FAULTS | {
+    "autocast",
+    "batchnorm",
+    "bias_updated_before_backward",
+    "buffer_read_then_updated",
+    "data_dependent_shape",
+    "dropout",
+    "drops_activations",
+    "dynamic_batch_size",
+    "keyword_tensor_refilled",
+    "outputs_are_views",
+    "python_random",
+    "retain_graph",
+    "wrapper_subclass_in_out",
+}
+
+
+def applies(entry, build):
+    return not build.flags & FXSTRUCT[entry][1] and (entry != "inductor" or build.__name__ in THROUGH_INDUCTOR)
+
+
+@pytest.mark.parametrize(
+    ("entry", "build"),
+    [
+        pytest.param(entry, build, id=f"{entry}-{build.__name__}")
+        for entry in FXSTRUCT
+        for build in CASES
+        if applies(entry, build)
+    ],
+)
+def test_matches_the_plain_model(entry, build, eager_random_numbers):
+    result = judge(build, FXSTRUCT[entry][0])
+    if entry == "transform" and "untraceable" in build.flags and result.status == "loud":
+        assert result.reason.startswith("TraceError") and "fxstruct.mark" in result.detail, result.detail
+    else:
+        assert result.status == "pass", result.detail
+
+
+def test_the_chosen_cases_exist():
+    assert {build.__name__ for build in CASES} >= THROUGH_INDUCTOR
