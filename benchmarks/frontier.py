@@ -90,24 +90,36 @@ def draw(results, path):
         ours = sorted(point for key, point in points.items() if key not in PEERS)
         axes.plot(*zip(*ours, strict=True), "o-", color="#1769c2", markersize=4, label="fxstruct")
         for key in filter(points.__contains__, PEERS):
-            axes.plot(*points[key], markers[key], color="#555b63", markerfacecolor="none", label=key.partition("=")[0])
+            axes.plot(
+                *points[key],
+                markers[key],
+                color="#555b63",
+                markerfacecolor="none",
+                label=key.partition("=")[0],
+            )
         axes.set(title=name, xlabel="measured peak (MiB)", ylabel="step time / no checkpoint", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     for axes in panels[len(results) :]:
         axes.set_visible(False)
     legend = {line.get_label(): line for axes in panels for line in axes.lines}
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(6, 2 * columns), frameon=False)
+    figure.legend(
+        legend.values(), legend, loc="outside lower center", ncols=min(6, 2 * columns), frameon=False
+    )
     figure.savefig(path)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--compiler", choices=PEER_BACKEND, default="inductor")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--few-peers", action="store_true", help=f"only {', '.join(FEW_PEERS)}")
-    parser.add_argument("--out", type=Path, default=Path("build"), help="the folder for the figures and the plot")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build"), help="the folder for the figures and the plot"
+    )
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     options.out.mkdir(parents=True, exist_ok=True)
@@ -116,14 +128,26 @@ def main():
     for name in options.workloads or WORKLOADS:
         print(name, flush=True)
         torch.compiler.reset()
-        workload, peers = (GPU_WORKLOADS if on_gpu else WORKLOADS)[name], FEW_PEERS if options.few_peers else PEERS
+        workload, peers = (
+            (GPU_WORKLOADS if on_gpu else WORKLOADS)[name],
+            FEW_PEERS if options.few_peers else PEERS,
+        )
         rows, misses = measure(workload, peers, options.compiler, options.device, options.rounds)
         for key, row in rows.items():
             duel = f"  ({row['duel']:.2f}x in the longer run)" if "duel" in row else ""
             print(f"  {key:44} {row['peak'] / meter.MIB:8.1f} MiB {row['time']:6.2f}x time{duel}", flush=True)
-        hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads"
+        hardware = (
+            torch.cuda.get_device_name()
+            if on_gpu
+            else f"{platform.machine()}, {torch.get_num_threads()} threads"
+        )
         results = json.loads(figures.read_text()) if figures.exists() else {}
-        results[name] = {"torch": torch.__version__, "hardware": hardware, "compiler": options.compiler, "rows": rows}
+        results[name] = {
+            "torch": torch.__version__,
+            "hardware": hardware,
+            "compiler": options.compiler,
+            "rows": rows,
+        }
         results = {key: results[key] for key in WORKLOADS if key in results}
         figures.write_text(json.dumps(results, indent=1) + "\n")
         draw(results, figures.with_suffix(".png"))

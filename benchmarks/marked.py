@@ -56,7 +56,9 @@ def compare(workload, names, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("workloads", nargs="*", default=["llama", "gpt2", "resnet"])
     parser.add_argument("--uncompiled", action="store_true", help="only regions and the transform")
     parser.add_argument("--rounds", type=int, default=9)

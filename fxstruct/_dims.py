@@ -24,13 +24,16 @@ def example_inputs(model: Any, args: Any, kwargs: Any, caller: str) -> tuple[tup
         raise OptionError(f"{caller} takes an nn.Module, not a {type(model).__name__}.")
     if type(args) not in (tuple, list) or not isinstance(kwargs or {}, Mapping):
         raise OptionError(
-            f"{caller} takes the example's positional arguments as a tuple and its keyword arguments as a dict, "
+            f"{caller} takes the example's positional arguments "
+            "as a tuple and its keyword arguments as a dict, "
             f"as in {caller}(model, (x,)) or {caller}(model, (), batch). It got a {type(args).__name__}."
         )
     return tuple(args), dict(kwargs or {})
 
 
-def dynamic_dims(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> list[Dynamic]:
+def dynamic_dims(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
+) -> list[Dynamic]:
     """Read `dynamic_shapes` as `torch.export` does: by argument name or by position."""
     if shapes is None:
         return []
@@ -52,7 +55,9 @@ def _walk(value: Any, shapes: Any, path: str) -> Iterator[Dynamic]:
     if isinstance(value, Tensor):
         for dim, declared in entries:
             if not isinstance(dim, int) or not -value.dim() <= dim < value.dim():
-                raise OptionError(f"dynamic_shapes{path} names dimension {dim!r} of a tensor with {value.dim()}.")
+                raise OptionError(
+                    f"dynamic_shapes{path} names dimension {dim!r} of a tensor with {value.dim()}."
+                )
             if (size := _size(declared, f"{path.strip('[]').strip(chr(39))}_{dim}")) is not None:
                 bounds = getattr(declared, "min", None), getattr(declared, "max", None)
                 yield Dynamic(value, path, dim % value.dim(), size, bounds)
@@ -64,14 +69,21 @@ def _walk(value: Any, shapes: Any, path: str) -> Iterator[Dynamic]:
     for key, inner in entries:
         if key not in children:
             raise OptionError(
-                f"dynamic_shapes{path} names {key!r}, which is not an input. {near_matches(str(key), map(str, children))}"
+                f"dynamic_shapes{path} names {key!r}, which is not an input. "
+                f"{near_matches(str(key), map(str, children))}"
             )
         yield from _walk(children[key], inner, f"{path}[{key!r}]")
 
 
 def _size(declared: Any, default_name: str) -> sympy.Expr | None:
-    if declared is None or isinstance(declared, int) or getattr(getattr(declared, "type", None), "name", "") == "STATIC":
+    if (
+        declared is None
+        or isinstance(declared, int)
+        or getattr(getattr(declared, "type", None), "name", "") == "STATIC"
+    ):
         return None
     if hasattr(declared, "root"):  # such as 2 * batch
         return sympy.sympify(declared.fn(sympy.Symbol(declared.root.__name__)))
-    return sympy.Symbol(declared if isinstance(declared, str) else getattr(declared, "__name__", default_name))
+    return sympy.Symbol(
+        declared if isinstance(declared, str) else getattr(declared, "__name__", default_name)
+    )

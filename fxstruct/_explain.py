@@ -12,8 +12,8 @@ from torch import Tensor, fx, nn
 from fxstruct import _torch
 from fxstruct._budget import Budget, Parsed, parse_budget
 from fxstruct._compile.backend import make_compiler
-from fxstruct._compile.graph import Compiler, Graph, Variant
 from fxstruct._compile.gaps import Gap
+from fxstruct._compile.graph import Compiler, Graph, Variant
 from fxstruct._compile.planning import Goal, lowest_budget
 from fxstruct._compile.step import Call, budget_of, share
 from fxstruct._dims import dynamic_dims, example_inputs
@@ -23,6 +23,7 @@ from fxstruct._plan import Plan, combined, infeasible
 from fxstruct._selectors import Selectors, select
 from fxstruct._state import Reachable, Snapshot
 from fxstruct._structure import flatten, unflatten
+from fxstruct.passes._joint import outputs_of
 from fxstruct.passes._sizes import expression
 
 _NAMES = "_fxstruct_sizes"  # on a fake tensor: its dynamic sizes in the user's names, by dimension
@@ -78,9 +79,15 @@ class _Fakes:
     """A fake for each tensor of a model and its inputs, as a memo for `deepcopy`."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.mode = _torch.FakeTensorMode(allow_non_fake_inputs=True, shape_env=_torch.ShapeEnv(), static_shapes=True)
+        self.mode = _torch.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=_torch.ShapeEnv(), static_shapes=True
+        )
         tensors = [*Reachable(model=model).tensors, *flatten((args, kwargs))[0]]
-        default = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        default = (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
         device = next((tensor.device for tensor in tensors if not tensor.is_meta), default)
         self.memo: dict[int, Any] = {id(tensor): self._fake(tensor, device) for tensor in tensors}
 
@@ -140,13 +147,21 @@ class _Rehearsal:
                 if isinstance(symbol := expression(fake.shape[dim]), sympy.Symbol):
                     names[symbol] = size
         if graph.variants:
-            new = {id(a): a for a in args if isinstance(a, nn.Parameter) and a.requires_grad and id(a) not in self.parameters}
+            new = {
+                id(a): a
+                for a in args
+                if isinstance(a, nn.Parameter) and a.requires_grad and id(a) not in self.parameters
+            }
             self.parameters.update(new)
-            self.calls.append(Call(graph, graph.dims_of(args), sum(p.numel() * p.element_size() for p in new.values())))
+            self.calls.append(
+                Call(graph, graph.dims_of(args), sum(p.numel() * p.element_size() for p in new.values()))
+            )
             self.names.append(names)
         outputs = graph.module(*args)
-        for node, output in zip(graph.module.graph.output_node().args[0], outputs, strict=True):  # type: ignore[arg-type]
-            for dim, size in enumerate(node.meta["example_value"].shape if isinstance(output, Tensor) else ()):
+        for node, output in zip(outputs_of(graph.module), outputs, strict=True):
+            for dim, size in enumerate(
+                node.meta["example_value"].shape if isinstance(output, Tensor) else ()
+            ):
                 if isinstance(size := expression(size), sympy.Expr) and size.free_symbols <= names.keys():
                     _name_size(output, dim, size.xreplace(names))
         return outputs
@@ -158,7 +173,10 @@ class _Rehearsal:
         budget = variants[self.calls[0].key].plan.budget_bytes
         if self.budget not in (None, "min") and (len(self.calls) > 1 or budget is None):
             budget, variants = self._share(variants)
-        parts = [(variants[call.key].plan, call.dims, names) for call, names in zip(self.calls, self.names, strict=True)]
+        parts = [
+            (variants[call.key].plan, call.dims, names)
+            for call, names in zip(self.calls, self.names, strict=True)
+        ]
         plan = combined(parts, budget)
         if budget is not None and (lowest := plan._lowest_peak()) > budget:
             raise infeasible(plan, budget, lowest_budget(self.calls[0].graph.model, lowest))

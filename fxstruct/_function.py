@@ -39,7 +39,7 @@ class Function(torch.autograd.Function):
             cls.forward = staticmethod(torch.compiler.disable(cls.forward))  # type: ignore[method-assign]
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.never_compiled
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if _torch.functorch_is_active():
             return _apply_flat(cls, super().apply, args, kwargs)
@@ -53,7 +53,8 @@ def _apply_flat(function: type, apply: Any, args: tuple[Any, ...], kwargs: dict[
     for value in (*args, *(output if isinstance(output, tuple) else [output])):
         if not isinstance(value, Tensor) and flatten(value)[0]:
             raise StructureError(
-                f"Under torch.func, {function.__name__} takes and returns only tensors and tuples of them, and "
+                f"Under torch.func, {function.__name__} takes and "
+                "returns only tensors and tuples of them, and "
                 f"not a {type(value).__name__}. Pass its tensors one by one."
             )
     return output
@@ -78,34 +79,51 @@ class _Flat:
 
     def flat_gradients(self, structured: Sequence[Any], source: str) -> list[Tensor | None]:
         """The inverse of `gradients`, which also takes None for any part."""
-        if len(structured) < len(self.specs) or any(extra is not None for extra in structured[len(self.specs) :]):
-            raise StructureError(f"{source} returned {len(structured)} entries, and should return {len(self.specs)}.")
+        if len(structured) < len(self.specs) or any(
+            extra is not None for extra in structured[len(self.specs) :]
+        ):
+            raise StructureError(
+                f"{source} returned {len(structured)} entries, and should return {len(self.specs)}."
+            )
         flat: list[Tensor | None] = []
         for index, (spec, gradient) in enumerate(zip(self.specs, structured, strict=False)):
             tensors, gradient_spec = flatten(gradient)
             found: list[Tensor | None] = [None] * len(spec.paths)
-            _collect(spec.root, gradient_spec.root, tensors, found, f"entry {index} that {source} returned", ())
+            _collect(
+                spec.root, gradient_spec.root, tensors, found, f"entry {index} that {source} returned", ()
+            )
             flat += found
         return flat
 
 
-def _collect(value: Node, gradient: Node, tensors: list[Tensor], found: list[Any], path: str, open_: tuple[Node, ...]) -> None:
+def _collect(
+    value: Node, gradient: Node, tensors: list[Tensor], found: list[Any], path: str, open_: tuple[Node, ...]
+) -> None:
     if not gradient.holds_tensors or value in open_:
         return
     if (value.kind is Kind.TENSOR) != (gradient.kind is Kind.TENSOR):
-        raise StructureError(f"{path} is a {gradient.cls.__name__}, but belongs to a {value.cls.__name__}. Match the structure.")
+        raise StructureError(
+            f"{path} is a {gradient.cls.__name__}, "
+            f"but belongs to a {value.cls.__name__}. Match the structure."
+        )
     if value.kind is Kind.TENSOR:
         earlier, tensor = found[value.context], tensors[gradient.context]
         found[value.context] = tensor if earlier is None else earlier + tensor
         return
     parts, given = _parts(value), _parts(gradient)
-    if issubclass(value.cls, (tuple, list)) and issubclass(gradient.cls, (tuple, list)) and len(parts) == len(given):
+    if (
+        issubclass(value.cls, (tuple, list))
+        and issubclass(gradient.cls, (tuple, list))
+        and len(parts) == len(given)
+    ):
         given = dict(zip(parts, given.values(), strict=True))  # a plain tuple may stand for a named one
     for label, part in given.items():
         if label in parts:
             _collect(parts[label], part, tensors, found, path + label, (*open_, value))
         elif part.holds_tensors:
-            raise StructureError(f"{path} has {label}, which the {value.cls.__name__} it belongs to does not.")
+            raise StructureError(
+                f"{path} has {label}, which the {value.cls.__name__} it belongs to does not."
+            )
 
 
 def _parts(node: Node) -> dict[str, Node]:
@@ -145,18 +163,25 @@ class _Call:
         return tuple(tensors)
 
     def finish(self, flat: Sequence[Tensor]) -> Any:
-        values = [unflatten(part, spec) for part, spec in zip(self.outputs.split(flat), self.outputs.specs, strict=True)]
+        values = [
+            unflatten(part, spec)
+            for part, spec in zip(self.outputs.split(flat), self.outputs.specs, strict=True)
+        ]
         return self.rewrap(values) if self.is_tuple else values[0]
 
 
-def _by_position(forward: Any, separate_context: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _by_position(
+    forward: Any, separate_context: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
     if not kwargs and not separate_context:
         return args
     context = () if separate_context else (None,)
     bound = inspect.signature(forward).bind(*context, *args, **kwargs)
     bound.apply_defaults()
     if bound.kwargs:
-        raise StructureError(f"forward takes {min(bound.kwargs)!r} only by keyword, and so it has no place for a gradient.")
+        raise StructureError(
+            f"forward takes {min(bound.kwargs)!r} only by keyword, and so it has no place for a gradient."
+        )
     return bound.args[len(context) :]
 
 
@@ -223,14 +248,16 @@ def _backward(node: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]
 def _jvp(node: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
     call: _Call = node.fxstruct_call
     result = call.function.jvp(_Context(node, call, "save_for_forward"), *call.inputs.gradients(tangents))
-    return tuple(call.outputs.flat_gradients(result if call.is_tuple else [result], f"{call.function.__name__}.jvp"))
+    return tuple(
+        call.outputs.flat_gradients(result if call.is_tuple else [result], f"{call.function.__name__}.jvp")
+    )
 
 
 def _bridge(function: type) -> Any:
     """The torch Function that stands for `function` in autograd's graph, under the same name."""
     if "_fxstruct_bridge" not in vars(function):
-        methods = {"forward": _forward, "backward": _backward, "jvp": _jvp}
+        methods: dict[str, Any] = {"forward": _forward, "backward": _backward, "jvp": _jvp}
         body = {name: staticmethod(method) for name, method in methods.items()}
-        bridge = type(torch.autograd.Function)(function.__name__, (torch.autograd.Function,), body)
+        bridge = type(function.__name__, (torch.autograd.Function,), body)
         setattr(function, "_fxstruct_bridge", bridge)  # noqa: B010
     return vars(function)["_fxstruct_bridge"]

@@ -42,7 +42,9 @@ class KeptOps:
         token = " ".join([*sorted(names), *(f"{os.getpid()}:{id(predicate)}" for predicate in predicates)])
         return cls._by_token.setdefault(token, super().__new__(cls))._fill(token, names, predicates)
 
-    def _fill(self, token: str, names: frozenset[str], predicates: tuple[Callable[..., Any], ...]) -> "KeptOps":
+    def _fill(
+        self, token: str, names: frozenset[str], predicates: tuple[Callable[..., Any], ...]
+    ) -> "KeptOps":
         self.token, self.names, self.predicates = token, names, predicates
         return self
 
@@ -69,7 +71,7 @@ def split_choices(choices: Choices) -> tuple[KeptOps | None, list[Selector]]:
     if choices is None:
         return None, []
     names, predicates, submodules = set(), [], []
-    for choice in [choices] if _torch.is_operator(choices) else as_list(choices):
+    for choice in as_list([choices] if _torch.is_operator(choices) else choices):
         if isinstance(choice, str) and choice in ("matmul", "attention"):
             names.add(choice)
         elif _torch.is_operator(choice) or _is_torch_function(choice):

@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 import torch.utils.checkpoint as stock
@@ -48,7 +48,7 @@ def region(target: Any = None, /, *, name: str | None = None, keep: Choices = No
         _mark_all({name or type(target_module).__name__: target_module}, keep)
         return target
     if isinstance(target, type) and issubclass(target, nn.Module):
-        target.forward = _decorate(target.forward, name or target.__name__, keep)  # type: ignore[method-assign]
+        target.forward = _decorate(target.forward, name or target.__name__, keep)
         return target
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(region(target.__func__, name=name, keep=keep))
@@ -102,7 +102,7 @@ def checkpoint(
     if determinism_check not in ("default", "none"):
         reject_unknown([determinism_check], ("default", "none"), "determinism_check")
     if not torch.compiler.is_dynamo_compiling():
-        return _checkpoint_eagerly(function, context_fn, args, kwargs)  # type: ignore[no-any-return]
+        return _checkpoint_eagerly(function, context_fn, args, kwargs)
     if context_fn is stock.noop_context_fn:
         return _region.call(_ANONYMOUS, function, args, kwargs)
     return _region.call(Region("checkpoint", context_fn=context_fn), function, args, kwargs)
@@ -111,7 +111,7 @@ def checkpoint(
 _ANONYMOUS = Region("checkpoint")
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.never_compiled
 def _checkpoint_eagerly(function: Callable[..., T], context_fn: Any, args: Any, kwargs: Any) -> T:
     contexts = None if context_fn is stock.noop_context_fn else context_fn
     settings = Region(_name_of(function), context_fn=contexts, warned=_ANONYMOUS.warned)
@@ -160,7 +160,9 @@ def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
 def _kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
     found = []
     for selector in selectors:
-        matches = [m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block]
+        matches = [
+            m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block
+        ]
         if not matches:
             raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
         found += matches
@@ -180,12 +182,13 @@ def marks_for(blocks: dict[str, nn.Module], keep: Choices) -> dict[nn.Module, Re
 def _mark_all(blocks: dict[str, nn.Module], keep: Choices) -> None:
     marks = marks_for(blocks, keep)
     for module, settings in marks.items():
-        if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
-            if "forward" not in vars(module) or isinstance(module, torch.jit.ScriptModule):
-                raise OptionError(
-                    f"{settings.name} is a {type(module).__name__}, which has no Python forward to mark. "
-                    "Mark the modules inside or around it, or call it through fxstruct.checkpoint."
-                )
+        if isinstance(module, torch.jit.ScriptModule) or not (
+            "forward" in vars(module) or type(module).forward is not nn.Module.forward
+        ):
+            raise OptionError(
+                f"{settings.name} is a {type(module).__name__}, which has no Python forward to mark. "
+                "Mark the modules inside or around it, or call it through fxstruct.checkpoint."
+            )
         if getattr(module, "cls_to_become", None) is not None:
             raise OptionError(f"{settings.name} is a lazy module. Run it once before marking it.")
     for block in blocks.values():
@@ -248,7 +251,7 @@ def _marked_class(cls: type[nn.Module]) -> type[nn.Module]:
 
     def reduce(self: nn.Module, protocol: Any) -> Any:
         # Pickle finds classes by name, and this one's name belongs to `cls`.
-        make, args, *rest = cls.__reduce_ex__(self, protocol)
+        make, args, *rest = cast(tuple[Any, ...], cls.__reduce_ex__(self, protocol))
         if args and args[0] is type(self):
             return (_new_marked, (cls,), *rest)
         return (make, args, *rest)

@@ -35,7 +35,9 @@ def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
     chunks = {}
     for index, (tensor, path) in enumerate(zip(tensors, spec.paths, strict=True)):
         if tensor.dim() and not -tensor.dim() <= dim < tensor.dim():
-            raise StructureError(f"{path} has shape {list(tensor.shape)}, and so no dimension {dim} to split.")
+            raise StructureError(
+                f"{path} has shape {list(tensor.shape)}, and so no dimension {dim} to split."
+            )
         if tensor.dim():
             chunks[index] = tensor.chunk(len(devices), dim)
     counts = {len(parts): spec.paths[index] for index, parts in chunks.items()}
@@ -43,7 +45,10 @@ def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
         sizes = " and ".join(f"{path} into {count}" for count, path in counts.items())
         raise StructureError(f"Dimension {dim} splits {sizes} shards. Give every tensor the same batch size.")
     return [
-        unflatten([(chunks[i][shard] if i in chunks else t).to(_device(device)) for i, t in enumerate(tensors)], spec)
+        unflatten(
+            [(chunks[i][shard] if i in chunks else t).to(_device(device)) for i, t in enumerate(tensors)],
+            spec,
+        )
         for shard, device in enumerate(devices[: min(counts, default=len(devices))])
     ]
 
@@ -66,7 +71,9 @@ def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
     for path, *parts in zip(spec.paths, *(tensors for tensors, _ in shards), strict=True):
         parts = [part.to(_device(device)) for part in parts]
         shapes = ", ".join(f"{getattr(part, 'dtype', '')}{list(part.shape)}" for part in parts)
-        problem = StructureError(f"The shards of {path} cannot be joined along dimension {dim}: they are {shapes}.")
+        problem = StructureError(
+            f"The shards of {path} cannot be joined along dimension {dim}: they are {shapes}."
+        )
         if isinstance(parts[0], Tensor) and len({(part.dtype, part.dim()) for part in parts}) > 1:
             raise problem
         try:
@@ -86,9 +93,15 @@ class DataParallel(nn.DataParallel[nn.Module]):
     """
 
     def __init__(
-        self, module: nn.Module, device_ids: Sequence[Device] | None = None, output_device: Device | None = None, dim: int = 0
+        self,
+        module: nn.Module,
+        device_ids: Sequence[Device] | None = None,
+        output_device: Device | None = None,
+        dim: int = 0,
     ) -> None:
-        on_cpu = bool(device_ids) and all(device in ("cpu", -1, torch.device("cpu")) for device in device_ids or ())
+        on_cpu = bool(device_ids) and all(
+            device in ("cpu", -1, torch.device("cpu")) for device in device_ids or ()
+        )
         if on_cpu:
             nn.Module.__init__(self)
             self.module, self.device_ids, self.dim = module, [], dim
@@ -102,10 +115,15 @@ class DataParallel(nn.DataParallel[nn.Module]):
         shards = scatter((inputs, kwargs), ["cpu"] * self._cpu_shards, self.dim)
         buffers = [{name: buffer.clone() for name, buffer in self.module.named_buffers()} for _ in shards[1:]]
         outputs = [self.module(*shards[0][0], **shards[0][1])]
-        outputs += (torch.func.functional_call(self.module, own, *shard) for own, shard in zip(buffers, shards[1:], strict=True))
+        outputs += (
+            torch.func.functional_call(self.module, own, *shard)
+            for own, shard in zip(buffers, shards[1:], strict=True)
+        )
         return gather(outputs, "cpu", self.dim)
 
-    def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
+    def scatter(
+        self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]
+    ) -> Any:
         return tuple(zip(*scatter((inputs, kwargs or {}), device_ids, self.dim), strict=True))
 
     def gather(self, outputs: Any, output_device: Any) -> Any:

@@ -35,7 +35,9 @@ class Work(NamedTuple):
         recomputed: Counter[str] = Counter()
         for index in dict.fromkeys(schedule[problem.pause :]):
             if index < problem.pause and (kernel := model.kernels[index]):
-                recomputed[module_path(kernel.root)] += sum(problem.sizes[b] for b in problem.ops[index].writes)
+                recomputed[module_path(kernel.root)] += sum(
+                    problem.sizes[b] for b in problem.ops[index].writes
+                )
         return Work(sum(op.cost for op in problem.ops), problem.extra_cost(schedule), recomputed)
 
 
@@ -45,7 +47,9 @@ class Plan:
     Sizes count activations, temporaries and new gradients, and not parameters or optimizer state.
     """
 
-    def __init__(self, timeline: Timeline, baseline: Timeline, dims: Dims, work: Work, budget: int | None) -> None:
+    def __init__(
+        self, timeline: Timeline, baseline: Timeline, dims: Dims, work: Work, budget: int | None
+    ) -> None:
         self._timeline, self._baseline, self._dims, self._work = timeline, baseline, dims, work
         self._holds_outputs = False
         self.budget_bytes = budget
@@ -97,21 +101,29 @@ class Plan:
         symbol = next((symbol for symbol in sizes if symbol.name == dim), None)
         if symbol is None or symbol not in formula.free_symbols:
             known = sorted(symbol.name for symbol in formula.free_symbols)
-            hint = near_matches(str(dim), known) if known else "Name it in dynamic_shapes= with torch.export.Dim."
+            hint = (
+                near_matches(str(dim), known)
+                if known
+                else "Name it in dynamic_shapes= with torch.export.Dim."
+            )
             raise OptionError(f"The peak does not depend on a dimension {dim!r}. {hint}")
         low, high = 0, LARGEST_DIM
         while low < high:
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if evaluator(sizes | {symbol: middle})(formula) <= limit else (low, middle - 1)
+            low, high = (
+                (middle, high) if evaluator(sizes | {symbol: middle})(formula) <= limit else (low, middle - 1)
+            )
         return low
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory over the step, before and after, against the budget. Needs matplotlib."""
-        curves = [(line.memory(self._dims), line.pause) for line in (self._before, self._after)]
-        draw(path, *curves, self.budget_bytes)
+        before, after = [(line.memory(self._dims), line.pause) for line in (self._before, self._after)]
+        draw(path, before, after, self.budget_bytes)
 
     def __repr__(self) -> str:
-        return f"Plan(peak={format_bytes(self.peak_bytes)}, baseline={format_bytes(self.baseline_peak_bytes)})"
+        return (
+            f"Plan(peak={format_bytes(self.peak_bytes)}, baseline={format_bytes(self.baseline_peak_bytes)})"
+        )
 
     def __str__(self) -> str:
         peak, before = self.peak_bytes, self.baseline_peak_bytes
@@ -151,21 +163,36 @@ class Plan:
             if a.use is not Use.GRADIENT
         )
         rows = [
-            (size * count, f"{count} x {format_bytes(size)}", f"{use.value}: {origin.what}", origin.module, origin.source)
+            (
+                size * count,
+                f"{count} x {format_bytes(size)}",
+                f"{use.value}: {origin.what}",
+                origin.module,
+                origin.source,
+            )
             for (size, use, origin), count in alike.items()
         ]
         if gradients := sum(evaluate(a.size) for a in live if a.use is Use.GRADIENT):
             rows.append((gradients, format_bytes(gradients), "gradients", "", ""))
         largest = [row[1:] for row in sorted(rows, reverse=True)[:ROWS]]
-        return [*_table([("at the peak", "tensor", "module", "source"), *largest], "><<<"), *self._floor(live)]
+        return [
+            *_table([("at the peak", "tensor", "module", "source"), *largest], "><<<"),
+            *self._floor(live),
+        ]
 
     def _floor(self, live: list[Allocation]) -> list[str]:
         """Say so if one tensor and its gradients make up most of the peak."""
         evaluate = evaluator(self._dims)
         size = max((evaluate(a.size) for a in live if a.use is not Use.GRADIENT), default=0)
-        forward = [a for a in self._after.allocations if a.start <= self._after.pause and evaluate(a.size) == size]
+        forward = [
+            a for a in self._after.allocations if a.start <= self._after.pause and evaluate(a.size) == size
+        ]
         copies = sum(evaluate(a.size) == size for a in live if a.use is not Use.GRADIENT)
-        if not 0 < len({a.origin.module for a in forward}) <= 2 or copies > 5 or copies * size < FLOOR_SHARE * self.peak_bytes:
+        if (
+            not 0 < len({a.origin.module for a in forward}) <= 2
+            or copies > 5
+            or copies * size < FLOOR_SHARE * self.peak_bytes
+        ):
             return []
         origin = min(forward, key=lambda allocation: allocation.start).origin
         return [
@@ -191,7 +218,9 @@ class Plan:
         self._holds_outputs = holds_outputs
 
 
-def combined(parts: Sequence[tuple[Plan, Dims, Mapping[sympy.Symbol, sympy.Expr]]], budget: int | None) -> Plan:
+def combined(
+    parts: Sequence[tuple[Plan, Dims, Mapping[sympy.Symbol, sympy.Expr]]], budget: int | None
+) -> Plan:
     """The plan of a step from those of its graph calls, each with its sizes and the user's names for them."""
     dims: dict[sympy.Symbol, int] = {}
     renamings = []
@@ -229,7 +258,9 @@ def _group(module: str) -> str:
 def _table(rows: list[tuple[str, ...]], alignment: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)).rstrip()
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)
+        ).rstrip()
         for row in rows
     ]
 

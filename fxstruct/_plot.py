@@ -20,13 +20,24 @@ def draw(path: str | os.PathLike[str], before: Curve, after: Curve, budget: int 
     unit, scale = ("GiB", 2**30) if top >= 2**31 else ("MiB", 2**20) if top >= 2**21 else ("KiB", 2**10)
     figure = Figure(figsize=(8, 3.6), dpi=130, layout="constrained")  # no pyplot, so no global state
     axes = figure.subplots()
-    for (memory, pause), label, color in ((before, "nothing recomputed", "#8a8f98"), (after, "this plan", "#1769c2")):
+    for (memory, pause), label, color in (
+        (before, "nothing recomputed", "#8a8f98"),
+        (after, "this plan", "#1769c2"),
+    ):
         # Both curves share one axis, although the plan's backward has more kernels.
         progress = np.concatenate([np.linspace(0, 1, pause + 1), np.linspace(1, 3, len(memory) - pause)[1:]])
         axes.fill_between(progress, memory / scale, color=color, alpha=0.2, linewidth=0)
-        axes.plot(progress, memory / scale, color=color, linewidth=1, label=f"{label}: {format_bytes(memory.max())}")
+        axes.plot(
+            progress, memory / scale, color=color, linewidth=1, label=f"{label}: {format_bytes(memory.max())}"
+        )
     if budget is not None:
-        axes.axhline(budget / scale, color="#c2321c", linestyle="--", linewidth=1, label=f"budget: {format_bytes(budget)}")
+        axes.axhline(
+            budget / scale,
+            color="#c2321c",
+            linestyle="--",
+            linewidth=1,
+            label=f"budget: {format_bytes(budget)}",
+        )
     axes.axvline(1, color="black", linewidth=0.5, alpha=0.4)
     axes.set_xticks([0.5, 2], ["forward", "backward"])
     axes.tick_params(axis="x", length=0)

@@ -84,14 +84,18 @@ def observed_by(observer: Observer) -> Iterator[None]:
         _thread.observer = outer
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call_eagerly(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+@_torch.never_compiled
+def _call_eagerly(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
     observer: Observer | None = getattr(_thread, "observer", None)
     result: T = (observer.call_region if observer else call_recording)(region, function, args, kwargs)
     return result
 
 
-def call_recording(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+def call_recording(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
     if region.stored:
         if (active := session.current()) is None:
             return function(*args, **kwargs)
@@ -107,7 +111,9 @@ def call_recording(region: Region, function: Callable[..., T], args: tuple[Any, 
     if torch.compiler.is_exporting() or not session.can_record():
         return function(*args, **kwargs)
     if not _torch.hooks_are_allowed():
-        message = f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
+        message = (
+            f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
+        )
         warn_once(region.warned, "torch.func", message)
         return function(*args, **kwargs)
     with session.recording(region.name, region.warned, keeps):
@@ -124,7 +130,7 @@ def _call_within(context: Any, function: Callable[..., T], /, *args: Any, **kwar
         return function(*args, **kwargs)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.never_compiled
 def _keep_eagerly(structure: Any) -> None:
     tensors, _ = flatten(structure)
     if not tensors and not isinstance(structure, fx.Proxy):
@@ -142,7 +148,9 @@ def keep_recorded(tensor: Tensor) -> None:
 # Under Dynamo
 
 
-def _call_in_graph(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+def _call_in_graph(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
     """Torch's checkpoint operator carries the region into the joint graph, for any backend."""
     modes = _torch.function_modes()
 
@@ -167,7 +175,9 @@ def _call_in_graph(region: Region, function: Callable[..., T], args: tuple[Any, 
     return output
 
 
-def _take_over(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+def _take_over(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
     """The graph broke inside the region, and Dynamo has called the stock checkpoint for real."""
     stock_hooks = _torch.top_hooks(False)
     _torch.pop_hooks()

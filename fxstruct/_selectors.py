@@ -19,7 +19,11 @@ _UNCALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 def as_list(choice: Any) -> list[Any]:
     """One choice or many, as a list."""
-    return list(choice) if isinstance(choice, Iterable) and not isinstance(choice, (str, nn.Module)) else [choice]
+    return (
+        list(choice)
+        if isinstance(choice, Iterable) and not isinstance(choice, (str, nn.Module))
+        else [choice]
+    )
 
 
 def select(model: nn.Module, selectors: Selectors) -> dict[str, nn.Module]:
@@ -51,7 +55,9 @@ def matching(model: nn.Module, selector: Selector, *, anywhere: bool = False) ->
     elif callable(selector):
         wants_name = _required_arguments(selector) == 2
         names = [
-            name for name, module in modules.items() if (selector(name, module) if wants_name else selector(module))
+            name
+            for name, module in modules.items()
+            if (selector(name, module) if wants_name else selector(module))
         ]
     else:
         raise OptionError(
@@ -100,7 +106,9 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     def siblings(parent: nn.Module) -> list[nn.Module]:
         children = [child for child in parent.children() if _is_composite(child)]
         if isinstance(parent, _SEQUENCES):
-            return [child for child in children if repeats[type(child)] > 1 or isinstance(parent, nn.ModuleList)]
+            return [
+                child for child in children if repeats[type(child)] > 1 or isinstance(parent, nn.ModuleList)
+            ]
         alike = Counter(map(type, children))
         return [child for child in children if alike[type(child)] > 1]
 

@@ -93,14 +93,18 @@ class Reachable:
         self.generators: list[Any] = []
         self.arrays: list[np.ndarray] = []
         seen: dict[int, Any] = {}
-        pending: deque[tuple[str, Any, nn.Module | None]] = deque((name, root, None) for name, root in roots.items())
+        pending: deque[tuple[str, Any, nn.Module | None]] = deque(
+            (name, root, None) for name, root in roots.items()
+        )
         while pending:
             path, obj, module = pending.popleft()
             if not isinstance(obj, ATOMS) and id(obj) not in seen:
                 seen[id(obj)] = obj
                 pending += self._visit(path, obj, module)
 
-    def _add(self, path: str, owner: Any, kind: str, contents: dict[Any, Any], module: Any = None) -> Iterator[Any]:
+    def _add(
+        self, path: str, owner: Any, kind: str, contents: dict[Any, Any], module: Any = None
+    ) -> Iterator[Any]:
         place = Place(path, owner, kind, contents, module)
         self.places.append(place)
         for key, value in contents.items():
@@ -138,7 +142,9 @@ class Reachable:
                 yield from self._add(name, cell, "cell", _read(cell, "cell"))
         names = function.__globals__.keys() & set(function.__code__.co_names)
         data = (*ATOMS, dict, list, set, deque, Tensor, torch.Generator)
-        used = {name: value for name in sorted(names) if isinstance(value := function.__globals__[name], data)}
+        used = {
+            name: value for name in sorted(names) if isinstance(value := function.__globals__[name], data)
+        }
         if used:
             yield from self._add("", function.__globals__, "globals", used)
 
@@ -175,7 +181,9 @@ class Snapshot(Reachable):
 
     def __init__(self, **roots: Any) -> None:
         super().__init__(**roots)
-        self.random_states = [(g, generator_state(g)) for g in (*default_generators().values(), *self.generators)]
+        self.random_states = [
+            (g, generator_state(g)) for g in (*default_generators().values(), *self.generators)
+        ]
         self._arrays = [(array, array.copy()) for array in self.arrays if array.flags.writeable]
         with _torch.no_torch_function(), torch.no_grad():
             self._gradients = [(t, t.grad) for t in self.tensors if t.is_leaf and t.requires_grad]
@@ -187,13 +195,15 @@ class Snapshot(Reachable):
             place.restore()
         for generator, state in self.random_states:
             _set_generator_state(generator, state)
-        for array, copy in self._arrays:
-            array[...] = copy
+        for array, values in self._arrays:
+            array[...] = values
         with _torch.no_torch_function(), torch.no_grad():
             for tensor, gradient in self._gradients:
                 tensor.grad = gradient
             for tensor, copy, version in self._data:
-                untouched = _torch.is_copy_on_write(tensor) and _torch.data_address(tensor) == _torch.data_address(copy)
+                untouched = _torch.is_copy_on_write(tensor) and _torch.data_address(
+                    tensor
+                ) == _torch.data_address(copy)
                 if not untouched and not torch.equal(tensor, copy):
                     if tensor.shape == copy.shape:
                         tensor.copy_(copy)

@@ -69,6 +69,10 @@ def register(
     _registry[cls] = (flatten, unflatten)
 
 
+def _by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return functools.lru_cache(maxsize=1024)(function)
+
+
 class Kind(Enum):
     LEAF = "leaf"  # context: the value
     TENSOR = "tensor"  # context: its position among the tensors
@@ -120,7 +124,7 @@ def unflatten(tensors: Sequence[Any], spec: Spec, *, bare: bool = False) -> Any:
     return _Builder(tensors, bare).build(spec.root)
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def native_base(cls: type) -> type:
     """The C type that lays out instances of `cls`."""
     return next(
@@ -130,8 +134,8 @@ def native_base(cls: type) -> type:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> dict[str, Any]:
+@_by_class
+def _slots(cls: Any) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -166,7 +170,11 @@ def hidden_tensors(obj: Any, depth: int = 3) -> Iterator[Tensor]:
         yield obj
     elif depth and not isinstance(obj, (*ATOMS, types.ModuleType, nn.Module)):
         if isinstance(obj, types.FunctionType):
-            inside: list[Any] = [*gc.get_referents(*obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__]
+            inside: list[Any] = [
+                *gc.get_referents(*obj.__closure__ or ()),
+                obj.__defaults__,
+                obj.__kwdefaults__,
+            ]
         elif isinstance(obj, np.ndarray):
             inside = list(obj.flat) if obj.dtype == object else []
         else:
@@ -220,7 +228,9 @@ class _Flattener:
         mirrored = dict(node.items) if isinstance(obj, dict) and attributes else {}
         for name, value in attributes.items():
             mirrors = mirrored and dict.get(obj, name, mirrored) is value  # as a ModelOutput's fields do
-            node.attributes[name] = mirrored[f"[{name!r}]"] if mirrors else self.visit(value, f"{path}.{name}", depth + 1)
+            node.attributes[name] = (
+                mirrored[f"[{name!r}]"] if mirrors else self.visit(value, f"{path}.{name}", depth + 1)
+            )
         if self.every_place and node.kind is Kind.TENSOR:
             del self.seen[id(obj)]
         self.open_custom.discard(node)
@@ -325,7 +335,7 @@ def _fill(obj: Any, base: Any, context: Any, items: list[Any]) -> None:
         for key, item in zip(keys, items, strict=True):
             base.__setitem__(obj, key, item)
         if base is defaultdict:
-            base.default_factory.__set__(obj, factory)
+            vars(defaultdict)["default_factory"].__set__(obj, factory)
     elif base is deque:
         base.__init__(obj, items, context)
     elif base in (list, set):

@@ -4,7 +4,7 @@ An *overlay* (a `__torch_function__` subclass, or any tensor with attributes) ho
 A *wrapper* (a `__torch_dispatch__` subclass) holds its data in other tensors.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -32,13 +32,13 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
 
 def rewrap(cls: Any, parts: dict[str, Any], context: Any, layout: tuple[Any, ...]) -> Tensor:
     """The inverse of `inner_tensors`."""
-    wrapper: Tensor
+    wrapper: Any
     if hasattr(cls, "__tensor_unflatten__"):
         wrapper = cls.__tensor_unflatten__(parts, context, *layout[:2])
     else:
         wrapper = _torch.hollow(cls, *layout)
         vars(wrapper).update(parts)
-    return wrapper
+    return cast(Tensor, wrapper)
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:

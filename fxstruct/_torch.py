@@ -11,7 +11,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import sympy
 import torch
@@ -20,6 +20,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from fxstruct._errors import Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TESTED_RELEASES = "2.11, 2.13 and 2.16"
 
@@ -243,7 +245,9 @@ children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_mo
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a module's attribute of this name has no bearing on what its forward computes."""
-    return name in STATE_DICT_HOOKS or name.startswith(("_fxstruct", "_compiled_call_impl", "_non_persistent", "_forward_hooks_", "_forward_pre_hooks_"))
+    return name in STATE_DICT_HOOKS or name.startswith(
+        ("_fxstruct", "_compiled_call_impl", "_non_persistent", "_forward_hooks_", "_forward_pre_hooks_")
+    )
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -258,6 +262,11 @@ def forget_compilation(module: nn.Module) -> None:
 
 
 # Dynamo and Inductor
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, with its type kept."""
+    return cast(Function, torch.compiler.disable(function))
 
 
 def hide_from_dynamo(*functions: Any) -> None:
@@ -307,15 +316,26 @@ def report_output_strides(lowering: Any) -> None:
     """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
     reported = _this.TracingContext.get().output_strides
     for output in lowering.graph_outputs if reported is not None else ():
-        strides = output.get_stride() if isinstance(output, _this.inductor_ir.IRNode) and output.has_tensor_output() else None
-        reported.append(None if strides is None else tuple(int(sympy.sympify(s).xreplace(size_hints(lowering._shape_env))) for s in strides))
+        strides = (
+            output.get_stride()
+            if isinstance(output, _this.inductor_ir.IRNode) and output.has_tensor_output()
+            else None
+        )
+        reported.append(
+            None
+            if strides is None
+            else tuple(int(sympy.sympify(s).xreplace(size_hints(lowering._shape_env))) for s in strides)
+        )
 
 
 def as_fakes(context: Any, inputs: Sequence[Any]) -> list[Any]:
     """Dynamo's example inputs as AOTAutograd will see them, with their dynamic dimensions."""
 
     def fake(value: Any) -> Any:
-        if not isinstance(value, Tensor) or _this.fake_tensors.maybe_get_fake_mode(value) is context.fake_mode:
+        if (
+            not isinstance(value, Tensor)
+            or _this.fake_tensors.maybe_get_fake_mode(value) is context.fake_mode
+        ):
             return value
         known = context.tensor_to_context.get(value)
         source = known.tensor_source if known else None
@@ -344,7 +364,9 @@ def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
     """`torch.compile` that neither uses up nor is stopped by the recompiles that the user is allowed."""
     isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
-    with _this.dynamo_config.patch(automatic_dynamic_shapes=False, recompile_limit=256, accumulated_recompile_limit=4096):
+    with _this.dynamo_config.patch(
+        automatic_dynamic_shapes=False, recompile_limit=256, accumulated_recompile_limit=4096
+    ):
         yield functools.partial(torch.compile, backend=backend, **options)
 
 
@@ -368,16 +390,20 @@ def size_hints(shape_env: Any) -> dict[sympy.Symbol, Any]:
 def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
     """The sizes that only the data settles, each with its upper bound if it has one."""
     return {
-        symbol: int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**40 else None
+        symbol: int(bounds.upper)
+        if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**40
+        else None
         for symbol, bounds in shape_env.var_to_range.items()
         if shape_env.is_unbacked_symint(symbol)
     }
 
 
 def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:
-    """Dynamo traces a draw from Python's `random` as float32 and passes a float64, which Inductor misreads."""
+    """Dynamo traces Python's random draws as float32 and passes float64, which Inductor misreads."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    dtypes = {i: inputs[i].dtype for i, node in enumerate(placeholders) if node.name.startswith("random_value_")}
+    dtypes = {
+        i: inputs[i].dtype for i, node in enumerate(placeholders) if node.name.startswith("random_value_")
+    }
 
     def call(*args: Any) -> Any:
         return run(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))

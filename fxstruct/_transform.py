@@ -48,7 +48,9 @@ def transform(
     args, kwargs = example_inputs(model, args, kwargs, "transform")
     if budget is not None:
         parse_budget(budget)
-    graph = Transformed(_torch.uncompiled(model), None if regions is None else as_list(regions), budget, dynamic_shapes)
+    graph = Transformed(
+        _torch.uncompiled(model), None if regions is None else as_list(regions), budget, dynamic_shapes
+    )
     with torch.enable_grad():
         graph.trace_for(args, kwargs)
     if budget is not None:  # a budget that cannot be met fails here, and not at the first step
@@ -60,7 +62,9 @@ def transform(
 class Transformed(ModelGraph):
     """Shows the graph of the first trace, and runs whichever trace stands for each call."""
 
-    def __init__(self, model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any) -> None:
+    def __init__(
+        self, model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any
+    ) -> None:
         super().__init__(model)
         self.plan: Plan | None = None
         self._options = regions, budget, shapes
@@ -80,11 +84,14 @@ class Transformed(ModelGraph):
 
     def _add_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         regions, _, shapes = self._options
-        for dynamic in dynamic_dims(self._source, args, kwargs, shapes) if _names_all(shapes, args, kwargs) else ():
+        for dynamic in (
+            dynamic_dims(self._source, args, kwargs, shapes) if _names_all(shapes, args, kwargs) else ()
+        ):
             size, (low, high) = dynamic.tensor.shape[dynamic.dim], dynamic.bounds
             if (low is not None and size < low) or (high is not None and size > high):
                 raise TraceError(
-                    f"Dimension {dynamic.dim} of the input {dynamic.path} is {size}, but dynamic_shapes bounds "
+                    f"Dimension {dynamic.dim} of the input {dynamic.path} is {size}, "
+                    "but dynamic_shapes bounds "
                     f"{dynamic.size} to [{low}, {high}]. Widen the Dim."
                 )
         trace = Trace(self._source, args, kwargs, regions)
@@ -97,7 +104,8 @@ class Transformed(ModelGraph):
         if self._backend is not None and torch.is_grad_enabled():
             trace.run = torch.compile(trace.module.run_graph, backend=self._backend, dynamic=False)
         self._traces.append(trace)
-        del self._traces[1 : len(self._traces) + 1 - MAX_TRACES if len(self._traces) > MAX_TRACES else 1]
+        if len(self._traces) > MAX_TRACES:
+            del self._traces[1]
         return trace
 
     def _run_own_graph(self, *inputs: Any) -> Any:
@@ -110,13 +118,11 @@ class Transformed(ModelGraph):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model is what gets traced, so its own attributes are set on it."""
-        source = vars(self).get("_source")
-        if source is not None and name not in vars(self) and name != "plan":
-            if name in vars(source) or name in _torch.children_table(source):
-                setattr(source, name, value)
-                if name not in _torch.children_table(source):
-                    return
-        super().__setattr__(name, value)
+        source = vars(self).get("_source") if name not in vars(self) and name != "plan" else None
+        if source is not None and (name in vars(source) or name in _torch.children_table(source)):
+            setattr(source, name, value)
+        if source is None or name not in vars(source):
+            super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Transformed":
         return _retransform(copy.deepcopy(self._source, memo), *copy.deepcopy(self._options, memo))
@@ -128,8 +134,10 @@ class Transformed(ModelGraph):
         return _retransform, (self._source, *self._options)
 
 
-def _retransform(model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any) -> Transformed:
-    """A copy traces itself at its first call. Pickles name this function, so it keeps its name and its place."""
+def _retransform(
+    model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any
+) -> Transformed:
+    """A copy traces itself at its first call. Pickles name this function, so it must not move."""
     return Transformed(model, regions, budget, shapes)
 
 

@@ -35,7 +35,10 @@ class Report:
 
     def __str__(self) -> str:
         if self.ok:
-            return f"{len(self.regions)} regions ran. Outputs, gradients, buffers and random state match the plain model."
+            return (
+                f"{len(self.regions)} regions ran. Outputs, gradients, "
+                "buffers and random state match the plain model."
+            )
         cause = f"Region {self.region!r} is the first to differ from the plain model"
         lines = [f"{cause if self.region else 'The model differs from itself between two plain runs'}:"]
         more = [f"and {len(self.differences) - SHOWN} more"] if self.differences[SHOWN:] else []
@@ -91,14 +94,18 @@ class _Run:
         inputs, spec = flatten((args, kwargs), "inputs")
         inputs = [detached(tensor) for tensor in inputs]
         args, kwargs = unflatten(inputs, spec)
-        leaves = dict(model.named_parameters()) | {p: t for p, t in zip(spec.paths, inputs, strict=True) if t.is_leaf}
+        leaves = dict(model.named_parameters()) | {
+            p: t for p, t in zip(spec.paths, inputs, strict=True) if t.is_leaf
+        }
         for leaf in leaves.values():
             leaf.grad = None
         with _region.observed_by(self), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
             outputs, output_spec = flatten(model(*args, **kwargs), "output")
             self.spec: Spec = output_spec
             roots = [output for output in outputs if output.requires_grad]
-            self.values = {path: _value(output) for path, output in zip(self.spec.paths, outputs, strict=True)}
+            self.values = {
+                path: _value(output) for path, output in zip(self.spec.paths, outputs, strict=True)
+            }
             # Unequal weights, so that errors cannot cancel out.
             weighted = [(root.real * _weights(root, index)).sum() for index, root in enumerate(roots)]
             torch.autograd.backward(weighted)
@@ -106,7 +113,9 @@ class _Run:
         self.values |= {f"buffer {name}": _value(buffer) for name, buffer in model.named_buffers()}
         self.random = {name: comparable(generator_state(g)) for name, g in default_generators().items()}
 
-    def call_region(self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_region(
+        self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         if not region.stored:
             self.regions[region.name] = None
         if region.stored or self.active is None or region.name in self.active:
@@ -119,8 +128,16 @@ class _Run:
     def differences(self, other: "_Run") -> list[str]:
         if structure := first_difference(self.spec, other.spec, "output"):
             return [structure]
-        found = [f"{name} {gap}" for name, value in self.values.items() if (gap := _gap(value, other.values.get(name)))]
-        return found + [f"the {name} random state differs" for name in self.random if self.random[name] != other.random[name]]
+        found = [
+            f"{name} {gap}"
+            for name, value in self.values.items()
+            if (gap := _gap(value, other.values.get(name)))
+        ]
+        return found + [
+            f"the {name} random state differs"
+            for name in self.random
+            if self.random[name] != other.random[name]
+        ]
 
 
 def _weights(root: Tensor, index: int) -> Any:

@@ -65,7 +65,11 @@ def argument(node: fx.Node, name: str) -> Any:
     """An argument of an ATen call by name, with a tensor's example value in place of its node."""
     for position, declared in enumerate(_torch.schema(node.target).arguments):
         if declared.name == name:
-            value = node.args[position] if position < len(node.args) else node.kwargs.get(name, declared.default_value)
+            value = (
+                node.args[position]
+                if position < len(node.args)
+                else node.kwargs.get(name, declared.default_value)
+            )
             return value.meta.get("val") if isinstance(value, fx.Node) else value
     return None
 
@@ -86,7 +90,9 @@ def flops(node: fx.Node) -> Size:
     output = inputs[0] if "backward" in name else tensors_of(node)[0]
     positions = argument(node, "input") if argument(node, "transposed") else output
     weight = argument(node, "weight")
-    return (4 if "backward" in name else 2) * elements(positions) * math.prod(map(expression, weight.shape[1:]))
+    return (
+        (4 if "backward" in name else 2) * elements(positions) * math.prod(map(expression, weight.shape[1:]))
+    )
 
 
 def arithmetic(node: fx.Node) -> Size:

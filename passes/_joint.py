@@ -30,7 +30,9 @@ _FUSED_KERNELS = frozenset({
     "scatter_reduce", "cat", "_low_memory_max_pool_with_offsets", "copy_",
 })  # fmt: skip
 _SHAPE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
-_NEVER_FUSED = frozenset({"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "sort", "topk"})
+_NEVER_FUSED = frozenset(
+    {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "sort", "topk"}
+)
 
 
 class Role(enum.Enum):
@@ -50,6 +52,10 @@ class Kernel:
     writes: list[fx.Node]
     fused: list[fx.Node]  # the nodes that do work, the root included
     inputs: list[fx.Node]  # graph inputs that it reads
+
+
+def outputs_of(module: fx.GraphModule) -> list[Any]:
+    return list(_torch.tree_leaves(module.graph.output_node().args))
 
 
 def is_random(node: fx.Node) -> bool:
@@ -100,7 +106,12 @@ class JointGraph:
     """The kernels of a joint graph, in the order in which they will run."""
 
     def __init__(
-        self, module: fx.GraphModule, forward_outputs: int, parameters: Collection[int], fuses: bool, evaluate: Any
+        self,
+        module: fx.GraphModule,
+        forward_outputs: int,
+        parameters: Collection[int],
+        fuses: bool,
+        evaluate: Any,
     ) -> None:
         self.module, self.fuses, self._evaluate = module, fuses, evaluate
         self.nodes = [node for node in module.graph.nodes if node.op != "output"]
@@ -110,7 +121,7 @@ class JointGraph:
             self.roles[node] = _role(node, fuses, self.roles)
         placeholders = module.graph.find_nodes(op="placeholder")
         self.tangents = [node for node in placeholders if _torch.is_tangent(node)]
-        self.outputs = _torch.tree_leaves(module.graph.output_node().args)
+        self.outputs = outputs_of(module)
         self.forward_outputs = forward_outputs
         self.forward = self._forward_nodes()
         self.regions = self._regions()
@@ -145,10 +156,14 @@ class JointGraph:
         for node in self.nodes:
             if _torch.must_be_in_backward(node) or not backward.isdisjoint(node.all_input_nodes):
                 backward.add(node)
-        forward = {node for node in self.outputs[: self.forward_outputs] if isinstance(node, fx.Node)} - backward
+        forward = {
+            node for node in self.outputs[: self.forward_outputs] if isinstance(node, fx.Node)
+        } - backward
         for node in reversed(self.nodes):
             tag = node.meta.get("partitioner_tag")
-            early = tag in ("is_forward", "must_be_in_forward") or (tag != "is_backward" and has_effects(node))
+            early = tag in ("is_forward", "must_be_in_forward") or (
+                tag != "is_backward" and has_effects(node)
+            )
             if node in forward or (node not in backward and (early or self.roles[node] is Role.INPUT)):
                 forward.update([node, *node.all_input_nodes])
         for node in self.nodes:  # sizes and parts of forward results cost nothing to take early
@@ -173,7 +188,8 @@ class JointGraph:
 
     def _volatile_inputs(self, primals: list[fx.Node], parameters: set[fx.Node]) -> dict[fx.Node, None]:
         """Inputs that may legally change before backward, so that recomputation needs a copy."""
-        written, read = set(), set()
+        written: set[fx.Node] = set()
+        read: set[fx.Node] = set()
         for node in self.nodes:
             if node in self.forward and is_mutation(node):
                 written.add(self.base(node.all_input_nodes[0]))
@@ -194,7 +210,9 @@ class JointGraph:
             for node in convolutions
             for source in node.all_input_nodes
             if self.roles[source] is Role.INPUT and (value := source.meta["val"]).dim() == 4
-            if all(self._evaluate(size) > 1 for size in (expression(value.stride(1)), expression(value.shape[1])))
+            if all(
+                self._evaluate(size) > 1 for size in (expression(value.stride(1)), expression(value.shape[1]))
+            )
         ]
 
     def _spread_keeps(self) -> None:
@@ -236,12 +254,16 @@ class JointGraph:
                 stored.add(node)
         return stored
 
-    def _is_worth_storing(self, node: fx.Node, stage: dict[fx.Node, Any], leaves: set[fx.Node], work: int) -> bool:
+    def _is_worth_storing(
+        self, node: fx.Node, stage: dict[fx.Node, Any], leaves: set[fx.Node], work: int
+    ) -> bool:
         consumers = self._consumers(node)
         if any(self.roles.get(user) in (None, Role.LIBRARY, Role.SCALAR) for user in consumers):
             return True
         region = self.regions.get(node)
-        if region and any(user in self.forward and self.regions.get(user, ())[: len(region)] != region for user in consumers):
+        if region and any(
+            user in self.forward and self.regions.get(user, ())[: len(region)] != region for user in consumers
+        ):
             return True
         distant = [user for user in consumers if stage[user] != stage[node]]
         if is_kept(node) and (distant or not all(map(is_kept, consumers))):

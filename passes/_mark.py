@@ -21,7 +21,11 @@ class RegionCall:
 
 
 def mark_regions(
-    graph: fx.GraphModule, regions: Selectors = "auto", *, keep: Choices = None, model: nn.Module | None = None
+    graph: fx.GraphModule,
+    regions: Selectors = "auto",
+    *,
+    keep: Choices = None,
+    model: nn.Module | None = None,
 ) -> fx.GraphModule:
     """Label each node that was traced inside one of `regions`, for `outline_regions`.
 
@@ -30,12 +34,16 @@ def mark_regions(
     attributes, so pass the original `model` if a predicate reads them.
     """
     if not isinstance(graph, fx.GraphModule):
-        raise OptionError(f"mark_regions takes a GraphModule, not a {type(graph).__name__}. Use fxstruct.mark.")
+        raise OptionError(
+            f"mark_regions takes a GraphModule, not a {type(graph).__name__}. Use fxstruct.mark."
+        )
     if model is None:
         model = _skeleton(graph)
     blocks = select(model, regions)
     marks = marks_for({name or type(model).__name__: block for name, block in blocks.items()}, keep)
-    by_path = {path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks}
+    by_path = {
+        path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks
+    }
     calls: dict[str, RegionCall] = {}
     for node in graph.graph.nodes:
         for call, (path, _) in node.meta.get("nn_module_stack", {}).items():

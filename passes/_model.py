@@ -79,7 +79,9 @@ class StepModel:
             repeatable = index < self.pause and self._is_repeatable(root)
             in_place = self.joint.roles[root] is Role.POINTWISE and _cost.op_name(root) != "clone"
             ops.append(Op(reads, writes, cost, repeatable, evaluate(self.workspaces[index]), in_place))
-        regions = [self.joint.regions.get(kernel.root) if kernel else None for kernel in self.kernels[: self.pause]]
+        regions = [
+            self.joint.regions.get(kernel.root) if kernel else None for kernel in self.kernels[: self.pause]
+        ]
         outermost = [calls[0] if calls else None for calls in regions]
         banned = frozenset(interior(Problem(ops, sizes, self.pause), outermost))
         return Problem(ops, sizes, self.pause, banned=banned, segmentations=[regions, *self._blocks()])
@@ -125,7 +127,9 @@ class StepModel:
                 allocations.append(Allocation(self.sizes[buffer], birth, end, use, self.origin(node)))
         for step, index in enumerate(schedule):
             if (kernel := self.kernels[index]) and self.workspaces[index] != 0:
-                allocations.append(Allocation(self.workspaces[index], step, step, Use.TEMPORARY, origin_of(kernel.root)))
+                allocations.append(
+                    Allocation(self.workspaces[index], step, step, Use.TEMPORARY, origin_of(kernel.root))
+                )
         return Timeline(allocations, self.pause, len(schedule))
 
     def origin(self, node: fx.Node) -> Origin:

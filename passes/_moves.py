@@ -53,7 +53,9 @@ class _Peak:
                 found.append(best)
                 self.ceiling = min(self.ceiling, best.price * PRICE_BAND)
         # At one price, the longest absence helps at the most other steps.
-        return sorted((e for e in found if e.price <= self.ceiling), key=lambda e: (float(f"{e.price:.2g}"), -e.before))
+        return sorted(
+            (e for e in found if e.price <= self.ceiling), key=lambda e: (float(f"{e.price:.2g}"), -e.before)
+        )
 
     def _price(self, copy: int, before: int, share: float) -> Eviction | None:
         """Inputs that are gone are recomputed too, unless smaller than `share` of the copy."""
@@ -161,13 +163,18 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
             changes.append((lives.death[earlier] + 1, step, lives.size[copy]))
             copies |= {copy, earlier}
     added = sum(size for *_, size in changes)
-    steps, remaining = [step], {}
+    steps = [step]
+    remaining: dict[int, list[int]] = {}
     for deleted in steps:  # the repeats that only fed this one go with it
         for copy in lives.reads[deleted]:
             remaining[copy] = [use for use in remaining.get(copy, lives.uses[copy]) if use != deleted]
             birth = lives.birth[copy]
             repeat = birth > problem.pause > lives.schedule[birth]
-            if repeat and birth not in steps and not any(remaining.get(c, lives.uses[c]) for c in lives.writes[birth]):
+            if (
+                repeat
+                and birth not in steps
+                and not any(remaining.get(c, lives.uses[c]) for c in lives.writes[birth])
+            ):
                 steps.append(birth)
     for copy, uses in remaining.items():
         if lives.buffer[copy] not in problem.pinned:

@@ -91,7 +91,9 @@ def _outline(parent: fx.GraphModule, call: RegionCall, nodes: list[fx.Node]) -> 
     with outer.inserting_before(end):
         results = outer.call_module(name, tuple(inputs))
         for index, node in enumerate(outputs):
-            result = outer.create_node("call_function", operator.getitem, (results, index), name=f"{node.name}_out")
+            result = outer.create_node(
+                "call_function", operator.getitem, (results, index), name=f"{node.name}_out"
+            )
             result.meta = {key: value for key, value in node.meta.items() if key != CALLS_KEY}
             node.replace_all_uses_with(result, lambda user: user not in members)
     for node in [end, *reversed(nodes)]:

@@ -28,7 +28,11 @@ def simplify(module: fx.GraphModule) -> None:
 def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The two halves, in AOTAutograd's calling convention."""
     joint = model.joint
-    repeated = {kernel.root for index in schedule[model.pause :] if index < model.pause and (kernel := model.kernels[index])}
+    repeated = {
+        kernel.root
+        for index in schedule[model.pause :]
+        if index < model.pause and (kernel := model.kernels[index])
+    }
     writer = _Writer(joint, {node for node in repeated if is_random(node)})
     outputs = []
     for index in schedule:
@@ -43,7 +47,11 @@ def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.
     saved = [node for node in writer.forward if any(user in writer.backward for user in node.users)]
     passed_on = [node for node in outputs[joint.forward_outputs :] if node in writer.forward]
     saved = [node for node in dict.fromkeys(saved + passed_on) if not _torch.is_backward_state(node)]
-    sizes = [node for node in saved if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))]
+    sizes = [
+        node
+        for node in saved
+        if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
+    ]
     values = [node for node in saved if node not in sizes]
     module = _torch.lazy_graph_module(joint.module, writer.graph)
     halves: tuple[fx.GraphModule, fx.GraphModule] = _torch.extract_halves(
@@ -82,7 +90,9 @@ class _Writer:
         root, roles = kernel.root, self.joint.roles
         if roles[root] is Role.INPUT:
             if root in self.joint.volatile:
-                self.backups[root] = self._call(aten.clone.default, (self.latest[root],), _like(root.meta["val"]))
+                self.backups[root] = self._call(
+                    aten.clone.default, (self.latest[root],), _like(root.meta["val"])
+                )
             return
         if self.in_backward and root in self.joint.forward:
             self.inlined.clear()
@@ -125,7 +135,9 @@ class _Writer:
 
     def _give_own_memory(self, node: fx.Node, copy: fx.Node) -> None:
         """Inductor takes example values that share a storage for aliases of each other."""
-        if op_name(node) == "getitem" and isinstance(source := copy.all_input_nodes[0].meta.get("val"), (tuple, list)):
+        if op_name(node) == "getitem" and isinstance(
+            source := copy.all_input_nodes[0].meta.get("val"), (tuple, list)
+        ):
             copy.meta["val"] = source[node.args[1]]  # type: ignore[index]
         elif "val" in node.meta and self.joint.roles[node] not in (Role.VIEW, Role.INPUT):
             copy.meta["val"] = _torch.tree_map_only(Tensor, _like, node.meta["val"])
@@ -138,7 +150,9 @@ class _Writer:
             self.forward[node] = None
         return node
 
-    def _call(self, target: Any, args: Any, value: Any, kwargs: Any = None, like: fx.Node | None = None) -> fx.Node:
+    def _call(
+        self, target: Any, args: Any, value: Any, kwargs: Any = None, like: fx.Node | None = None
+    ) -> fx.Node:
         node = self.graph.call_function(target, args, kwargs)
         node.meta.update({**(like.meta if like else {}), "val": value})
         return self._place(node)
@@ -148,11 +162,17 @@ class _Writer:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)
         value = node.meta["val"]
         if self.in_backward:
-            return self._call(_torch.run_with_rng_state, (self.states[node], node.target, *args), value, kwargs, node)
+            return self._call(
+                _torch.run_with_rng_state, (self.states[node], node.target, *args), value, kwargs, node
+            )
         example = next(leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor))
         with _torch.unset_fake_mode():
             device = example.device
-            real = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+            real = (
+                torch.get_rng_state()
+                if device.type == "cpu"
+                else torch.get_device_module(device).get_rng_state(device)
+            )
         state = example.fake_mode.from_tensor(real, static_shapes=True)  # type: ignore[attr-defined]
         both = self._call(_torch.run_and_save_rng_state, (node.target, *args), (state, value), kwargs, node)
         self.states[node] = self._call(operator.getitem, (both, 0), state)

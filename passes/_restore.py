@@ -37,7 +37,8 @@ def rebuild(spec: Spec, returned: Any) -> Any:
     tensors, _ = flatten(returned)
     if len(tensors) != len(spec.paths):
         raise StructureError(
-            f"The graph returns {len(tensors)} distinct tensors, but the {spec.root.cls.__name__} to rebuild holds "
+            f"The graph returns {len(tensors)} distinct tensors, "
+            f"but the {spec.root.cls.__name__} to rebuild holds "
             f"{len(spec.paths)}. Give restore_outputs an output of the model that was traced."
         )
     return unflatten(tensors, spec)

@@ -47,16 +47,25 @@ def scratch(node: fx.Node, channels_last: bool = False) -> Size:
 
 def _convolution(node: fx.Node, cpu: bool, channels_last: bool) -> Size:
     backward = op_name(node) == "convolution_backward"
-    tensors = argument(node, "input"), argument(node, "weight"), argument(node, "grad_output") if backward else tensors_of(node)[0]
+    tensors = (
+        argument(node, "input"),
+        argument(node, "weight"),
+        argument(node, "grad_output") if backward else tensors_of(node)[0],
+    )
     source, weight, result = map(bytes_of, tensors)
     strided = any(step != 1 for step in argument(node, "stride"))
     if not cpu:
         return source + weight + result
-    if (channels_last and tensors[0].dim() == 4) or any(is_channels_last(tensor.stride()) for tensor in tensors):
+    if (channels_last and tensors[0].dim() == 4) or any(
+        is_channels_last(tensor.stride()) for tensor in tensors
+    ):
         return (2 if backward else 1) * weight + _PER_THREAD * torch.get_num_threads()
     # oneDNN copies each operand to a blocked layout, and the result back.
     if backward:
-        return _larger(source + result, weight, 2 * source if strided else 0) + _PER_THREAD * torch.get_num_threads()
+        return (
+            _larger(source + result, weight, 2 * source if strided else 0)
+            + _PER_THREAD * torch.get_num_threads()
+        )
     return _larger(source + weight, result)
 
 

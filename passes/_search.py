@@ -20,7 +20,9 @@ POLISH_DEPTHS = (0.9, 0.97, 0.8, 0.94, 0.7, 0.85, 0.6, 0.5)
 
 def regions_only(problem: Problem) -> Schedule:
     """Recompute the marked regions, and nothing else."""
-    return checkpointed(problem, problem.segmentations[0] if problem.segmentations else [None] * problem.pause)
+    return checkpointed(
+        problem, problem.segmentations[0] if problem.segmentations else [None] * problem.pause
+    )
 
 
 def cheapest(problem: Problem, limit: int) -> Schedule:
@@ -32,7 +34,7 @@ def cheapest(problem: Problem, limit: int) -> Schedule:
     fitting = [lives for lives in shrunk if lives.peak <= limit]
     if not fitting:
         floor = _lowest(problem, starts)
-        return _relax(problem, floor, max(limit, floor.peak)).schedule
+        return (floor if floor.peak > limit else _relax(problem, floor, limit)).schedule
     relaxed = (_relax(problem, lives, limit) for lives in fitting)
     best = min(relaxed, key=lambda lives: problem.extra_cost(lives.schedule))
     for depth in POLISH_DEPTHS[: POLISH_WORK // len(problem.ops)]:
@@ -45,18 +47,17 @@ def cheapest(problem: Problem, limit: int) -> Schedule:
 
 def lowest(problem: Problem) -> Schedule:
     """The schedule with the lowest peak found, with no repeat that this peak does not call for."""
-    floor = _lowest(problem, list(_starts(problem)))
-    return _relax(problem, floor, floor.peak).schedule
+    return _lowest(problem, list(_starts(problem))).schedule
 
 
 def _lowest(problem: Problem, starts: list[Lifetimes]) -> Lifetimes:
     best = min((_shrink(problem, start, 0) for start in starts), key=lambda lives: lives.peak)
     for _ in range(min(3, POLISH_WORK // len(problem.ops))):
-        trial = _shrink(problem, _relax(problem, best, best.peak), 0)
-        if trial.peak >= best.peak:
-            break
+        best = _relax(problem, best, best.peak)
+        if (trial := _shrink(problem, best, 0)).peak >= best.peak:
+            return best
         best = trial
-    return best
+    return _relax(problem, best, best.peak)
 
 
 def _starts(problem: Problem) -> Iterator[Lifetimes]:

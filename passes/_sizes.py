@@ -31,7 +31,9 @@ def allocated(size: Size, device: torch.device) -> Size:
     """`size` as the device's allocator counts it. Symbolic sizes are left exact, to stay readable."""
     if isinstance(size, sympy.Expr) and size.is_number:
         size = int(size)
-    return -(-size // _CUDA_GRANULE) * _CUDA_GRANULE if device.type == "cuda" and isinstance(size, int) else size
+    return (
+        -(-size // _CUDA_GRANULE) * _CUDA_GRANULE if device.type == "cuda" and isinstance(size, int) else size
+    )
 
 
 def bytes_of(value: Any) -> Size:
@@ -49,6 +51,10 @@ def evaluator(dims: Dims, default: int = UNKNOWN_SIZE) -> Callable[[Size], int]:
     def evaluate(size: Size) -> int:
         if not isinstance(size, sympy.Basic):
             return int(size)
-        return int(size.xreplace({symbol: values.get(symbol, sympy.Integer(default)) for symbol in size.free_symbols}))
+        return int(
+            size.xreplace(
+                {symbol: values.get(symbol, sympy.Integer(default)) for symbol in size.free_symbols}
+            )
+        )
 
     return evaluate

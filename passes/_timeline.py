@@ -57,7 +57,9 @@ class Timeline:
 
     def renamed(self, names: Mapping[sympy.Symbol, sympy.Expr]) -> "Timeline":
         rename = functools.cache(lambda size: size.xreplace(names) if isinstance(size, sympy.Basic) else size)
-        return dataclasses.replace(self, allocations=[a._replace(size=rename(a.size)) for a in self.allocations])
+        return dataclasses.replace(
+            self, allocations=[a._replace(size=rename(a.size)) for a in self.allocations]
+        )
 
     def memory(self, dims: Dims) -> np.ndarray:
         evaluate = evaluator(dims)
@@ -101,6 +103,8 @@ def nested(timelines: Sequence[Timeline]) -> Timeline:
             if lasts and handed_on[a.size]:
                 handed_on[a.size] -= 1
                 lasts, a = False, a._replace(use=Use.TEMPORARY)
-            moved.append(a._replace(start=a.start + outer.pause, end=steps - 1 if lasts else a.end + outer.pause))
+            moved.append(
+                a._replace(start=a.start + outer.pause, end=steps - 1 if lasts else a.end + outer.pause)
+            )
         inner = Timeline(moved, outer.pause + inner.pause, steps)
     return inner

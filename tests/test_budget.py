@@ -24,13 +24,22 @@ def compiled(model, budget, compiler="eager", **options):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("1GiB", 2**30), ("1 gib", 2**30), (" 1024 MiB ", 2**30), ("1.5GB", 1_500_000_000), ("500\u00a0mb", 5 * 10**8), ("12 bytes", 12)],
+    [
+        ("1GiB", 2**30),
+        ("1 gib", 2**30),
+        (" 1024 MiB ", 2**30),
+        ("1.5GB", 1_500_000_000),
+        ("500\u00a0mb", 5 * 10**8),
+        ("12 bytes", 12),
+    ],
 )
 def test_budgets_parse_as_people_type_them(text, size):
     assert parse_budget(text) == size
 
 
-@pytest.mark.parametrize("budget", ["2 gigs", "6G", "1024", "1,5GB", "0MB", "", -5, 0, 1.5, 0.0, math.nan, math.inf, True, [1]])
+@pytest.mark.parametrize(
+    "budget", ["2 gigs", "6G", "1024", "1,5GB", "0MB", "", -5, 0, 1.5, 0.0, math.nan, math.inf, True, [1]]
+)
 def test_an_ambiguous_or_impossible_budget_is_quoted(budget):
     with pytest.raises(fxstruct.Error, match=re.escape(repr(budget))):
         fxstruct.backend(budget=budget)
@@ -38,7 +47,11 @@ def test_an_ambiguous_or_impossible_budget_is_quoted(budget):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"buget": 1}, "'buget'. Did you mean 'budget'"), ({"compiler": "eagre"}, "Did you mean 'eager'"), ({"budget": "2 gigs"}, "2 gigs")],
+    [
+        ({"buget": 1}, "'buget'. Did you mean 'budget'"),
+        ({"compiler": "eagre"}, "Did you mean 'eager'"),
+        ({"budget": "2 gigs"}, "2 gigs"),
+    ],
 )
 def test_bad_options_are_not_wrapped_by_dynamo(options, message):
     with pytest.raises(fxstruct.OptionError, match=message):
@@ -46,7 +59,15 @@ def test_bad_options_are_not_wrapped_by_dynamo(options, message):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "budget"), [("eager", 1.0), ("eager", 0.7), ("eager", 0.4), ("eager", "min"), ("inductor", 0.5), ("inductor", "min")]
+    ("compiler", "budget"),
+    [
+        ("eager", 1.0),
+        ("eager", 0.7),
+        ("eager", 0.4),
+        ("eager", "min"),
+        ("inductor", 0.5),
+        ("inductor", "min"),
+    ],
 )
 def test_training_is_unchanged_and_fits(device, compiler, budget, eager_random_numbers):
     model, plain = twins(Stack(5, stateful_layer).to(device))
@@ -73,7 +94,9 @@ def test_the_first_step_fits_and_so_does_a_caller_that_holds_the_outputs():
 
 def test_an_infeasible_budget_says_what_would_do():
     model = Stack()
-    with pytest.raises(fxstruct.BudgetError, match=r"(?s)lowest peak found.*layers\.\*.*helpers\.py:\d+") as caught:
+    with pytest.raises(
+        fxstruct.BudgetError, match=r"(?s)lowest peak found.*layers\.\*.*helpers\.py:\d+"
+    ) as caught:
         compiled(model, "1MiB")[0](rows())
     lowest = caught.value.lowest_peak_bytes
     run, _ = compiled(model, lowest)
@@ -151,7 +174,9 @@ def test_growing_batches_get_new_plans_but_not_one_each():
 
 
 def test_stock_gpt2_fits_across_its_graph_break_as_the_batch_grows():
-    config = hf.GPT2Config(vocab_size=128, n_embd=32, n_layer=2, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0)
+    config = hf.GPT2Config(
+        vocab_size=128, n_embd=32, n_layer=2, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
     model = hf.GPT2LMHeadModel(config).train()
     budget = peak(model, model, **tokens(8, 128)) // 2
     run, _ = compiled(model, budget)

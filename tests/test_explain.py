@@ -43,10 +43,20 @@ def test_a_meta_model_is_planned_without_memory(tmp_path):
         model = llama(vocab=128_000, hidden_size=1024, num_attention_heads=8, use_cache=False)
     batch = tokens(4, 2048)
     plans = []
-    assert peak_bytes(lambda: plans.append(fxstruct.explain(model, (), batch, budget="min", compiler="eager"))) < 2**20
+    assert (
+        peak_bytes(lambda: plans.append(fxstruct.explain(model, (), batch, budget="min", compiler="eager")))
+        < 2**20
+    )
     (plan,) = plans
     assert plan.baseline_peak_bytes > plan.peak_bytes > 2**33
-    for expected in ("Peak memory", "Extra time", "model.layers.*", "modeling_llama.py:", "sets the floor", "lm_head"):
+    for expected in (
+        "Peak memory",
+        "Extra time",
+        "model.layers.*",
+        "modeling_llama.py:",
+        "sets the floor",
+        "lm_head",
+    ):
         assert expected in str(plan)
     plan.plot(tmp_path / "plan.png")
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")

@@ -76,7 +76,9 @@ def test_under_the_backend(wrap):
 
     inputs = doubles(2)
     compiled = torch.compile(wrap(run), backend="fxstruct", options={"compiler": "eager"})
-    torch.testing.assert_close(torch.autograd.grad(compiled(*inputs), inputs), torch.autograd.grad(run(*inputs), inputs))
+    torch.testing.assert_close(
+        torch.autograd.grad(compiled(*inputs), inputs), torch.autograd.grad(run(*inputs), inputs)
+    )
 
 
 def test_a_saved_output_makes_no_cycle():
@@ -124,10 +126,24 @@ def test_forward_mode():
         def jvp(ctx, tangent):
             return {"y": 2 * ctx.saved_tensors[0]["x"] * tangent["x"]}
 
-    assert gradcheck(lambda x: Square.apply({"x": x})["y"], doubles(1), check_forward_ad=True, check_backward_ad=False, check_batched_grad=False, check_undefined_grad=False)
+    assert gradcheck(
+        lambda x: Square.apply({"x": x})["y"],
+        doubles(1),
+        check_forward_ad=True,
+        check_backward_ad=False,
+        check_batched_grad=False,
+        check_undefined_grad=False,
+    )
 
 
-@pytest.mark.parametrize(("wrong", "message"), [(lambda g: (g, None), "is a Tensor, but belongs to a Point"), (lambda g: ({"z": g}, None), r"has \['z'\]"), (lambda g: (None,), "returned 1 entries")])
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda g: (g, None), "is a Tensor, but belongs to a Point"),
+        (lambda g: ({"z": g}, None), r"has \['z'\]"),
+        (lambda g: (None,), "returned 1 entries"),
+    ],
+)
 def test_a_gradient_of_the_wrong_structure_is_named(wrong, message):
     class Wrong(Polar):
         @staticmethod

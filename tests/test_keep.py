@@ -11,7 +11,9 @@ from tests.helpers import Layer, Stack, assert_same_training, rows, twins
 aten = torch.ops.aten
 ENTRIES = {
     "region": lambda model, x: model,
-    "backend": lambda model, x: torch.compile(model, backend=fxstruct.backend(compiler="eager"), fullgraph=True),
+    "backend": lambda model, x: torch.compile(
+        model, backend=fxstruct.backend(compiler="eager"), fullgraph=True
+    ),
     "transform": lambda model, x: fxstruct.transform(model, (x,)),
 }
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"

@@ -114,7 +114,15 @@ def test_nothing_is_recomputed_twice_inside_stock_checkpoint(reentrant):
 
 
 @pytest.mark.parametrize(
-    "selector", ["auto", "layers.*", ["layers.[01]"], [Layer], [lambda m: hasattr(m, "up")], [lambda name, m: name.count(".") == 1]]
+    "selector",
+    [
+        "auto",
+        "layers.*",
+        ["layers.[01]"],
+        [Layer],
+        [lambda m: hasattr(m, "up")],
+        [lambda name, m: name.count(".") == 1],
+    ],
 )
 def test_selectors(selector):
     assert regions(fxstruct.mark(Stack(2), selector)) == ["layers.0", "layers.1"]

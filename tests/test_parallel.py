@@ -11,7 +11,9 @@ from tests.helpers import Output, Stack, rows, stateful_layer, twins
 from tests.test_structure import BUILDERS
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("cycle through a tuple", "tensordict")])
+@pytest.mark.parametrize(
+    "name", [name for name in BUILDERS if name not in ("cycle through a tuple", "tensordict")]
+)
 def test_gather_undoes_scatter(name):
     whole = BUILDERS[name](torch.randn(4, 4))
     joined = fxstruct.gather(fxstruct.scatter(whole, ["cpu", "cpu"]), "cpu")
@@ -20,7 +22,9 @@ def test_gather_undoes_scatter(name):
 
 def test_shards_keep_types_and_gradients_flow(device):
     x = torch.randn(5, 2, requires_grad=True)
-    shards = fxstruct.scatter({"pair": Pair(tag(x, 2.0), torch.tensor(3.0)), "names": ["a"]}, [device, device])
+    shards = fxstruct.scatter(
+        {"pair": Pair(tag(x, 2.0), torch.tensor(3.0)), "names": ["a"]}, [device, device]
+    )
     assert [len(shard["pair"].hidden) for shard in shards] == [3, 2]
     assert (type(shards[1]["pair"].hidden), shards[1]["pair"].hidden.gain) == (Tagged, 2.0)
     assert shards[0]["names"] == shards[1]["names"] and shards[0]["names"] is not shards[1]["names"]

@@ -43,7 +43,9 @@ def peak(problem, schedule):
         return False
 
     return max(
-        sum(size for b, size in enumerate(problem.sizes) if b in problem.ops[index].writes or is_live(b, step))
+        sum(
+            size for b, size in enumerate(problem.sizes) if b in problem.ops[index].writes or is_live(b, step)
+        )
         for step, index in enumerate(schedule)
     )
 
@@ -78,7 +80,9 @@ def test_never_worse_than_keeping_everything_or_checkpointing_blocks(problem):
 @given(networks, st.integers(0, 20_000))
 def test_no_budget_keeps_the_inside_of_a_region(problem, limit):
     regions = problem.segmentations[1]
-    problem = dataclasses.replace(problem, banned=frozenset(interior(problem, regions)), segmentations=[regions])
+    problem = dataclasses.replace(
+        problem, banned=frozenset(interior(problem, regions)), segmentations=[regions]
+    )
     lives = Lifetimes(problem, _search.cheapest(problem, limit))
     assert all(lives.death[lives.copies[buffer][0]] <= problem.pause for buffer in problem.banned)
 
@@ -103,7 +107,9 @@ def optimum(problem, limit):
         rows.append(({live(slot, b): size for b, size in enumerate(problem.sizes)}, limit))
         rows += [({slot: 1, live(slot, b): -1}, 0) for b in (*ops[index].reads, *ops[index].writes)]
         for b in range(buffers):
-            sources = ({live(slot - 1, b): -1} if slot else {}) | ({slot: -1} if b in ops[index].writes else {})
+            sources = ({live(slot - 1, b): -1} if slot else {}) | (
+                {slot: -1} if b in ops[index].writes else {}
+            )
             rows.append(({live(slot, b): 1, **sources}, 0))
     matrix = lil_array((len(rows), count * (buffers + 1)))
     for row, (terms, _) in enumerate(rows):

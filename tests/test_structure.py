@@ -145,7 +145,9 @@ def calls_made(function):
 
 def test_flattening_is_linear_in_the_leaves():
     small, large = ({str(i): [torch.empty(0)] for i in range(n)} for n in (200, 2000))
-    assert calls_made(lambda: unflatten(*flatten(large))) < 11 * calls_made(lambda: unflatten(*flatten(small)))
+    assert calls_made(lambda: unflatten(*flatten(large))) < 11 * calls_made(
+        lambda: unflatten(*flatten(small))
+    )
 
 
 def test_sharing_does_not_blow_up():

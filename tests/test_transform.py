@@ -10,7 +10,19 @@ from torch.export import Dim
 import fxstruct
 from fxstruct.passes import mark_regions, outline_regions, restore_outputs
 from tests.cases.subclass import Tagged, tag
-from tests.helpers import Layer, Output, Stack, assert_same_training, llama, peak, rows, stateful_layer, step, tokens, twins
+from tests.helpers import (
+    Layer,
+    Output,
+    Stack,
+    assert_same_training,
+    llama,
+    peak,
+    rows,
+    stateful_layer,
+    step,
+    tokens,
+    twins,
+)
 
 
 def test_a_graph_module_over_the_same_state(device):
@@ -43,7 +55,9 @@ def test_copies_train_on_their_own(duplicate):
     model, plain = twins(Stack(2))
     copied = duplicate(fxstruct.transform(model, (rows(4),), regions="auto"))
     assert_same_training(copied, copied, plain, rows(4))
-    assert "region_layers_1" in copied.code and all(parameter.grad is None for parameter in model.parameters())
+    assert "region_layers_1" in copied.code and all(
+        parameter.grad is None for parameter in model.parameters()
+    )
 
 
 def test_a_budget():
@@ -119,7 +133,11 @@ def test_the_passes_on_a_users_own_graph(trace, regions):
 
     like = {"result": Output(torch.ones(()), tag(x, 2.0)), "note": "kept"}
     restored = restore_outputs(graph, like)(x)
-    assert (type(restored["result"].hidden), restored["result"].hidden.gain, restored["note"]) == (Tagged, 2.0, "kept")
+    assert (type(restored["result"].hidden), restored["result"].hidden.gain, restored["note"]) == (
+        Tagged,
+        2.0,
+        "kept",
+    )
     torch.testing.assert_close(restored["result"].loss, plain(x).loss)
 
 

@@ -34,7 +34,9 @@ THROUGH_INDUCTOR = REPORTED_FAULTS | {
 
 
 def applies(entry, build):
-    return not build.flags & FXSTRUCT[entry][1] and (entry != "inductor" or build.__name__ in THROUGH_INDUCTOR)
+    return not build.flags & FXSTRUCT[entry][1] and (
+        entry != "inductor" or build.__name__ in THROUGH_INDUCTOR
+    )
 
 
 @pytest.mark.parametrize(

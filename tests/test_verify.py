@@ -30,7 +30,9 @@ def test_a_sound_model_passes_and_is_left_as_it_was():
     step(model, x)
 
     def state():
-        return Snapshot(weights=model.state_dict(), gradients=gradients(model, (x,), {}), random=torch.get_rng_state())
+        return Snapshot(
+            weights=model.state_dict(), gradients=gradients(model, (x,), {}), random=torch.get_rng_state()
+        )
 
     before = state()
     report = fxstruct.verify(model, (x,))

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fxstruct import _torch
+from fxstruct.passes._joint import outputs_of
 from fxstruct.passes._origin import Origin, origin_of
 from fxstruct.passes._partition import RECOMPUTED_KEY, RETURNED_KEY
 from fxstruct.passes._scratch import is_channels_last, scratch
@@ -32,8 +33,10 @@ class Half:
         self.backward = backward
         self.lowering: Any = None
         self.inputs = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
-        self.output_nodes = [getattr(node, "name", None) for node in graph.graph.output_node().args[0]]
-        self.returned = graph.graph.output_node().meta.get(RETURNED_KEY, 0)  # the other outputs are saved for backward
+        self.output_nodes = [getattr(node, "name", None) for node in outputs_of(graph)]
+        self.returned = graph.graph.output_node().meta.get(
+            RETURNED_KEY, 0
+        )  # the other outputs are saved for backward
         self.blocks: dict[str, _Block] = {}
         self.scratch: list[Allocation] = []
         self.outputs: list[_Block | None] = []
@@ -75,13 +78,17 @@ class Half:
         ir = _torch.inductor_ir
         size, start = 0, step
         layout = buffer.get_output_spec()
-        if isinstance(layout, ir.Layout) and not isinstance(layout, (ir.NonOwningLayout, ir.MutationLayoutSHOULDREMOVE)):
+        if isinstance(layout, ir.Layout) and not isinstance(
+            layout, (ir.NonOwningLayout, ir.MutationLayoutSHOULDREMOVE)
+        ):
             owns = not (buffer.get_mutation_names() or buffer.get_inputs_that_alias_output())
             count = lowering.sizevars.remove_precomputed_replacements(layout.storage_size())
             size = allocated(count * layout.dtype.itemsize, layout.device) if owns else 0
         if isinstance(buffer, ir.MultiOutput) and buffer.inputs[0].get_name() in self.blocks:
             start = self.blocks[buffer.inputs[0].get_name()].start
-        source = buffer.get_origin_node() or getattr(buffer, "fx_node", None) or next(iter(buffer.origins), None)
+        source = (
+            buffer.get_origin_node() or getattr(buffer, "fx_node", None) or next(iter(buffer.origins), None)
+        )
         while source is not None and not source.meta.get("stack_trace") and source.all_input_nodes:
             source = source.all_input_nodes[0]
         use = Use.TEMPORARY if self.backward else Use.ACTIVATION
@@ -94,8 +101,14 @@ class Half:
         for step, node in enumerate(lowering.scheduler.nodes):
             call = getattr(node.node, "fx_node", None) if node.is_extern() else None
             if call is not None and not isinstance(node.node, _torch.inductor_ir.MultiOutput):
-                operands = [operand for operand in node.node.inputs[:3] if isinstance(operand, _torch.inductor_ir.IRNode)]
-                size = scratch(call, any(is_channels_last(operand.maybe_get_stride() or ()) for operand in operands))
+                operands = [
+                    operand
+                    for operand in node.node.inputs[:3]
+                    if isinstance(operand, _torch.inductor_ir.IRNode)
+                ]
+                size = scratch(
+                    call, any(is_channels_last(operand.maybe_get_stride() or ()) for operand in operands)
+                )
                 if size != 0:
                     yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
 

@@ -42,11 +42,19 @@ class Backend:
         self._ledger = None if budget is None else Ledger(parse_budget(budget))
 
     def __call__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None, **_: Any
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Any = None,
+        **_: Any,
     ) -> Callable[..., Any]:
         try:
             if options:
-                raise OptionError(f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well.")
+                raise OptionError(
+                    f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
+                )
             graph = Graph(module, inputs, make_compiler(self._compiler, mode), self.plans)
         except Error as error:
             return functools.partial(_raise, error)
@@ -80,7 +88,11 @@ _by_options: "weakref.WeakValueDictionary[str, Ledger]" = weakref.WeakValueDicti
 
 
 def compile_by_name(
-    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, **settings: Any
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="fxstruct")` finds through the package's entry point."""
     try:
@@ -89,7 +101,9 @@ def compile_by_name(
     except Error as error:
         return functools.partial(_raise, error)
     if compile_graph._ledger is not None:  # the graphs of one step must share a ledger
-        compile_graph._ledger = _by_options.setdefault(repr(compile_graph._ledger.budget), compile_graph._ledger)
+        compile_graph._ledger = _by_options.setdefault(
+            repr(compile_graph._ledger.budget), compile_graph._ledger
+        )
     return compile_graph(module, inputs, **settings)
 
 

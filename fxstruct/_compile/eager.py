@@ -19,7 +19,10 @@ class EagerCompiler:
     ) -> tuple[Callable[..., Any], Timeline | None]:
         """Returns no timeline, because the graphs run exactly as the planner modelled them."""
         compile_graph = _torch.aot_autograd(
-            fw_compiler=_runner, bw_compiler=_runner, partition_fn=partition, keep_inference_input_mutations=True
+            fw_compiler=_runner,
+            bw_compiler=_runner,
+            partition_fn=partition,
+            keep_inference_input_mutations=True,
         )
         return compile_graph(graph, inputs), None
 

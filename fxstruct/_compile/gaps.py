@@ -41,7 +41,10 @@ def measure_gaps(nodes: Sequence[Any], thread: int) -> list[Gap]:
         number = _torch.sequence_number(node)
         if number in compiled or hasattr(node, "variable"):
             continue
-        gap, takes_memory = sum(number > other for other in compiled), not node.name().startswith(_TAKE_NO_MEMORY)
+        gap, takes_memory = (
+            sum(number > other for other in compiled),
+            not node.name().startswith(_TAKE_NO_MEMORY),
+        )
         if takes_memory:
             sizes[gap] += map(_bytes, _torch.gradient_layouts(node))
         if takes_memory or _torch.function_of(node) is None:

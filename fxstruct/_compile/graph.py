@@ -17,7 +17,7 @@ from fxstruct._compile.planning import Attempt, Goal
 from fxstruct._errors import logger
 from fxstruct._patches import SharedPatch
 from fxstruct._plan import Plan
-from fxstruct.passes._joint import REGIONS_KEY, JointGraph
+from fxstruct.passes._joint import REGIONS_KEY, JointGraph, outputs_of
 from fxstruct.passes._model import StepModel
 from fxstruct.passes._partition import simplify
 from fxstruct.passes._problem import Beside
@@ -58,7 +58,14 @@ class Graph:
 
     model: StepModel  # set once a compile has met a joint graph
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler, plans: list[Plan], runs: bool = True) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        compiler: Compiler,
+        plans: list[Plan],
+        runs: bool = True,
+    ) -> None:
         _number_regions(module, (), itertools.count())
         self.module, self.compiler, self.runs = module, compiler, runs
         self._plans = plans
@@ -77,9 +84,11 @@ class Graph:
                 if isinstance(size, torch.SymInt) and isinstance(symbol := expression(size), sympy.Symbol):
                     self._sources.setdefault(symbol, (index, dim))
         self._has_overlays = any(_is_overlay(value) for value in inputs)
-        results = [getattr(node, "meta", {}).get("example_value") for node in _torch.tree_leaves(module.graph.output_node().args)]
+        results = [getattr(node, "meta", {}).get("example_value") for node in outputs_of(module)]
         self.returns_loss = any(isinstance(t, Tensor) and t.requires_grad and t.dim() == 0 for t in results)
-        self.ends_in_break = bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
+        self.ends_in_break = bool(
+            getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+        )
 
     def leave_dynamo(self) -> None:
         """Let go of the user's tensors. Later variants are compiled from fakes."""
@@ -121,8 +130,12 @@ class Graph:
             if not isinstance(variant, Variant):
                 return variant
             peak = variant.peak(attempt.dims, attempt.holds_outputs, goal.beside)
-            logger.debug("modelled peak %d, scheduled peak %d, limit %s", attempt.modelled_peak, peak, attempt.limit)
-            if best is None or variant.peak(attempt.dims, False, goal.beside) < best.peak(attempt.dims, False, goal.beside):
+            logger.debug(
+                "modelled peak %d, scheduled peak %d, limit %s", attempt.modelled_peak, peak, attempt.limit
+            )
+            if best is None or variant.peak(attempt.dims, False, goal.beside) < best.peak(
+                attempt.dims, False, goal.beside
+            ):
                 best = variant
             if attempt.limit is None or peak <= attempt.limit:
                 best = variant
@@ -166,11 +179,15 @@ class Graph:
                 stack.enter_context(_torch.resumed_compilation(self._context))
             yield
 
-    def _read_joint(self, module: fx.GraphModule, outputs: int, parameters: Sequence[int], dims: Dims) -> tuple[StepModel, Dims]:
+    def _read_joint(
+        self, module: fx.GraphModule, outputs: int, parameters: Sequence[int], dims: Dims
+    ) -> tuple[StepModel, Dims]:
         simplify(module)
         shape_env = self._context.fake_mode.shape_env
         bounds = _torch.data_dependent_sizes(shape_env)
-        hidden = _torch.size_hints(shape_env) | {symbol: bound or UNKNOWN_SIZE for symbol, bound in bounds.items()}
+        hidden = _torch.size_hints(shape_env) | {
+            symbol: bound or UNKNOWN_SIZE for symbol, bound in bounds.items()
+        }
         self._hidden_dims = {symbol: size for symbol, size in hidden.items() if symbol not in self._sources}
         dims = {**dims, **self._hidden_dims}
         joint = JointGraph(module, outputs, parameters, self.compiler.fuses, evaluator(dims))
@@ -178,7 +195,9 @@ class Graph:
         used = {symbol for size in self.model.sizes for symbol in getattr(size, "free_symbols", ())}
         self._has_unbounded_sizes = any(bound is None and symbol in used for symbol, bound in bounds.items())
         self._hidden_dims = {symbol: size for symbol, size in self._hidden_dims.items() if symbol in used}
-        return self.model, {symbol: size for symbol, size in dims.items() if symbol in used or symbol in self._sources}
+        return self.model, {
+            symbol: size for symbol, size in dims.items() if symbol in used or symbol in self._sources
+        }
 
     def doubt(self) -> str | None:
         """Why no plan of this graph can be vouched for, if that is so."""

@@ -5,6 +5,7 @@ joins adjacent kernels into one call that holds all their buffers at once. Each 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,9 @@ class InductorCompiler:
 
     def __init__(self, mode: str | None = None) -> None:
         self.settings = _torch.inductor_mode_options(mode) if mode else {}
-        self.uses_cuda_graphs = bool(self.settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs))
+        self.uses_cuda_graphs = bool(
+            self.settings.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs)
+        )
         self.replays_random = not self.uses_cuda_graphs  # a captured graph cannot set the generator's state
 
     def compile(
@@ -36,7 +39,7 @@ class InductorCompiler:
         halves: list[Half] = []
         settings = self.settings | {
             "custom_partitioner_fn": _partitioner_class()(partition),
-            # Otherwise a 16-bit value is rounded if it is stored and not if it is fused, and so depends on the plan.
+            # Otherwise 16-bit values are rounded only where they are stored, which depends on the plan.
             "emulate_precision_casts": True,
         }
         inner = functools.partial(_compile_half, halves, run)
@@ -49,7 +52,9 @@ class _Scheduled(BaseException):
     """Leaves Inductor once its allocations are known. Inductor would wrap an `Exception`."""
 
 
-def _compile_half(halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+def _compile_half(
+    halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
+) -> Any:
     if kwargs.get("is_inference"):
         return _torch.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
     half = Half(graph, kwargs.get("is_backward", False))
@@ -76,15 +81,21 @@ def _compile_half(halves: list[Half], run: bool, graph: fx.GraphModule, inputs: 
             _call_kernels_singly(lowering.scheduler.get_backend(torch.device("cpu")))
         return nodes
 
+    config = _torch.inductor_config
     settings = {
         **_torch.scheduler_hooks(before_fusion, after_fusion),
-        "post_grad_custom_post_pass": functools.partial(_pin_stores, _torch.inductor_config.post_grad_custom_post_pass),
+        "post_grad_custom_pre_pass": functools.partial(
+            _pin, _products_added_later, config.post_grad_custom_pre_pass
+        ),
+        "post_grad_custom_post_pass": functools.partial(
+            _pin, _planned_buffers, config.post_grad_custom_post_pass
+        ),
         "reorder_for_peak_memory": False,
         # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.
         "fx_graph_cache": False,
         "fx_graph_remote_cache": False,
     }
-    with _torch.inductor_config.patch(settings), _torch.inductor_state.set_choices_handler(_choices_class()(stages)):
+    with config.patch(settings), _torch.inductor_state.set_choices_handler(_choices_class()(stages)):
         try:
             compiled = _torch.compile_fx_inner(graph, inputs, **kwargs)
         except _Scheduled:
@@ -131,18 +142,39 @@ def _store(value: Any) -> Any:
     return value
 
 
-def _pin_stores(users_passes: Any, graph: fx.Graph) -> None:
-    """Have Inductor write each planned buffer where the plan does, and not inline it into a later reader."""
-    for users_pass in users_passes if isinstance(users_passes, (list, tuple)) else filter(None, [users_passes]):
+def _pin(select: Callable[[fx.Graph], list[fx.Node]], users_passes: Any, graph: fx.Graph) -> None:
+    """Have Inductor write the selected values where the plan does, and not as part of a later reader."""
+    for users_pass in (
+        users_passes if isinstance(users_passes, (list, tuple)) else filter(None, [users_passes])
+    ):
         users_pass(graph)
-    for node in list(graph.nodes):
-        if node.meta.get(STORE_KEY) and all(user.op != "output" for user in node.users):
-            users = list(node.users)
-            with graph.inserting_after(node):
-                stored = graph.call_function(_torch.as_lowering(_store), (node,))
-            stored.meta["val"] = node.meta["val"]
-            for user in users:
-                user.replace_input_with(node, stored)
+    for node in select(graph):
+        users = list(node.users)
+        with graph.inserting_after(node):
+            stored = graph.call_function(_torch.as_lowering(_store), (node,))
+        stored.meta["val"] = node.meta["val"]
+        for user in users:
+            user.replace_input_with(node, stored)
+
+
+def _planned_buffers(graph: fx.Graph) -> list[fx.Node]:
+    return [
+        node
+        for node in graph.nodes
+        if node.meta.get(STORE_KEY) and all(user.op != "output" for user in node.users)
+    ]
+
+
+def _products_added_later(graph: fx.Graph) -> list[fx.Node]:
+    """Inductor would turn each into an addmm at the addition, and hold its operands until then."""
+    aten = torch.ops.aten
+    products = [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    return [
+        node
+        for node, following in itertools.pairwise(products)
+        if any(user.target is aten.add.Tensor and position[user] > position[following] for user in node.users)
+    ]
 
 
 @functools.cache

@@ -72,11 +72,19 @@ class Ledger:
         upstream = any(isinstance(arg, Tensor) and not arg.is_leaf for arg in args)
         if graph.ends_in_break or not graph.returns_loss or upstream or self._running():
             return Goal.leanest(dims)
-        return Goal("min", dims, holds_outputs=False) if self.budget == "min" else Goal(self.budget, graph.rounded(dims))
+        return (
+            Goal("min", dims, holds_outputs=False)
+            if self.budget == "min"
+            else Goal(self.budget, graph.rounded(dims))
+        )
 
     def run(self, graph: Graph, *args: Any) -> Any:
+        if _torch.TracingContext.try_get() is not None:  # DDP calls each piece once on fake tensors
+            return graph.variants[0].run(*args)
         running, dims = self._running(), graph.dims_of(args)
-        leaves = {id(arg): arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad and arg.is_leaf}
+        leaves = {
+            id(arg): arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad and arg.is_leaf
+        }
         new = leaves.keys() - (key for entry in running for key in entry.leaves)
         call = Call(graph, graph.rounded(dims), sum(leaves[key].nbytes for key in new))
         with self._planning:
@@ -84,7 +92,9 @@ class Ledger:
         outputs = variant.run(*args)
         if (node := compiled_node(outputs)) is not None:
             running.append(_Running(call, variant, dims, weakref.ref(node), new))
-            results = [weakref.ref(output) for output in outputs if isinstance(output, Tensor) and output.dim()]
+            results = [
+                weakref.ref(output) for output in outputs if isinstance(output, Tensor) and output.dim()
+            ]
             node.register_prehook(functools.partial(self._before_backward, running, running[-1], results))
         return outputs
 
@@ -92,7 +102,11 @@ class Ledger:
         graph = call.graph
         so_far = (*(entry.call.key for entry in running), call.key)
         known = [key for key in self._steps if key[: len(so_far)] == so_far]
-        variant = self._planned(max(known, key=len))[call.key] if known else graph.variant(self.first_goal(graph, args))
+        variant = (
+            self._planned(max(known, key=len))[call.key]
+            if known
+            else graph.variant(self.first_goal(graph, args))
+        )
         if not variant.accepts(dims):
             variant = graph.variants[0]  # Dynamo's own guards vouch for this one
         if isinstance(self.budget, int):
@@ -101,7 +115,11 @@ class Ledger:
         if budget is not None and (peak := variant.footprint(dims, False).peak) > budget:
             raise infeasible(variant.plan._at(dims), budget, lowest_budget(graph.model, peak))
         if budget is not None and (doubt := graph.doubt()):
-            warn_once(graph.warned, "doubt", f"{_named(budget)} cannot be guaranteed, because {doubt} {variant.plan!r}")
+            warn_once(
+                graph.warned,
+                "doubt",
+                f"{_named(budget)} cannot be guaranteed, because {doubt} {variant.plan!r}",
+            )
         return variant
 
     def _planned(self, key: tuple[Any, ...]) -> dict[Any, Variant]:
@@ -111,7 +129,9 @@ class Ledger:
         calls, gaps = step.calls, step.gaps
         budget = step.budget = budget_of(self.budget, calls, gaps)
         variants = {call.key: call.graph.variant(Goal.leanest(call.dims)) for call in calls}
-        if goals := share(calls, gaps, [variants[call.key].footprint(call.dims, False) for call in calls], budget):
+        if goals := share(
+            calls, gaps, [variants[call.key].footprint(call.dims, False) for call in calls], budget
+        ):
             shared = {key: key[0].variant(goal) for key, goal in goals.items()}
             if step.peak_with(shared) <= max(budget, step.peak_with(variants)):
                 variants = shared
@@ -155,7 +175,11 @@ class Ledger:
             if (lowest := step_peak(calls, released, [Gap()] * len(step.gaps))) > budget:
                 largest = max(entries, key=lambda entry: entry.variant.footprint(entry.dims, False).peak)
                 del self._steps[key]
-                raise infeasible(largest.variant.plan._at(largest.dims), budget, lowest_budget(calls[0].graph.model, lowest))
+                raise infeasible(
+                    largest.variant.plan._at(largest.dims),
+                    budget,
+                    lowest_budget(calls[0].graph.model, lowest),
+                )
         _warn_of_eager_code(calls[0].graph, step.gaps, peak, budget)
 
 
@@ -163,14 +187,17 @@ def _warn_of_eager_code(graph: Graph, gaps: list[Gap], peak: int, budget: int) -
     eager = sum(gap.peak + gap.gradients for gap in gaps)
     if peak > budget:
         message = (
-            f"a step peaked at about {format_bytes(peak)}, over {_named(budget)}, with about {format_bytes(eager)} "
-            "outside the compiled graphs. The next is planned for what this one did. If it stays over, compile "
+            f"a step peaked at about {format_bytes(peak)}, "
+            f"over {_named(budget)}, with about {format_bytes(eager)} "
+            "outside the compiled graphs. "
+            "The next is planned for what this one did. If it stays over, compile "
             "the model together with its loss, keep only the loss until backward, or raise the budget."
         )
         warn_once(graph.warned, "doubt", message)
     elif any(gap.gradients for gap in gaps) and eager > EAGER_SHARE * budget:
         message = (
-            f"{_named(budget)} cannot be guaranteed, because layers outside the compiled graphs take an estimated "
+            f"{_named(budget)} cannot be guaranteed, "
+            "because layers outside the compiled graphs take an estimated "
             f"{format_bytes(eager)}. That much is set aside. Compile the whole model to be sure."
         )
         warn_once(graph.warned, "doubt", message)

@@ -63,10 +63,18 @@ class Attempt:
         self.outcome: tuple[Plan, Timeline] | None = None
 
     def partition(
-        self, module: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, static_lifetime_input_indices: Any = None, **_: Any
+        self,
+        module: fx.GraphModule,
+        inputs: Any,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Any = None,
+        **_: Any,
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         start = time.perf_counter()
-        model, self.dims = self.read_joint(module, num_fwd_outputs, static_lifetime_input_indices or (), self.dims)
+        model, self.dims = self.read_joint(
+            module, num_fwd_outputs, static_lifetime_input_indices or (), self.dims
+        )
         problem = model.problem(self.dims)
         baseline = model.timeline(problem, list(range(len(problem.ops))))
         budget = self.goal.budget
@@ -92,7 +100,9 @@ class Attempt:
                 schedule = _search.lowest(dataclasses.replace(problem, beside=waiting))
             return schedule
         self.limit = budget - margin(model, budget)
-        self.shave = self.shave or budget // 1000 * model.joint.fuses  # a near miss would cost a second compile
+        self.shave = (
+            self.shave or budget // 1000 * model.joint.fuses
+        )  # a near miss would cost a second compile
         for holds_outputs in (True, False) if goal.holds_outputs is None else (goal.holds_outputs,):
             self.holds_outputs = holds_outputs
             problem = posed(model, self.dims, goal.beside, self.holds_outputs)
@@ -102,5 +112,3 @@ class Attempt:
             if not self.is_lowest:
                 break
         return schedule
-
-

@@ -47,13 +47,19 @@ def surroundings(calls: Sequence[Call], held: Sequence[int], gaps: Sequence[Gap]
 def step_peak(calls: Sequence[Call], footprints: Sequence[Footprint], gaps: Sequence[Gap]) -> int:
     beside = surroundings(calls, [footprint.pause for footprint in footprints], gaps)
     first = gaps[0].peak + sum(call.gradients for call in calls) + sum(gap.gradients for gap in gaps)
-    return max(first, *(a + b for pair in zip(footprints, beside, strict=True) for a, b in zip(*pair, strict=True)))
+    return max(
+        first, *(a + b for pair in zip(footprints, beside, strict=True) for a, b in zip(*pair, strict=True))
+    )
 
 
 def baseline_footprint(call: Call) -> Footprint:
     model = call.graph.model
     problem = model.problem(call.dims)
-    return model.timeline(problem, list(range(len(problem.ops)))).holding_outputs(call.holds_outputs).footprint(call.dims)
+    return (
+        model.timeline(problem, list(range(len(problem.ops))))
+        .holding_outputs(call.holds_outputs)
+        .footprint(call.dims)
+    )
 
 
 def budget_of(budget: Parsed | None, calls: Sequence[Call], gaps: Sequence[Gap]) -> int:
@@ -64,7 +70,9 @@ def budget_of(budget: Parsed | None, calls: Sequence[Call], gaps: Sequence[Gap])
     return budget
 
 
-def share(calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint], budget: int) -> dict[Any, Goal] | None:
+def share(
+    calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint], budget: int
+) -> dict[Any, Goal] | None:
     """A goal for each distinct call, so that the step fits `budget`. None if only the leanest plans may.
 
     Every graph but the last may hold the same share of what it would hold with no recomputation.
@@ -74,7 +82,10 @@ def share(calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint],
     best, low, high = None, 0.0, 1.0
     for attempt in range(SHARES if len(calls) > 1 else 1):
         fraction = (low + high) / 2 if attempt else 1.0
-        held = [int(least.pause + fraction * max(0, baseline(c.key) - least.pause)) for c, least in zip(calls, lean, strict=True)]
+        held = [
+            int(least.pause + fraction * max(0, baseline(c.key) - least.pause))
+            for c, least in zip(calls, lean, strict=True)
+        ]
         goals = _goals(calls, gaps, held, budget)
         cost = _cost(calls, goals, budget)
         if cost < (best[0] if best else math.inf):
@@ -102,7 +113,10 @@ def _cost(calls: Sequence[Call], goals: dict[Any, Goal], budget: int) -> float:
     total = 0.0
     for key, goal in goals.items():
         model = key[0].model
-        problem, limit = posed(model, goal.dims, goal.beside, bool(goal.holds_outputs)), budget - margin(model, budget)
+        problem, limit = (
+            posed(model, goal.dims, goal.beside, bool(goal.holds_outputs)),
+            budget - margin(model, budget),
+        )
         schedule = _search.cheapest(problem, limit)
         if Lifetimes(problem, schedule).peak > limit:
             return math.inf

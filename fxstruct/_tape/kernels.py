@@ -76,12 +76,14 @@ class Rerun:
                 return type(arg)(map(attach, arg))
             if not isinstance(arg, Tensor):
                 return arg
-            return _Attach.apply(_ANCHOR, [arg]) if next(needs_grad) else arg
+            return _attach(_ANCHOR, [arg]) if next(needs_grad) else arg
 
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(randomness.rewound(self.states))
             contexts.enter_context(torch.enable_grad())
-            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+            contexts.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+            )
             for kind, dtype in self.autocast.items():
                 contexts.enter_context(torch.autocast(kind, dtype))
             output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
@@ -114,10 +116,15 @@ class _Attach(torch.autograd.Function):
         return box[0].detach()
 
 
+_attach: Any = _Attach.apply
+
+
 class FunctionCall:
     """Watches one call of a custom Function, from before it runs until after."""
 
-    def __init__(self, recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self.recorder, self.function = recorder, function
         self.plain = _is_plain([args, *kwargs.values()])
         self.reading = Reading(self._read, *((args, kwargs) if self.plain else ((), {})))
@@ -140,13 +147,19 @@ class FunctionCall:
     def finish(self, results: list[Tensor]) -> None:
         """Replace the recorded operators by one step, if they missed part of the work."""
         memory = self.recorder.memory
-        found = [memory.find(tensor) for tensor in results if is_ordinary(tensor) and not _subclass.is_wrapper(tensor)]
+        found = [
+            memory.find(tensor)
+            for tensor in results
+            if is_ordinary(tensor) and not _subclass.is_wrapper(tensor)
+        ]
         for tensor in self.reading.tensors:
             memory.find(tensor)
         if not any(cell is None or cell.escaped for cell in (*found, *self.cells)):
             return
         if obstacle := self._obstacle(results):
-            self.recorder.segment.warn(f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}")
+            self.recorder.segment.warn(
+                f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
+            )
         elif self.recorder.keeps is not keep_everything:
             self._add_step(results, found)
 
@@ -159,7 +172,9 @@ class FunctionCall:
         if (
             recorder.effects != self.effects
             or any(cell.born < self.start for cell in written)
-            or any(is_parameter(tensor) and _torch.version(tensor) != version for tensor, version in parameters)
+            or any(
+                is_parameter(tensor) and _torch.version(tensor) != version for tensor, version in parameters
+            )
         ):
             return "has side effects."
         if _host_randomness() != self.host_randomness:
@@ -177,12 +192,14 @@ class FunctionCall:
             elif cell.value is not operand.value:
                 written.append((tensor, operand, cell))
         operands = [operand for _, operand, _ in written]
-        step = Step(next(recorder.clock), self.rerun, reading.args, reading.kwargs, reading.operands, operands)
-        for index, (tensor, cell) in enumerate(zip(results, found, strict=True)):
-            if cell is None:
+        step = Step(
+            next(recorder.clock), self.rerun, reading.args, reading.kwargs, reading.operands, operands
+        )
+        for index, (tensor, home) in enumerate(zip(results, found, strict=True)):
+            if home is None:
                 memory.add_result(tensor, step, index)
-            elif cell.born > self.start:
-                memory.rewrite(cell, tensor, step, index)
+            elif home.born > self.start:
+                memory.rewrite(home, tensor, step, index)
         for index, (tensor, operand, cell) in enumerate(written, len(results)):
             if operand.value.step is not None:
                 memory.rewrite(cell, tensor, step, index)
@@ -198,7 +215,11 @@ def _share_if_unchanged(tensor: Tensor, operand: Operand, cell: Cell) -> None:
     value = operand.value
     if value.data is None or tensor.nbytes < WORTH_COMPARING_BYTES or operand.geometry != value.geometry:
         return
-    if cell.value is None and tensor.nbytes == tensor.untyped_storage().nbytes() and torch.equal(tensor, value.data):
+    if (
+        cell.value is None
+        and tensor.nbytes == tensor.untyped_storage().nbytes()
+        and torch.equal(tensor, value.data)
+    ):
         value.data = _torch.lazy_clone(tensor)
         cell.value = value
 

@@ -129,7 +129,9 @@ class Memory:
         storage = tensor.untyped_storage()
         cell = self._cells.get(id(storage))
         if (cell is None or cell.storage() is not storage) and mark(tensor):
-            self._cells[id(storage)] = Cell(storage, step.order, Value(geometry_of(tensor), None, step, index))
+            self._cells[id(storage)] = Cell(
+                storage, step.order, Value(geometry_of(tensor), None, step, index)
+            )
 
     def rewrite(self, cell: Cell, tensor: Tensor, step: Step, index: int) -> None:
         """Note that `step` has written the storage of `cell`."""

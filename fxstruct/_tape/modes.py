@@ -63,7 +63,9 @@ def run_observed(modes: list[Any], run: Callable[..., Any], args: Any, kwargs: d
         result = run(*args, **kwargs)
     if len(witness.calls) == 1:
         op, seen_args, seen_result = witness.calls[0]
-        same_tensors = list(map(id, tensors_in([args, result]))) == list(map(id, tensors_in([seen_args, seen_result])))
+        same_tensors = list(map(id, tensors_in([args, result]))) == list(
+            map(id, tensors_in([seen_args, seen_result]))
+        )
         if op is run and same_tensors and _scalars(args) == _scalars(seen_args):
             return result
     return run(*args, **kwargs)

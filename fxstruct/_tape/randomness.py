@@ -27,7 +27,9 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
         module.init()
         if device.type == "cuda" and module.is_current_stream_capturing():
             return None
-        found.append(module.default_generators[module.current_device() if device.index is None else device.index])
+        found.append(
+            module.default_generators[module.current_device() if device.index is None else device.index]
+        )
     return found
 
 

@@ -20,12 +20,16 @@ class Reading:
 
     __slots__ = ("args", "kwargs", "operands", "ordinary", "tensors")
 
-    def __init__(self, read: Callable[[Tensor], Operand], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, read: Callable[[Tensor], Operand], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self.tensors: list[Tensor] = []
         self.operands: list[Operand] = []
         self.ordinary = True
         self.args = self._encode(args, read)
-        self.kwargs = dict(zip(kwargs, self._encode(kwargs.values(), read), strict=True)) if kwargs else kwargs
+        self.kwargs = (
+            dict(zip(kwargs, self._encode(kwargs.values(), read), strict=True)) if kwargs else kwargs
+        )
 
     def _encode(self, items: Any, read: Callable[[Tensor], Operand]) -> Any:
         encoded = []

@@ -80,7 +80,9 @@ def _run(
     for value in {operand.value for operand in step.written}:
         if value.data is not None or value in wanted:
             sources[value] = _torch.lazy_clone(sources[value])
-    tensors = {operand: operand.value.view(sources[operand.value], operand.geometry) for operand in step.operands}
+    tensors = {
+        operand: operand.value.view(sources[operand.value], operand.geometry) for operand in step.operands
+    }
     args = _fill(step.args, tensors)
     kwargs = {name: _fill((arg,), tensors)[0] for name, arg in step.kwargs.items()}
     if step.default_dtype is not torch.get_default_dtype():
@@ -94,7 +96,11 @@ def _run(
 
 def _fill(template: Any, tensors: dict[Operand, Tensor]) -> Any:
     filled = [
-        tensors[item] if type(item) is Operand else _fill(item, tensors) if type(item) in (list, tuple) else item
+        tensors[item]
+        if type(item) is Operand
+        else _fill(item, tensors)
+        if type(item) in (list, tuple)
+        else item
         for item in template
     ]
     return filled if type(template) is list else tuple(filled)
@@ -115,7 +121,11 @@ def _conform(result: Tensor, value: Value, step: Step, region: str) -> Tensor:
     if geometry_of(result) == value.geometry:
         return result
     size, stride, offset, dtype = value.geometry
-    if (result.shape, result.dtype, result.storage_offset()) != (size, dtype, offset) or offset or step.written:
+    if (
+        (result.shape, result.dtype, result.storage_offset()) != (size, dtype, offset)
+        or offset
+        or step.written
+    ):
         raise ReplayError(
             f"In region {region!r}, {step.run} gave {dtype}{list(size)} in forward and "
             f"{result.dtype}{list(result.shape)} when recomputed. Pass its result to fxstruct.keep()."

@@ -97,7 +97,9 @@ class SavedWrapper:
     """A `__torch_dispatch__` subclass, saved as its parts."""
 
     def __init__(self, wrapper: Tensor, parts: dict[str, Any], context: Any, segment: Segment) -> None:
-        self.parts = {name: save(part, segment) if isinstance(part, Tensor) else part for name, part in parts.items()}
+        self.parts = {
+            name: save(part, segment) if isinstance(part, Tensor) else part for name, part in parts.items()
+        }
         self.tensors = [name for name, part in parts.items() if isinstance(part, Tensor)]
         self.cls, self.context, self.layout = type(wrapper), context, _subclass.layout_of(wrapper)
         self.attributes = _subclass.attributes(wrapper)

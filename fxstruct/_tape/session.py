@@ -137,7 +137,11 @@ def _same_view(first: Tensor, second: Tensor) -> bool:
     if first is second:
         return True
     plain = all(is_ordinary(tensor) and not _subclass.is_wrapper(tensor) for tensor in (first, second))
-    return plain and first.untyped_storage() is second.untyped_storage() and geometry_of(first) == geometry_of(second)
+    return (
+        plain
+        and first.untyped_storage() is second.untyped_storage()
+        and geometry_of(first) == geometry_of(second)
+    )
 
 
 def _unpack_for_user(packed: tuple[Any, Any, bool]) -> Any:

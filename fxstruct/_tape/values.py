@@ -68,7 +68,8 @@ class Value:
         if freed or _torch.version(self.data) != self.version:
             raise ReplayError(
                 f"Region {region!r} needs a parameter of shape {list(self.geometry[0])} that has been "
-                f"{'freed' if freed else 'modified by an inplace operation'} since forward. Change parameters "
+                f"{'freed' if freed else 'modified by an inplace operation'} since forward. "
+                "Change parameters "
                 "after backward, and shard a region as a whole rather than in parts."
             )
 

@@ -34,7 +34,10 @@ def set_default_dtype(dtype: torch.dtype) -> None:
 def current() -> list[Setting]:
     return [
         (set_grad_enabled, torch.is_grad_enabled()),
-        *((set_autocast, kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _DEVICE_TYPES),
+        *(
+            (set_autocast, kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in _DEVICE_TYPES
+        ),
         (set_attention_backends, *(backend.name for backend in _torch.sdpa_backends())),
         (set_default_dtype, torch.get_default_dtype()),
     ]

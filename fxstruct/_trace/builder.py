@@ -34,7 +34,7 @@ def user_line() -> str:
 def refusal(cause: str) -> TraceError:
     return TraceError(
         f"transform cannot trace this model, because {cause}. One static graph cannot express that. "
-        'Use fxstruct.mark(model), or torch.compile(model, backend="fxstruct"), which run the Python every time.'
+        'Use fxstruct.mark(model) or torch.compile(model, backend="fxstruct"), which run the Python.'
     )
 
 
@@ -43,7 +43,9 @@ class Builder:
         self.graph = fx.Graph()
         self.constants: dict[str, Any] = {}
         self.meta: dict[str, Any] = {}  # given to each new node
-        self.paths = {module: path for path, module in reversed(list(model.named_modules(remove_duplicate=False)))}
+        self.paths = {
+            module: path for path, module in reversed(list(model.named_modules(remove_duplicate=False)))
+        }
         self.attributes = {
             id(value): self.attribute_path(place.module, key)
             for place in reversed(state.places)
@@ -60,10 +62,14 @@ class Builder:
         path = ".".join(filter(None, (self.paths[module], name)))
         return f"_source.{path}".rstrip(".") if not path or path.partition(".")[0] in _RESERVED else path
 
-    def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None, name: str | None = None) -> fx.Node:
+    def add(
+        self, op: str, target: Any, args: Any = (), kwargs: Any = None, name: str | None = None
+    ) -> fx.Node:
         node = self.graph.create_node(op, target, args, kwargs, name)
         node.meta.update(self.meta)
-        drawn = any(word in str(target) for word in ("rand", "normal", "uniform", "bernoulli", "dropout", "empty"))
+        drawn = any(
+            word in str(target) for word in ("rand", "normal", "uniform", "bernoulli", "dropout", "empty")
+        )
         if op.startswith("call_") and not drawn and self._fixed.issuperset(node.all_input_nodes):
             self._fixed.add(node)
         return node
@@ -89,8 +95,11 @@ class Builder:
         """Note that `node` computes `value`."""
         if isinstance(value, Tensor):
             self._known[id(value)] = weakref.ref(value), node, _subclass.attributes(value)
-            if node.op != "get_attr" and self._has_storage(value):
-                self._storages.add(value.untyped_storage())
+            for name, part in vars(value).items():  # such as a wrapper's inner tensors
+                if isinstance(part, Tensor) and not self.is_traced(part) and node.op != "get_attr":
+                    self.bind(part, self.add("call_function", getattr, (node, name)))
+            if node.op != "get_attr":
+                self.note_made(value)
         elif isinstance(value, (tuple, list)):
             for index, item in enumerate(value):
                 if flatten(item)[0]:
@@ -98,9 +107,18 @@ class Builder:
         elif tensors := flatten(value)[0]:
             self.bind(tensors, self.add("call_function", nodes.tensors_of, (node,)))
 
+    def note_made(self, tensor: Tensor) -> None:
+        """Memory that this run made must never be taken for a constant."""
+        if self._has_storage(tensor):
+            self._storages.add(tensor.untyped_storage())
+
     @staticmethod
     def _has_storage(tensor: Tensor) -> bool:
-        return is_ordinary(tensor) and not _subclass.is_wrapper(tensor) and not _torch.is_functorch_wrapper(tensor)
+        return (
+            is_ordinary(tensor)
+            and not _subclass.is_wrapper(tensor)
+            and not _torch.is_functorch_wrapper(tensor)
+        )
 
     def argument(self, value: Any) -> Any:
         """`value` as an argument of a node."""
@@ -125,7 +143,10 @@ class Builder:
     def check_leaves(self, leaves: list[tuple[str, Any]]) -> None:
         for path, leaf in leaves:
             if any(map(self.is_traced, hidden_tensors(leaf))):
-                raise refusal(f"{path} is a {type(leaf).__name__} that captures a tensor of this one call ({user_line()})")
+                raise refusal(
+                    f"{path} is a {type(leaf).__name__} that captures "
+                    f"a tensor of this one call ({user_line()})"
+                )
 
     def node_of(self, tensor: Tensor) -> fx.Node:
         entry = self._known.get(id(tensor))
@@ -150,5 +171,8 @@ class Builder:
                     self.call(setattr, node, name, value)
                 return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
         elif self._has_storage(tensor) and tensor.untyped_storage() in self._storages:
-            raise refusal(f"a {type(tensor).__name__} was made from a traced tensor without a torch call ({user_line()})")
+            raise refusal(
+                f"a {type(tensor).__name__} from this one call arrives "
+                f"by a way that is not a torch call ({user_line()})"
+            )
         return self.constant(tensor)

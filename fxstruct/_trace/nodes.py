@@ -3,20 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxstruct import _subclass
+from fxstruct import _subclass, _torch
 from fxstruct._errors import TraceError
 from fxstruct._structure import Spec, flatten, unflatten
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.never_compiled
 def tensors_of(structure: Any) -> list[Tensor]:
     return flatten(structure)[0]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.never_compiled
 def assemble(spec: Spec, parts: Sequence[Any]) -> Any:
     """The graph has run the subclasses' own code, so its tensors already have the right types."""
     return unflatten(parts, spec, bare=True)

@@ -13,7 +13,16 @@ from fxstruct import _subclass, _torch
 from fxstruct._compare import first_difference
 from fxstruct._errors import TraceError
 from fxstruct._selectors import Selectors, select
-from fxstruct._state import ABSENT, Place, Reachable, Snapshot, comparable, detached, generator_state, unchanged
+from fxstruct._state import (
+    ABSENT,
+    Place,
+    Reachable,
+    Snapshot,
+    comparable,
+    detached,
+    generator_state,
+    unchanged,
+)
 from fxstruct._structure import ATOMS, Spec, flatten, unflatten
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal
@@ -31,7 +40,9 @@ class ModelGraph(OwnForward):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
         vars(self)["_source"] = model
-        vars(self).update({name: vars(model)[name] for name in (*_torch.MODULE_TABLES, *_torch.STATE_DICT_HOOKS)})
+        vars(self).update(
+            {name: vars(model)[name] for name in (*_torch.MODULE_TABLES, *_torch.STATE_DICT_HOOKS)}
+        )
         self.training = model.training
         _torch.children_table(self).update(_torch.children_table(model))
 
@@ -84,7 +95,9 @@ class _Described:
 
 
 class Trace:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], regions: Selectors | None) -> None:
+    def __init__(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], regions: Selectors | None
+    ) -> None:
         self.call = Call(args, kwargs)
         selected = set() if regions is None else set(select(model, regions).values())
         snapshot = Snapshot(model=model)
@@ -95,7 +108,9 @@ class Trace:
         self._places = snapshot.places
         for place in self._places:
             if place.module in builder.paths:
-                place.contents.update({k: _Described(v) for k, v in place.contents.items() if isinstance(v, Tensor)})
+                place.contents.update(
+                    {k: _Described(v) for k, v in place.contents.items() if isinstance(v, Tensor)}
+                )
         self.module = ModelGraph(model)
         self.constants = builder.constants
         vars(self.module).update(builder.constants)
@@ -114,7 +129,8 @@ class Trace:
 def _is_as_traced(place: Place) -> bool:
     now = place.read()
     return len(now) == len(place.contents) and all(
-        (value := now.get(key, ABSENT)) is old or (old.fits(value) if isinstance(old, _Described) else unchanged(old, value))
+        (value := now.get(key, ABSENT)) is old
+        or (old.fits(value) if isinstance(old, _Described) else unchanged(old, value))
         for key, old in place.contents.items()
     )
 
@@ -129,7 +145,9 @@ def _refuse_to_unpack(_: None) -> Any:
 
 def _check_host_randomness(snapshot: Snapshot) -> None:
     for generator, state in snapshot.random_states:
-        if not isinstance(generator, torch.Generator) and comparable(generator_state(generator)) != comparable(state):
+        if not isinstance(generator, torch.Generator) and comparable(
+            generator_state(generator)
+        ) != comparable(state):
             raise refusal("it draws from Python's or NumPy's random generator")
 
 
@@ -148,7 +166,9 @@ def _trace_purely(
                     if as_compiling:
                         contexts.enter_context(_torch.claiming_to_compile())
                     if not saving and _torch.hooks_are_allowed():
-                        contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack))
+                        contexts.enter_context(
+                            torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack)
+                        )
                     return _trace(model, args, kwargs, selected, state)
             except _NeedsBackward:  # the forward itself differentiates
                 saving = True
@@ -180,7 +200,9 @@ def _python_changes(state: Reachable) -> Iterator[str]:
                 yield place.name(key)
 
 
-def _trace(model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Reachable) -> tuple[Builder, Spec, list[fx.Node]]:
+def _trace(
+    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Reachable
+) -> tuple[Builder, Spec, list[fx.Node]]:
     tensors, spec = flatten((args, kwargs))
     args, kwargs = unflatten([detached(tensor) for tensor in tensors], spec)
     builder = Builder(model, state)
@@ -215,4 +237,7 @@ def _input_names(model: nn.Module, args: Any, kwargs: Any) -> list[str]:
     named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
     names = [*named[: len(args)], *[""] * (len(args) - len(named)), *kwargs]
     usable = (name.isidentifier() and not keyword.iskeyword(name) and name != "self" for name in names)
-    return [name if fine else f"input_{index}" for index, (name, fine) in enumerate(zip(names, usable, strict=True))]
+    return [
+        name if fine else f"input_{index}"
+        for index, (name, fine) in enumerate(zip(names, usable, strict=True))
+    ]

@@ -27,10 +27,12 @@ from fxstruct.passes._mark import CALLS_KEY, RegionCall
 
 _READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 _READS_DATA = frozenset({
-    "numpy", "data_ptr", "untyped_storage", "storage", "equal", "allclose", "is_nonzero", "__complex__", "__array__",
-    "__contains__", "__dlpack__", "__repr__", "__format__",
+    "numpy", "data_ptr", "untyped_storage", "storage", "equal", "allclose", "is_nonzero",
+    "__complex__", "__array__", "__contains__", "__dlpack__", "__repr__", "__format__",
 })  # fmt: skip
-_READS_SIZE = frozenset({"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__", "unbind", "split", "chunk"})
+_READS_SIZE = frozenset(
+    {"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__", "unbind", "split"}
+)
 _thread = threading.local()
 
 
@@ -42,13 +44,30 @@ class _Dispatch(modes.QuietMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer = self.tracer
-        if not tracer.busy and op.overloadpacket not in (torch.ops.aten.detach, torch.ops.aten.lift_fresh):
-            if op.overloadpacket is not torch.ops.aten.empty or args[0] not in ([0], (0,)):
-                raise refusal(f"code outside a custom autograd Function calls {op} directly ({user_line()})")
+        if not tracer.busy and not _makes_an_object(op, args):
+            raise refusal(f"code outside a custom autograd Function calls {op} directly ({user_line()})")
         if torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
             masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
             tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
-        return op(*args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        if (
+            tracer.busy
+            and isinstance(op, _torch.OpOverload)
+            and not op.is_view
+            and not _torch.schema(op).is_mutable
+        ):
+            with _torch.no_torch_function():
+                for tensor in tensors_in(result):
+                    tracer.builder.note_made(tensor)
+        return result
+
+
+def _makes_an_object(op: Any, args: Any) -> bool:
+    """Constructors such as `Parameter(...)` run these, and compute nothing."""
+    aten = torch.ops.aten
+    return op in (aten.detach.default, aten.lift_fresh.default) or (
+        op is aten.empty.memory_format and list(args[0]) == [0]
+    )
 
 
 class Tracer(TorchFunctionMode):
@@ -96,7 +115,9 @@ class Tracer(TorchFunctionMode):
             owner = function.__self__
             attribute = getattr(owner, "__name__", None) or owner.fget.__name__
             target = getattr if name == "__get__" else setattr
-            return self.record(attribute, function, args, kwargs, ("call_function", target, (args[0], attribute, *args[1:])))
+            return self.record(
+                attribute, function, args, kwargs, ("call_function", target, (args[0], attribute, *args[1:]))
+            )
         if args and isinstance(args[0], Tensor) and getattr(type(args[0]), name, None) is function:
             # The in-place operators are written `a += b` in generated code, which would hide the call.
             plain = name.startswith("__") and not name.startswith("__i") and getattr(operator, name, None)
@@ -110,9 +131,13 @@ class Tracer(TorchFunctionMode):
     def _call_function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         if self.busy:
             return apply(*args, **kwargs)
-        return self.record("apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args)))
+        return self.record(
+            "apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args))
+        )
 
-    def record(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, form: tuple[str, Any, Any]) -> Any:
+    def record(
+        self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, form: tuple[str, Any, Any]
+    ) -> Any:
         """Make a call, and add it to the graph unless it only asks for metadata."""
         builder = self.builder
         self.busy = True
@@ -122,7 +147,10 @@ class Tracer(TorchFunctionMode):
                 if not checked and name in _READS_NUMBER | _READS_DATA:
                     raise refusal(f"Python reads a tensor's data with {name} ({user_line()})")
                 if name == "grad_fn" and args[0].grad_fn is not None:
-                    raise refusal(f"Python uses a tensor's autograd node, as backward hooks on modules do ({user_line()})")
+                    raise refusal(
+                        "Python uses a tensor's autograd node, "
+                        f"as backward hooks on modules do ({user_line()})"
+                    )
                 self._prepare()
                 operands = builder.argument((form[2], kwargs))
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
@@ -131,10 +159,16 @@ class Tracer(TorchFunctionMode):
             with _torch.no_torch_function():
                 self._random_state = torch.get_rng_state()
                 if checked:
-                    builder.call(nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line())
+                    builder.call(
+                        nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line()
+                    )
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
                 if acts or flatten(result)[0]:
-                    if run in _torch.device_constructors() and isinstance(result, Tensor) and _has_default_device():
+                    if (
+                        run in _torch.device_constructors()
+                        and isinstance(result, Tensor)
+                        and _has_default_device()
+                    ):
                         operands[1]["device"] = result.device
                     builder.bind(result, builder.add(form[0], form[1], *operands))
             return result
@@ -161,7 +195,9 @@ class Tracer(TorchFunctionMode):
             self.builder.call(setter, *arguments)
         self._settings = settings
 
-    def call_region(self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_region(
+        self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         # A module that the transform's own selectors name becomes a region through them.
         module = self._modules[-1][1] if self._modules else None
         if self.busy or (module in self.selected and args and args[0] is module and not region.kept_ops):
@@ -174,7 +210,9 @@ class Tracer(TorchFunctionMode):
 
     def keep(self, tensor: Tensor) -> None:
         if not self.busy:
-            self.record("keep", lambda tensor: None, (tensor,), {}, ("call_function", _region.keep, (tensor,)))
+            self.record(
+                "keep", lambda tensor: None, (tensor,), {}, ("call_function", _region.keep, (tensor,))
+            )
 
     def enter_module(self, module: nn.Module) -> None:
         self._modules.append((f"call{next(self._numbers)}", module))
@@ -201,7 +239,9 @@ def _recording_as_subclass(original: Any) -> Any:
         tracer = getattr(_thread, "tracer", None)
         if tracer is None or tracer.busy:
             return original(tensor, cls)
-        return tracer.record("as_subclass", original, (tensor, cls), {}, ("call_method", "as_subclass", (tensor, cls)))
+        return tracer.record(
+            "as_subclass", original, (tensor, cls), {}, ("call_method", "as_subclass", (tensor, cls))
+        )
 
     return as_subclass
 

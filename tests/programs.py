@@ -1,0 +1,202 @@
+"""Small random models, and the comparison of one with its plain twin.
+
+python -m tests.programs 5000
+"""
+
+import copy
+import dataclasses
+import sys
+import warnings
+from collections import Counter
+
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fxstruct
+from tests.cases.harness import Snapshot, differences, tensors
+from tests.cases.models import Pair
+from tests.cases.subclass import Boxed, GainedProduct, tag
+
+SIZE = 4
+
+
+@dataclasses.dataclass
+class Holder:
+    first: torch.Tensor
+    rest: dict
+
+
+def write_slice(block, a, b):
+    out = a.clone()
+    out[:2] = b[2:]
+    return out
+
+
+def write_through_view(block, a, b):
+    out = a * 2
+    out.t()[1].mul_(3).add_(b[0])
+    return out
+
+
+def moving_average(block, a, b):
+    centred = a - block.mean
+    block.mean.lerp_(b.detach().mean(0), 0.25)
+    return centred
+
+
+def wrapped(block, a, b):
+    return (Boxed(a.detach(), "m") * 2).inner * b
+
+
+OPERATIONS = {
+    "linear": lambda block, a, b: block.linear(a),
+    "shared": lambda block, a, b: block.shared(a),
+    "matmul": lambda block, a, b: (a @ b).tanh(),
+    "add": lambda block, a, b: a + b,
+    "multiply": lambda block, a, b: a * b.sin(),
+    "softmax": lambda block, a, b: a.softmax(-1),
+    "layer norm": lambda block, a, b: F.layer_norm(a + block.ramp, (SIZE,), eps=0.1),
+    "batch norm": lambda block, a, b: block.norm(a),
+    "dropout": lambda block, a, b: F.dropout(a, 0.5),
+    "noise": lambda block, a, b: a * torch.rand(SIZE),
+    "transpose": lambda block, a, b: a.t(),
+    "expand": lambda block, a, b: a[1:2].expand(SIZE, SIZE),
+    "reshape": lambda block, a, b: a.t().reshape(-1).view(SIZE, SIZE),
+    "detach": lambda block, a, b: a.detach() + b,
+    "in place": lambda block, a, b: (a + 1).mul_(0.5).relu_(),
+    "write slice": write_slice,
+    "write through view": write_through_view,
+    "split": lambda block, a, b: torch.cat([a.chunk(2)[1], b.split(2)[0]]),
+    "var_mean": lambda block, a, b: b * sum(torch.var_mean(a, 0)).tanh(),
+    "sort": lambda block, a, b: (a + block.ramp).sort(-1).values,
+    "function": lambda block, a, b: GainedProduct.apply(a.tanh(), b),
+    "subclass": lambda block, a, b: GainedProduct.apply(tag(a.sin(), 2.0), b).as_subclass(torch.Tensor),
+    "wrapper": wrapped,
+    "moving average": moving_average,
+    "keep": lambda block, a, b: fxstruct.keep(a.cos()),
+}
+SHAPES = {
+    "tuple": (lambda a, b: (a, b), lambda out: out),
+    "named": (Pair, lambda out: (out.hidden, out.gate)),
+    "nested": (lambda a, b: Holder(a, {"b": [b], "note": None}), lambda out: (out.first, out.rest["b"][0])),
+}
+
+
+class Block(nn.Module):
+    """Runs instructions on a growing list of square matrices. An instruction may be another block."""
+
+    def __init__(self, program, shared):
+        super().__init__()
+        self.instructions, self.shape, self.marked = program
+        self.linear, self.shared, self.norm = nn.Linear(SIZE, SIZE), shared, nn.BatchNorm1d(SIZE, eps=0.1)
+        self.register_buffer("mean", torch.randn(SIZE))
+        self.register_buffer("ramp", torch.randn(SIZE, SIZE))
+        inner = {
+            str(i): Block(op, shared)
+            for i, (op, _, _) in enumerate(self.instructions)
+            if not isinstance(op, str)
+        }
+        self.inner = nn.ModuleDict(inner)
+
+    def forward(self, first, second):
+        values = [first, self.linear(second)]
+        for index, (op, left, right) in enumerate(self.instructions):
+            a, b = values[-1 - left % len(values)], values[-1 - right % len(values)]
+            if isinstance(op, str):
+                values.append(OPERATIONS[op](self, a, b))
+            else:
+                block = self.inner[str(index)]
+                values += SHAPES[block.shape][1](block(a, b))
+        return SHAPES[self.shape][0](values[-1], values[1] + values[-2])
+
+
+def blocks(operations):
+    instructions = st.lists(
+        st.tuples(operations, st.integers(0, 2), st.integers(0, 5)), min_size=2, max_size=6
+    )
+    return st.tuples(
+        instructions.map(tuple), st.sampled_from(list(SHAPES)), st.sampled_from([True, True, False])
+    )
+
+
+names = st.sampled_from(list(OPERATIONS))
+programs = blocks(st.one_of(names, blocks(st.one_of(names, names, names, blocks(names)))))
+budgets = st.one_of(st.none(), st.just("min"), st.floats(0.5, 1.0))
+
+
+def observe(model, run, inputs):
+    torch.manual_seed(1)
+    seen = []
+    for _ in range(2):
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        model.zero_grad()
+        outputs = run(*leaves)
+        sum(output.sin().sum() / (i + 1) for i, output in enumerate(tensors(outputs))).backward()
+        # Compiled, a tensor that reaches the output only through detach gets zeros for a gradient.
+        gradients = [
+            torch.zeros_like(t) if t.grad is None else t.grad.contiguous()
+            for t in (*leaves, *model.parameters())
+        ]
+        values = [output.detach().contiguous().clone() for output in tensors(outputs)]
+        seen.append(
+            Snapshot(
+                kind=type(outputs),
+                values=values,
+                gradients=[g.clone() for g in gradients],
+                state=[*model.buffers()],
+            )
+        )
+    return Snapshot(steps=seen, random=torch.get_rng_state())
+
+
+def check(program, entry, budget):
+    """Compare one program through one entry point with the plain model. Returns how it went."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    plain = Block(program, nn.Linear(SIZE, SIZE)).double()
+    inputs = tuple(torch.randn(2, SIZE, SIZE, dtype=torch.float64))
+    run = model = copy.deepcopy(plain)
+    for block in model.modules():
+        if getattr(block, "marked", False):
+            fxstruct.region(block)
+    expected = observe(plain, plain, inputs)
+    with warnings.catch_warnings(), torch._inductor.config.patch(fallback_random=True):
+        warnings.simplefilter("ignore")
+        if entry == "transform":
+            run = fxstruct.transform(model, tuple(tensor.clone().requires_grad_() for tensor in inputs))
+        elif entry != "region":
+            run = torch.compile(model, backend=fxstruct.backend(budget=budget, compiler=entry))
+        try:
+            found = differences(expected, observe(model, run, inputs))
+        except fxstruct.BudgetError:
+            return "budget too low"
+    assert not found, found
+    return "same"
+
+
+def explore(count, entry, start=0):
+    outcomes = Counter()
+
+    @seed(start)
+    @settings(
+        max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), **_PHASES
+    )
+    @given(programs, budgets if entry in ("eager", "inductor") else st.none())
+    def run(program, budget):
+        outcomes[check(program, entry, budget)] += 1
+
+    run()
+    return outcomes
+
+
+_PHASES = {"phases": ["generate"]}  # shrinking a failure would take thousands of compiles
+SHARES = {"region": 0.66, "transform": 0.28, "eager": 0.057, "inductor": 0.003}
+
+if __name__ == "__main__":
+    total, *entries = sys.argv[1:]
+    for name in entries or SHARES:
+        print(name, dict(explore(round(int(total) * SHARES[name]), name, start=1)), flush=True)
