@@ -52,12 +52,12 @@ class Backend:
     ) -> Callable[..., Any]:
         try:
             if options:
-                raise OptionError(
-                    f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
-                )
-            graph = Graph(module, inputs, make_compiler(self._compiler, mode), self.plans)
+                raise OptionError(f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well.")
+            return self._compile(Graph(module, inputs, make_compiler(self._compiler, mode), self.plans), inputs)
         except Error as error:
             return functools.partial(_raise, error)
+
+    def _compile(self, graph: Graph, inputs: Sequence[Any]) -> Callable[..., Any]:
         ledger = self._ledger
         variant = graph.fit(ledger.first_goal(graph, inputs) if ledger else Goal(None, graph.dims_of(inputs)))
         if not isinstance(variant, Variant):  # it needs no backward
