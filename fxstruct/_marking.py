@@ -1,5 +1,6 @@
 """Marking functions, classes and modules as regions."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable
@@ -22,6 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 _MARK = "_fxstruct_region"
 _UNMARKED_CLASS = "_fxstruct_unmarked_class"
 _DECORATED = "_fxstruct_decorated"
+_PREPARED = "_fxstruct_prepared"
 
 
 @overload
@@ -49,6 +51,8 @@ def region(target: Any = None, /, *, name: str | None = None, keep: Choices = No
         return target
     if isinstance(target, type) and issubclass(target, nn.Module):
         target.forward = _decorate(target.forward, name or target.__name__, keep)
+        if submodules := split_choices(keep)[1]:
+            _prepare_new_instances(target, submodules)
         return target
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(region(target.__func__, name=name, keep=keep))
@@ -80,6 +84,7 @@ def unmark(model: Model) -> Model:
         raise OptionError(f"unmark takes an nn.Module, not a {type(model).__name__}.")
     for module in model.modules():
         set_mark(module, None)
+        vars(module).pop(_PREPARED, None)
     return model
 
 
@@ -136,15 +141,16 @@ def _decorate(function: Callable[..., Any], name: str, keep: Choices) -> Callabl
     bound_to = getattr(function, "__self__", None)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if submodules:
-            _prepare_owner(bound_to or (args[0] if args else None), submodules, name)
+        owner = bound_to or (args[0] if args else None)
+        if submodules and not getattr(owner, _PREPARED, False):
+            _prepare_owner(owner, submodules, name)
         return _region.call(settings, function, args, kwargs)
 
     setattr(wrapper, _DECORATED, settings)
     return _own_code(wrapper, function)  # type: ignore[no-any-return]
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@_torch.never_compiled
 def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
     """A decorator meets the submodules that it is to keep only when it is called."""
     if not isinstance(owner, nn.Module):
@@ -155,6 +161,20 @@ def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
     for module in _kept_submodules([owner], submodules):
         if mark_of(module) is None:
             set_mark(module, Region(name, stored=True))
+    vars(owner)[_PREPARED] = True
+
+
+def _prepare_new_instances(cls: Any, submodules: list[Selector]) -> None:
+    """Preparing at the first call would break a compiled graph."""
+    initialize = cls.__init__
+
+    @functools.wraps(initialize)
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        with contextlib.suppress(OptionError):  # a subclass may add them yet; the first call looks again
+            _prepare_owner(self, submodules, cls.__name__)
+
+    cls.__init__ = __init__
 
 
 def _kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:

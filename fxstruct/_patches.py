@@ -55,8 +55,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         _thread.interceptor = interceptor
 
 
-# The base of autograd.Function is patched, because `f = MyFunction.apply` has already bound the top.
-_APPLY = SharedPatch(lambda: _torch.FunctionBase, "apply", lambda _: classmethod(_apply))
+_APPLY = SharedPatch(_torch.owner_of_apply, "apply", lambda _: classmethod(_apply))
 
 
 @contextlib.contextmanager

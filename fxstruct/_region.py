@@ -39,7 +39,7 @@ class Region:
 def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     if not torch.compiler.is_dynamo_compiling():
         return _call_eagerly(region, function, args, kwargs)
-    if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+    if not torch.is_grad_enabled() or _torch.is_exporting():
         return function(*args, **kwargs)
     if region.stored:
         with fx.traceback.annotate({STORED_KEY: True}):
@@ -56,7 +56,7 @@ def keep(tensor: T) -> T:
     """
     if torch.compiler.is_dynamo_compiling():
         for leaf in _torch.tree_leaves(tensor):
-            if isinstance(leaf, Tensor) and not torch.compiler.is_exporting():
+            if isinstance(leaf, Tensor) and not _torch.is_exporting():
                 _keep_in_graph(leaf)
     else:
         _keep_eagerly(tensor)
@@ -108,7 +108,7 @@ def call_recording(
             keeps = functools.partial(_policy_saves, context.policy_fn)
         else:
             function = functools.partial(_call_within, context, function)
-    if torch.compiler.is_exporting() or not session.can_record():
+    if _torch.is_exporting() or not session.can_record():
         return function(*args, **kwargs)
     if not _torch.hooks_are_allowed():
         message = (

@@ -41,7 +41,6 @@ _NAMES = {
         "lazy_clone": "torch:_lazy_clone",
         "is_copy_on_write": "torch._C:_is_cow_tensor",
         "is_zero_tensor": "torch:_is_zerotensor",
-        "is_functional": "torch:_is_functional_tensor",
         "no_python_dispatch": "torch._C:_DisableTorchDispatch",
         "no_functorch": "torch._C:_DisableFuncTorch",
         "no_autocast": "torch._C:_DisableAutocast",
@@ -109,6 +108,7 @@ _NAMES = {
     "transform": {
         "is_functorch_wrapper": "torch._C._functorch:is_functorch_wrapped_tensor",
         "device_constructors": "torch.utils._device:_device_constructors",
+        "compiler_api": "torch.compiler:",
         "set_version": "torch._C._autograd:_unsafe_set_version_counter",
         "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
         "set_sdpa_backends": "torch.nn.attention:_sdpa_kernel",
@@ -189,6 +189,17 @@ def has_effects(op: Any) -> bool:
 
 def is_stock_checkpoint_hook(pack: Any) -> bool:
     return getattr(pack, "__qualname__", "").startswith(("_checkpoint_hook.", "_recomputation_hook."))
+
+
+@functools.cache
+def owner_of_apply() -> Any:
+    """The class to patch so as to see calls of custom Functions.
+
+    Where `Function.apply` is Python, it calls its base's, and so even `f = MyFunction.apply` from long
+    ago is seen. On torch 2.16 it is native, and such an alias cannot be intercepted.
+    """
+    top = torch.autograd.Function
+    return _this.FunctionBase if isinstance(vars(top)["apply"], classmethod) else top
 
 
 def is_compiled_function(cls: type) -> bool:
@@ -277,9 +288,20 @@ def hide_from_dynamo(*functions: Any) -> None:
         frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def is_exporting() -> bool:
+    """On torch 2.11, Dynamo takes the public function for true in every compile."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
 @contextlib.contextmanager
 def claiming_to_compile() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, so that libraries skip their checks on data."""
+    if not hasattr(torch.compiler, "_is_compiling_flag"):
+        with _this.compiler_api._compile_session_context():
+            yield
+        return
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:
@@ -294,9 +316,10 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def as_lowering(function: Any) -> Any:
-    """Declare that Inductor calls `function` on IR values when it meets it in a graph."""
+def as_identity_lowering(function: Any) -> Any:
+    """Declare that Inductor calls `function` on an IR value, and gets the same value back."""
     function._inductor_lowering_function = True
+    function._inductor_lowering_output_metadata_is_input = 0
     return function
 
 

@@ -74,6 +74,7 @@ class Transformed(ModelGraph):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs)
 
+    @_torch.never_compiled
     def trace_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         call = Call(args, kwargs)
         trace = next((trace for trace in reversed(self._traces) if trace.stands_for(call)), None)
@@ -148,6 +149,6 @@ def _names_all(shapes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _run(graph: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    trace = torch.compiler.disable(graph.trace_for)(args, kwargs)
+    trace = graph.trace_for(args, kwargs)
     with ambient.preserved(trace.call.settings):
         return trace.run(*args, *kwargs.values())

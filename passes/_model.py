@@ -42,10 +42,14 @@ class StepModel:
         self.buffers = [node for index in range(len(self.kernels)) for node in self._accesses(index)[1]]
         self._number = {node: number for number, node in enumerate(self.buffers)}
         self.sizes = [0 if is_mutation(node) else bytes_of(node.meta.get("val")) for node in self.buffers]
-        self.workspaces = [_workspace(kernel, joint.fuses) if kernel else 0 for kernel in self.kernels]
+        self.workspaces = [self._workspace(kernel) if kernel else 0 for kernel in self.kernels]
         devices = Counter(t.device for node in self.buffers for t in _cost.tensors_of(node)[:1])
         self.device = max(devices, key=lambda d: (d.type != "cpu", devices[d]), default=torch.device("cpu"))
         self._problems: dict[Any, Problem] = {}
+
+    def _workspace(self, kernel: Kernel) -> Size:
+        is_call = self.joint.roles[kernel.root] is Role.LIBRARY and not is_mutation(kernel.root)
+        return scratch(kernel.root, channels_last=self.joint.fuses) if is_call else 0
 
     def _accesses(self, index: int) -> tuple[list[fx.Node], list[fx.Node]]:
         kernel = self.kernels[index]
@@ -134,17 +138,6 @@ class StepModel:
 
     def origin(self, node: fx.Node) -> Origin:
         return Origin("an output's gradient") if node in self.joint.tangents else origin_of(node)
-
-
-def _workspace(kernel: Kernel, fuses: bool) -> Size:
-    """Scratch memory, and the results that nothing takes from a kernel that has several."""
-    if not kernel.fused:
-        return 0
-    value, untaken = kernel.root.meta.get("val"), 0
-    if isinstance(value, (tuple, list)) and not is_mutation(kernel.root):
-        taken = {user.args[1] for user in kernel.root.users if user in kernel.writes}
-        untaken = sum(bytes_of(part) for index, part in enumerate(value) if index not in taken)
-    return untaken + scratch(kernel.root, channels_last=fuses)
 
 
 def _free_early(joint: JointGraph) -> list[Kernel]:

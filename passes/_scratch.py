@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from fxstruct import _torch
 from fxstruct._keep import is_attention
 from fxstruct.passes._cost import argument, op_name, tensors_of
 from fxstruct.passes._sizes import Size, bytes_of, elements, expression
@@ -27,7 +28,24 @@ def _larger(*sizes: Size) -> Size:
 
 def scratch(node: fx.Node, channels_last: bool = False) -> Size:
     """`channels_last` says that the compiler passes a convolution its operands in that layout."""
+    return _untaken(node) + _working_memory(node, channels_last)
+
+
+def _untaken(node: fx.Node) -> Size:
+    """The results that nothing takes from a kernel that has several."""
+    value = node.meta.get("val")
+    if not isinstance(value, (tuple, list)):
+        return 0
+    taken = {user.args[1]: user for user in node.users if op_name(user) == "getitem"}
+    return sum(_untaken(taken[i]) if i in taken else bytes_of(part) for i, part in enumerate(value))
+
+
+def _working_memory(node: fx.Node, channels_last: bool) -> Size:
     name, results = op_name(node), tensors_of(node)
+    if name in ("run_and_save_rng_state", "run_with_rng_state"):
+        wrapped = next(arg for arg in node.args if _torch.is_operator(arg))
+        dropout = wrapped is torch.ops.aten.native_dropout.default and results[-1].device.type == "cpu"
+        return bytes_of(results[-2]) if dropout else 0
     if not results or getattr(node.target, "namespace", None) != "aten":
         return 0
     cpu = results[0].device.type == "cpu"

@@ -100,7 +100,7 @@ def test_an_infeasible_budget_says_what_would_do():
         compiled(model, "1MiB")[0](rows())
     lowest = caught.value.lowest_peak_bytes
     run, _ = compiled(model, lowest)
-    step(run, rows())
+    run(rows()).loss.backward()
     assert 0.95 * lowest < peak(model, run, rows()) <= lowest
 
 

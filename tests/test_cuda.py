@@ -107,7 +107,7 @@ def test_a_triton_kernel_in_a_region(tmp_path):
         def backward(ctx, grad):
             return grad * ctx.saved_tensors[0].cos()
 
-    assert_right_and_lean(Sine.apply, "cuda")
+    assert_right_and_lean(lambda x: Sine.apply(x), "cuda")
 
 
 def test_cuda_graphs_through_inductor():

@@ -59,7 +59,7 @@ def test_a_cpp_extension(monkeypatch):
             ctx.save_for_backward(x)
             return extension.sine(x)
 
-    assert_right_and_lean(Sine.apply)
+    assert_right_and_lean(lambda x: Sine.apply(x))
     with pytest.warns(fxstruct.MemoryUseWarning, match="took the address"):  # with no Function around it
         model, plain = twins(Stack(1, lambda: Layer(Call(lambda x: x * extension.sine(x.detach() + 1)))))
         assert_same_training(model, fxstruct.mark(model), plain, rows(8))
@@ -93,6 +93,6 @@ def test_a_kernel_that_depends_on_hidden_state_is_caught():
             floats_at(out)[:] = floats_at(x) * next(calls)
             return out
 
-    model = fxstruct.mark(Stack(1, lambda: Layer(Call(Drifting.apply))))
+    model = fxstruct.mark(Stack(1, lambda: Layer(Call(lambda x: Drifting.apply(x)))))
     with pytest.raises(fxstruct.ReplayError, match=r"'layers\.0', Drifting gave a different result"):
         model(rows(8)).loss.backward()

@@ -151,7 +151,7 @@ def _pin(select: Callable[[fx.Graph], list[fx.Node]], users_passes: Any, graph: 
     for node in select(graph):
         users = list(node.users)
         with graph.inserting_after(node):
-            stored = graph.call_function(_torch.as_lowering(_store), (node,))
+            stored = graph.call_function(_torch.as_identity_lowering(_store), (node,))
         stored.meta["val"] = node.meta["val"]
         for user in users:
             user.replace_input_with(node, stored)

@@ -132,9 +132,12 @@ class Ledger:
         if goals := share(
             calls, gaps, [variants[call.key].footprint(call.dims, False) for call in calls], budget
         ):
-            shared = {key: key[0].variant(goal) for key, goal in goals.items()}
-            if step.peak_with(shared) <= max(budget, step.peak_with(variants)):
-                variants = shared
+            for call_key, goal in goals.items():
+                shared = variants | {call_key: call_key[0].variant(goal)}
+                if step.peak_with(shared) <= max(budget, step.peak_with(variants)):
+                    variants = shared
+        if len(calls) == 1 and step.peak_with(variants) > budget:
+            variants = min(({calls[0].key: v} for v in calls[0].graph.variants), key=step.peak_with)
         step.variants = variants
         return variants
 

@@ -87,7 +87,10 @@ def share(
             for c, least in zip(calls, lean, strict=True)
         ]
         goals = _goals(calls, gaps, held, budget)
-        cost = _cost(calls, goals, budget)
+        # The compiler has shown what the leanest plans take, and the model may promise less.
+        room = zip(lean, surroundings(calls, held, gaps), strict=True)
+        possible = all(own.backward + beside.backward <= budget for own, beside in room)
+        cost = _cost(calls, goals, budget) if possible else math.inf
         if cost < (best[0] if best else math.inf):
             best, low = (cost, goals), fraction
         else:

@@ -133,7 +133,7 @@ def save(tensor: Tensor, segment: Segment) -> SavedTensor | SavedWrapper:
 
 
 class SavedObject:
-    """An input of a custom Function, which backward expects with its type and attributes."""
+    """A saved tensor that backward expects with its type and attributes."""
 
     def __init__(self, tensor: Tensor, saved: SavedTensor | SavedWrapper) -> None:
         self.saved = saved

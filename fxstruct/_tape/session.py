@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxstruct import _subclass, _torch
 from fxstruct._patches import SharedPatch, intercepting_functions
@@ -42,10 +42,13 @@ class Session:
         else:
             _torch.push_hooks(self.pack_for_user, _unpack_for_user)
 
-    def pack(self, tensor: Tensor) -> saved.SavedTensor | saved.SavedWrapper:
+    def pack(self, tensor: Tensor, for_function: bool = False) -> saved.SavedTensor | saved.SavedWrapper | saved.SavedObject:
         with _torch.no_torch_function():
             self.held.append(saved.save(tensor, self.recorder.segment))
-        return self.held[-1]
+            plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)
+            if plain or (_subclass.is_wrapper(tensor) and not for_function):
+                return self.held[-1]
+            return saved.SavedObject(tensor, self.held[-1])
 
     def pack_for_user(self, tensor: Tensor) -> tuple[Any, Any, bool]:
         """Hooks around the region see every saved tensor, as they would in the plain model."""
@@ -86,9 +89,7 @@ class Session:
         return cell is not None and cell.recomputable
 
     def _take_over(self, slot: Any, tensor: Tensor) -> None:
-        packed: Any = self.pack(tensor)
-        if type(tensor) is not Tensor or vars(tensor):
-            packed = saved.SavedObject(tensor, packed)
+        packed = self.pack(tensor, for_function=True)
         slot.register_hooks(lambda _: packed, saved.unpack)
 
     def keep(self, tensor: Tensor) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -95,6 +96,7 @@ class Tracer(TorchFunctionMode):
                 register_module_forward_hook(_leave_module, always_call=True),
                 torch.compiler.set_stance("force_eager"),
                 _AS_SUBCLASS,
+                _NEW_CONTEXT,
                 intercepting_functions(self._call_function),
                 _region.observed_by(self),
                 modes.stacked([_Dispatch(self), *_torch.dispatch_modes()]),
@@ -247,6 +249,23 @@ def _recording_as_subclass(original: Any) -> Any:
 
 
 _AS_SUBCLASS = SharedPatch(lambda: Tensor, "as_subclass", _recording_as_subclass)
+
+
+def _refusing_unseen_functions(original: Any) -> Any:
+    """Tracing through a custom Function that was not intercepted would lose its backward."""
+
+    def start(ctx: Any) -> None:
+        tracer = getattr(_thread, "tracer", None)
+        if tracer is not None and not tracer.busy:
+            raise refusal(
+                f"it calls {type(ctx).__name__.removesuffix('Backward')} through an alias of its apply, which "
+                f"this release of torch hides ({user_line()}). Calling .apply on the class would do"
+            )
+
+    return start
+
+
+_NEW_CONTEXT = SharedPatch(lambda: BackwardCFunction, "__init__", _refusing_unseen_functions)
 
 
 def _has_default_device() -> bool:
