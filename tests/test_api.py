@@ -115,7 +115,9 @@ def test_a_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
     pytest.importorskip("build")
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True
+    )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"fxstruct"}
     assert (site / "fxstruct" / "py.typed").exists()

@@ -53,6 +53,10 @@ def test_matches_the_plain_model(entry, build, eager_random_numbers):
     if (entry, build.__name__) == ("inductor", "autocast") and torch.__version__ < "2.13":
         pytest.skip("this Inductor cannot round 16-bit values on CPU as eager mode does")
     result = judge(build, FXSTRUCT[entry][0])
+    if result.status == "loud" and entry in ("backend", "inductor", "budget") and torch.__version__ >= "2.14":
+        alone = judge(build, lambda model, *_: torch.compile(model, backend="aot_eager"))
+        if alone.reason == result.reason:
+            pytest.skip(f"torch.compile fails in the same way without fxstruct: {alone.reason}")
     if entry == "transform" and "untraceable" in build.flags and result.status == "loud":
         assert result.reason.startswith("TraceError") and "fxstruct.mark" in result.detail, result.detail
     else:

@@ -52,8 +52,12 @@ class Backend:
     ) -> Callable[..., Any]:
         try:
             if options:
-                raise OptionError(f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well.")
-            return self._compile(Graph(module, inputs, make_compiler(self._compiler, mode), self.plans), inputs)
+                raise OptionError(
+                    f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
+                )
+            return self._compile(
+                Graph(module, inputs, make_compiler(self._compiler, mode), self.plans), inputs
+            )
         except Error as error:
             return functools.partial(_raise, error)
 

@@ -42,7 +42,9 @@ class Session:
         else:
             _torch.push_hooks(self.pack_for_user, _unpack_for_user)
 
-    def pack(self, tensor: Tensor, for_function: bool = False) -> saved.SavedTensor | saved.SavedWrapper | saved.SavedObject:
+    def pack(
+        self, tensor: Tensor, for_function: bool = False
+    ) -> saved.SavedTensor | saved.SavedWrapper | saved.SavedObject:
         with _torch.no_torch_function():
             self.held.append(saved.save(tensor, self.recorder.segment))
             plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)

@@ -148,7 +148,8 @@ class Tracer(TorchFunctionMode):
                 checked = name in _READS_NUMBER and builder.is_fixed(args[0])
                 if not checked and name in _READS_NUMBER | _READS_DATA:
                     raise refusal(f"Python reads a tensor's data with {name} ({user_line()})")
-                if name == "grad_fn" and args[0].grad_fn is not None:
+                # The stock checkpoint looks at the node of an empty tensor of its own.
+                if name == "grad_fn" and args[0].grad_fn is not None and args[0].numel():
                     raise refusal(
                         "Python uses a tensor's autograd node, "
                         f"as backward hooks on modules do ({user_line()})"
