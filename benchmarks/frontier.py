@@ -102,9 +102,7 @@ def draw(results, path):
     for axes in panels[len(results) :]:
         axes.set_visible(False)
     legend = {line.get_label(): line for axes in panels for line in axes.lines}
-    figure.legend(
-        legend.values(), legend, loc="outside lower center", ncols=min(6, 2 * columns), frameon=False
-    )
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns + 1, frameon=False)
     figure.savefig(path)
 
 

@@ -167,7 +167,8 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
     remaining: dict[int, list[int]] = {}
     for deleted in steps:  # the repeats that only fed this one go with it
         for copy in lives.reads[deleted]:
-            remaining[copy] = [use for use in remaining.get(copy, lives.uses[copy]) if use != deleted]
+            remaining[copy] = uses = remaining.get(copy, lives.uses[copy]).copy()
+            uses.remove(deleted)
             birth = lives.birth[copy]
             repeat = birth > problem.pause > lives.schedule[birth]
             if (
@@ -177,11 +178,13 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
             ):
                 steps.append(birth)
     for copy, uses in remaining.items():
-        if lives.buffer[copy] not in problem.pinned:
+        # A copy that every block reads is left out, or no two blocks could be restored in one pass.
+        if lives.buffer[copy] not in problem.pinned and (not uses or uses[-1] < lives.death[copy]):
+            copies.add(copy)
             end = uses[-1] + 1 if uses else lives.birth[copy] + (lives.birth[copy] not in steps)
             changes.append((end, lives.death[copy] + 1, -lives.size[copy]))
     saved = sum(problem.ops[lives.schedule[deleted]].cost for deleted in steps)
-    return _Restoration(saved / max(added, 1), steps, changes, copies | remaining.keys())
+    return _Restoration(saved / max(added, 1), steps, changes, copies)
 
 
 def restore(problem: Problem, lives: Lifetimes, limit: int) -> Schedule | None:
@@ -212,4 +215,6 @@ def restore(problem: Problem, lives: Lifetimes, limit: int) -> Schedule | None:
         touched |= offer.copies
     if not deleted:
         return None
-    return [index for step, index in enumerate(lives.schedule) if step not in deleted]
+    return without_dead_steps(
+        problem, [index for step, index in enumerate(lives.schedule) if step not in deleted]
+    )

@@ -1,8 +1,10 @@
 """From a goal and a joint graph to a plan, and to the two graphs that carry it out."""
 
+import contextlib
 import dataclasses
+import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -50,6 +52,18 @@ def posed(model: StepModel, dims: Dims, beside: Beside, holds_outputs: bool) -> 
     return dataclasses.replace(model.problem(dims), beside=beside, pinned=pinned)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The search makes many short-lived lists, and each full collection would walk every traced node."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Attempt:
     """Plans the joint graph that one compile hands over."""
 
@@ -62,6 +76,7 @@ class Attempt:
         self.is_lowest = False
         self.outcome: tuple[Plan, Timeline] | None = None
 
+    @_without_collection()
     def partition(
         self,
         module: fx.GraphModule,
