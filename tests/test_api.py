@@ -39,9 +39,9 @@ SIGNATURES = {
 }
 ERRORS = {"Error", "BudgetError", "OptionError", "ReplayError", "StructureError", "TraceError"}
 NAMED_IN_PICKLES = (
-    "_marking._new_marked", "_marking._MarkedForward", "_region.Region", "_keep.KeptOps", "_transform._retransform",
-    "_structure.Spec", "_structure.Node", "_structure.Kind", "passes._outline._as_region", "passes._outline.call_layer",
-    "passes._restore.rebuild",
+    "_marking._new_marked", "_marking._MarkedForward", "_region.Region", "_keep.KeptOps",
+    "_transform._retransform", "_structure.Spec", "_structure.Node", "_structure.Kind",
+    "passes._outline._as_region", "passes._outline.call_layer", "passes._restore.rebuild",
 )  # fmt: skip
 SOURCES = {
     ".".join(("fxstruct", *path.relative_to(base).with_suffix("").parts)): path

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.cpp_extension import load_inline
 
 import fxstruct
+from fxstruct import _torch
 from tests.cases.kernels import SineIntoEmpty, floats_at
 from tests.helpers import Layer, Stack, assert_same_training, peak, rows, twins
 
@@ -67,6 +68,8 @@ def test_a_cpp_extension(monkeypatch):
 
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 def test_an_inductor_compiled_callee(device):
+    if _torch.owner_of_apply() is torch.autograd.Function:
+        pytest.skip("on this release a compiled callee's results are stored, with a warning")
     callee = torch.compile(lambda x: nn.functional.dropout(x.sin(), 0.2) * x.sigmoid(), fullgraph=True)
     model = assert_right_and_lean(callee, device)
     with torch.profiler.profile() as profile:

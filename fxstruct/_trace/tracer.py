@@ -259,8 +259,8 @@ def _refusing_unseen_functions(original: Any) -> Any:
         tracer = getattr(_thread, "tracer", None)
         if tracer is not None and not tracer.busy:
             raise refusal(
-                f"it calls {type(ctx).__name__.removesuffix('Backward')} through an alias of its apply, which "
-                f"this release of torch hides ({user_line()}). Calling .apply on the class would do"
+                f"it calls {type(ctx).__name__.removesuffix('Backward')} through an alias of its apply, "
+                f"which this release of torch hides ({user_line()}; call .apply on the class instead)"
             )
 
     return start
