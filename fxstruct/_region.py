@@ -16,7 +16,7 @@ from fxstruct import _torch
 from fxstruct._errors import OptionError, warn_once
 from fxstruct._keep import KEEP_BASE_KEY, KeptOps
 from fxstruct._structure import flatten
-from fxstruct._tape import kernels, session
+from fxstruct._tape import kernels, recording
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def call_recording(
     region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> T:
     if region.stored:
-        if (active := session.current()) is None:
+        if (active := recording.current()) is None:
             return function(*args, **kwargs)
         with active.keeping(kernels.keep_everything):
             return function(*args, **kwargs)
@@ -108,7 +108,7 @@ def call_recording(
             keeps = functools.partial(_policy_saves, context.policy_fn)
         else:
             function = functools.partial(_call_within, context, function)
-    if _torch.is_exporting() or not session.can_record():
+    if _torch.is_exporting() or not recording.can_record():
         return function(*args, **kwargs)
     if not _torch.hooks_are_allowed():
         message = (
@@ -116,7 +116,7 @@ def call_recording(
         )
         warn_once(region.warned, "torch.func", message)
         return function(*args, **kwargs)
-    with session.recording(region.name, region.warned, keeps):
+    with recording.record(region.name, region.warned, keeps):
         return function(*args, **kwargs)
 
 
@@ -141,7 +141,7 @@ def _keep_eagerly(structure: Any) -> None:
 
 
 def keep_recorded(tensor: Tensor) -> None:
-    if active := session.current():
+    if active := recording.current():
         active.keep(tensor)
 
 

@@ -17,12 +17,12 @@ from fxstruct._tape.values import Segment, geometry_of, is_ordinary, tensors_in
 _thread = threading.local()
 
 
-def current() -> "Session | None":
-    session: Session | None = getattr(_thread, "session", None)
-    return session
+def current() -> "Recording | None":
+    recording: Recording | None = getattr(_thread, "recording", None)
+    return recording
 
 
-class Session:
+class Recording:
     """The recording of one outermost region."""
 
     def __init__(self) -> None:
@@ -157,10 +157,10 @@ def _unpack_for_user(packed: tuple[Any, Any, bool]) -> Any:
 
 def _stepping_aside(disable: Callable[..., None]) -> Callable[..., None]:
     def disable_hooks(*args: Any) -> None:
-        if (session := current()) and session.has_the_hooks:
+        if (recording := current()) and recording.has_the_hooks:
             _torch.pop_hooks()
-            session.suspended = True
-            session.recorder.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
+            recording.suspended = True
+            recording.recorder.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
         disable(*args)
 
     return disable_hooks
@@ -169,9 +169,9 @@ def _stepping_aside(disable: Callable[..., None]) -> Callable[..., None]:
 def _stepping_back(enable: Callable[[], None]) -> Callable[[], None]:
     def enable_hooks() -> None:
         enable()
-        if (session := current()) and session.suspended:
-            session.suspended = False
-            session.push_hooks()
+        if (recording := current()) and recording.suspended:
+            recording.suspended = False
+            recording.push_hooks()
 
     return enable_hooks
 
@@ -181,41 +181,41 @@ _ENABLE = SharedPatch(lambda: _torch.autograd_c, _torch.ENABLE_HOOKS, _stepping_
 
 
 @contextlib.contextmanager
-def _new_session() -> Iterator[Session]:
+def _new_recording() -> Iterator[Recording]:
     _torch.hide_from_dynamo(
-        Recorder.__torch_dispatch__, Session.pack, Session.pack_for_user, saved.unpack, _unpack_for_user
+        Recorder.__torch_dispatch__, Recording.pack, Recording.pack_for_user, saved.unpack, _unpack_for_user
     )
-    session, outer = Session(), current()
+    recording, outer = Recording(), current()
     # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
     with (
-        modes.stacked([session.recorder, *_torch.dispatch_modes()]),
-        intercepting_functions(session.call_function),
+        modes.stacked([recording.recorder, *_torch.dispatch_modes()]),
+        intercepting_functions(recording.call_function),
         _DISABLE,
         _ENABLE,
     ):
         try:
-            _thread.session = session
-            session.push_hooks()
-            yield session
+            _thread.recording = recording
+            recording.push_hooks()
+            yield recording
         finally:
-            _thread.session = outer
-            if session.has_the_hooks:
+            _thread.recording = outer
+            if recording.has_the_hooks:
                 _torch.pop_hooks()
-            session.recorder.memory.release()
-            session.recorder.outside_writes.clear()
+            recording.recorder.memory.release()
+            recording.recorder.outside_writes.clear()
 
 
 @contextlib.contextmanager
-def recording(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) -> Iterator[None]:
+def record(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) -> Iterator[None]:
     """Drop what the body saves for backward, to be recomputed from its operators."""
     outer = current()
     if outer is not None and not outer.has_the_hooks:
         yield  # other hooks have taken over inside the enclosing region
         return
     with (
-        contextlib.nullcontext(outer) if outer else _new_session() as session,
-        session.keeping(keeps),
-        session.segment(name, warned),
+        contextlib.nullcontext(outer) if outer else _new_recording() as recording,
+        recording.keeping(keeps),
+        recording.segment(name, warned),
     ):
         yield
 
