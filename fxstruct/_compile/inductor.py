@@ -56,7 +56,9 @@ def _compile_half(
     halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
 ) -> Any:
     if kwargs.get("is_inference"):
-        return _torch.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
+        # There is no plan to keep, so the cache may serve it, and the partitioner cannot be in its key.
+        with _torch.inductor_config.patch(custom_partitioner_fn=None):
+            return _torch.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
     half = Half(graph, kwargs.get("is_backward", False))
     if not run and (not halves if half.backward else len(graph.graph.nodes) > MAX_REHEARSED_NODES):
         return _placeholder()
