@@ -12,7 +12,7 @@ import torch.utils.checkpoint as stock
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from fxstruct import _torch
+from fxstruct import _stale, _torch
 from fxstruct._errors import OptionError, warn_once
 from fxstruct._keep import KEEP_BASE_KEY, KeptOps
 from fxstruct._structure import flatten
@@ -21,6 +21,7 @@ from fxstruct._tape import kernels, recording
 T = TypeVar("T")
 
 STORED_KEY = "fxstruct.stored"
+REGION_KEY = "fxstruct.region"  # in the metadata of the subgraph that Dynamo made of a region
 
 _thread = threading.local()
 
@@ -172,7 +173,31 @@ def _call_in_graph(
     elif region.kept_ops is not None:
         options["context_fn"] = functools.partial(_tagging_contexts, region.kept_ops.token)
     output: T = stock.checkpoint(body, **options)
+    _torch.comptime(_claim_operator)
     return output
+
+
+def _claim_operator(context: Any) -> None:
+    """Runs inside Dynamo, and routes the operator that it has just added through `run_subgraph`."""
+    for node in reversed(context.graph().nodes):  # it is absent if the graph broke
+        if node.target is _torch.checkpoint_op:
+            subgraph, region = _torch.subgraph_and_local(context, node, "region")
+            subgraph.meta[REGION_KEY] = region
+            node.target = run_subgraph
+            return
+
+
+def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """A region in a graph that another backend was given.
+
+    A backend that does not trace it would run torch's operator for real, which repeats writes and
+    draws new random numbers.
+    """
+    if tracing := get_proxy_mode():
+        _stale.guard(tracing.tracer.graph)
+    if any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
+        return _torch.checkpoint_op(subgraph, *args, **options)
+    return call_recording(subgraph.meta[REGION_KEY], subgraph, args, {})
 
 
 def _take_over(
@@ -212,3 +237,5 @@ def _keep_in_graph(tensor: Tensor) -> None:
         slot = get_proxy_slot(_torch.from_functional(tensor), mode.tracer, None)
         if slot is not None:
             slot.proxy.node.meta.update({"recompute": stock.CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})
+    else:
+        keep_recorded(tensor)

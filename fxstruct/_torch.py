@@ -62,6 +62,7 @@ _NAMES = {
     "regions under torch.compile": {
         "allow_side_effects": "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
         "checkpoint_op": "torch._higher_order_ops.wrap:tag_activation_checkpoint",
+        "comptime": "torch._dynamo.comptime:comptime",
         "function_modes": "torch.overrides:_get_current_function_mode_stack",
         "push_function_mode": "torch._C:_push_on_torch_function_stack",
         "pop_function_mode": "torch._C:_pop_torch_function_stack",
@@ -286,6 +287,13 @@ def hide_from_dynamo(*functions: Any) -> None:
     skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def subgraph_and_local(context: Any, node: fx.Node, name: str) -> tuple[fx.GraphModule, Any]:
+    """Within `comptime`: the body of a higher-order call, and the object that a local variable holds."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    body = translator.output.nn_modules[node.all_input_nodes[0].target]
+    return body, context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
 def is_exporting() -> bool:

@@ -12,7 +12,18 @@ from torch.utils import checkpoint as stock
 import fxstruct
 from benchmarks.workloads import UNet
 from fxstruct._marking import is_region
-from tests.helpers import Layer, Stack, assert_same_training, backward_ops, llama, peak, rows, step, twins
+from tests.helpers import (
+    Layer,
+    Stack,
+    assert_same_training,
+    backward_ops,
+    llama,
+    peak,
+    rows,
+    stateful_layer,
+    step,
+    twins,
+)
 
 
 def regions(model):
@@ -91,9 +102,12 @@ def test_nested_regions_hold_one_inner_region_at_a_time():
     assert backward_ops(model(rows(4)).loss)["gelu"] == 16
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_regions_save_memory_under_stock_compile(backend):
-    model, plain = twins(Stack(4))
+@pytest.mark.parametrize(
+    ("backend", "layer"),
+    [("eager", stateful_layer), ("aot_eager", lambda: Layer(nn.BatchNorm1d(128))), ("inductor", Layer)],
+)
+def test_regions_save_memory_under_stock_compile(backend, layer):
+    model, plain = twins(Stack(4, layer))
     marked = torch.compile(fxstruct.mark(model), backend=backend, fullgraph=True)
     assert_same_training(model, marked, plain, rows())
     assert peak(model, marked, rows()) < 0.6 * peak(plain, plain, rows())

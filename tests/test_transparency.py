@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fxstruct
 from tests.cases import CASES
 from tests.cases.adapters import FXSTRUCT
 from tests.cases.harness import judge
@@ -61,6 +62,23 @@ def test_matches_the_plain_model(entry, build, eager_random_numbers):
         assert result.reason.startswith("TraceError") and "fxstruct.mark" in result.detail, result.detail
     else:
         assert result.status == "pass", result.detail
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        *(("eager", name) for name in ("batchnorm", "dropout", "nested_regions", "retain_graph")),
+        ("aot_eager", "spectral_norm_twice"),
+        *((backend, "buffer_read_then_updated") for backend in ("eager", "aot_eager", "inductor")),
+    ],
+)
+def test_regions_are_right_under_other_backends(backend, name):
+    def compiled(model, *_):
+        fxstruct.region(model.block)
+        return torch.compile(model, backend=backend)
+
+    result = judge(next(build for build in CASES if build.__name__ == name), compiled)
+    assert result.status == "pass", result.detail
 
 
 def test_the_chosen_cases_exist():

@@ -17,6 +17,7 @@ from fxstruct._compile.planning import Attempt, Goal
 from fxstruct._errors import logger
 from fxstruct._patches import SharedPatch
 from fxstruct._plan import Plan
+from fxstruct._region import run_subgraph
 from fxstruct.passes._joint import REGIONS_KEY, JointGraph, outputs_of
 from fxstruct.passes._model import StepModel
 from fxstruct.passes._partition import simplify
@@ -218,5 +219,6 @@ def _number_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: I
     for node in module.graph.nodes:
         if enclosing:
             node.meta["custom"] = {**node.meta.get("custom", {}), REGIONS_KEY: enclosing}
-        if node.target is _torch.checkpoint_op:
+        if node.target in (run_subgraph, _torch.checkpoint_op):
+            node.target = _torch.checkpoint_op  # the planner needs no guard against stale inputs
             _number_regions(getattr(module, node.args[0].target), (*enclosing, next(calls)), calls)
