@@ -166,11 +166,14 @@ def pytree_codec(cls: type) -> tuple[Any, Any] | None:
 # Operators
 
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")
-# Batch norm updates its running statistics, and its schema does not say so.
-UNDECLARED_WRITES = frozenset({
-    "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
-    "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
-})  # fmt: skip
+# The arguments that these operators write, though their schemas do not say so.
+UNDECLARED_WRITES = {
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
+    **dict.fromkeys((
+        "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+    ), ("running_mean", "running_var")),
+}  # fmt: skip
 _COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp")
 
 

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxstruct
 from tests.helpers import (
+    WIDTH,
     Layer,
     Stack,
     assert_same_training,
@@ -61,6 +62,28 @@ def test_autocast_with_a_grad_scaler(entry, dtype):
             scaler.update()
             optimizer.zero_grad()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-2, atol=1e-3)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.view(16, -1, x.shape[-1]))[0].flatten(0, 1)
+
+
+def test_cudnn_draws_recurrent_dropout_once():
+    (model, plain), x = marked_twins(lambda: Recurrent(WIDTH, WIDTH, 2, dropout=0.3)), rows(device="cuda")
+    assert_same_training(model, model, plain, x)
+
+
+def test_a_bias_overwritten_on_a_side_stream():
+    (model, plain), x = marked_twins(Layer), rows(device="cuda")
+    step(plain, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loss = model(x).loss
+        model.layers[0].up.bias.detach().add_(1)
+        loss.backward()
+    torch.cuda.synchronize()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 
 class Flash(nn.Module):

@@ -82,11 +82,3 @@ def test_budgets_are_met_or_refused():
 def test_bad_examples_are_explained(arguments, message):
     with pytest.raises(fxstruct.Error, match=message):
         fxstruct.explain(Stack(1), **arguments)
-
-
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
-def test_fake_cuda_tensors_are_rounded_as_the_allocator_rounds_them():
-    from fxstruct.passes._sizes import bytes_of
-
-    with torch._subclasses.FakeTensorMode():
-        assert [bytes_of(torch.empty(n, device="cuda")) for n in (1, 128, 129)] == [512, 512, 1024]

@@ -29,7 +29,7 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy that costs nothing until either side is written to, if torch owns the memory."""
     if not tensor.untyped_storage().resizable():  # NumPy or a file has the address
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # addresses must stay as they are
+    if tensor.is_cuda and not _copies_in_order(tensor.device):
         return None
     try:
         with _sharing:
@@ -37,6 +37,15 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
     except RuntimeError:
         return None
     return copy
+
+
+def _copies_in_order(device: torch.device) -> bool:
+    """CUDA makes the deferred copy on the current device, and on its default stream.
+
+    Graph capture, in which no address may change, is never on that stream.
+    """
+    current = torch.cuda.current_stream()
+    return current.device == device and current == torch.cuda.default_stream()
 
 
 def _copy_now(tensor: Tensor, geometry: Geometry) -> Operand:

@@ -25,11 +25,11 @@ def facts_of(op: Any) -> Facts:
     if not isinstance(op, _torch.OpOverload):  # a higher-order operator
         return Facts(True, True, (), False)
     schema, packet = _torch.schema(op), op.overloadpacket
-    undeclared = packet.__name__ in _torch.UNDECLARED_WRITES
+    undeclared = _torch.UNDECLARED_WRITES.get(packet.__name__, ())
     writes = tuple(
         (position, argument.name)
         for position, argument in enumerate(schema.arguments)
-        if argument.is_write or (undeclared and argument.name.startswith("running_"))
+        if argument.is_write or argument.name in undeclared
     )
     reshapes = torch.Tag.inplace_view in op.tags and packet not in _RESIZES
     view = op.is_view or reshapes or packet is aten._unsafe_view or op.namespace == "prim"
