@@ -174,8 +174,21 @@ def check(program, entry, budget):
             found = differences(expected, observe(model, run, inputs))
         except fxstruct.BudgetError:
             return "budget too low"
+        except AssertionError as error:
+            if entry in ("region", "transform") or not fails_alone(plain, inputs, error):
+                raise
+            return "torch.compile fails without fxstruct too"
     assert not found, found
     return "same"
+
+
+def fails_alone(plain, inputs, error):
+    """Dynamo in torch 2.16 cannot trace the backward of a Function that returns a subclass."""
+    try:
+        observe(plain, torch.compile(plain, backend="aot_eager"), inputs)
+    except AssertionError as stock:
+        return str(stock).partition("\n")[0] == str(error).partition("\n")[0]
+    return False
 
 
 def explore(count, entry, start=0):
