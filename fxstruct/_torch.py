@@ -327,10 +327,11 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def as_identity_lowering(function: Any) -> Any:
-    """Declare that Inductor calls `function` on an IR value, and gets the same value back."""
+def as_lowering(function: Any, example: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Declare that Inductor calls `function` on an IR value. `example` describes a result that differs."""
     function._inductor_lowering_function = True
-    function._inductor_lowering_output_metadata_is_input = 0
+    function._inductor_lowering_output_metadata_fn = example
+    function._inductor_lowering_output_metadata_is_input = None if example else 0
     return function
 
 

@@ -19,12 +19,6 @@ RETURNED_KEY = "fxstruct.returned"  # on the forward's output node: how many out
 aten = torch.ops.aten
 
 
-def simplify(module: fx.GraphModule) -> None:
-    """Remove dead and repeated nodes, which would be planned as if they took memory."""
-    module.graph.eliminate_dead_code()
-    module.graph = _torch.eliminate_common_subexpressions(module.graph)
-
-
 def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The two halves, in AOTAutograd's calling convention."""
     joint = model.joint

@@ -43,18 +43,15 @@ def bytes_of(value: Any) -> Size:
     return allocated(elements(value) * value.element_size(), value.device)
 
 
-def evaluator(dims: Dims, default: int = UNKNOWN_SIZE) -> Callable[[Size], int]:
+def evaluator(dims: Dims) -> Callable[[Size], int]:
     """A function from sizes to integers. A model has few distinct sizes, so it remembers them."""
     values = {symbol: sympy.Integer(value) for symbol, value in dims.items()}
+    unknown = sympy.Integer(UNKNOWN_SIZE)
 
     @functools.cache
     def evaluate(size: Size) -> int:
         if not isinstance(size, sympy.Basic):
             return int(size)
-        return int(
-            size.xreplace(
-                {symbol: values.get(symbol, sympy.Integer(default)) for symbol in size.free_symbols}
-            )
-        )
+        return int(size.xreplace({symbol: values.get(symbol, unknown) for symbol in size.free_symbols}))
 
     return evaluate

@@ -12,7 +12,18 @@ from torch import nn
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._budget import parse_budget
-from tests.helpers import Layer, Stack, assert_same_training, peak, rows, stateful_layer, step, tokens, twins
+from tests.helpers import (
+    Layer,
+    Output,
+    Stack,
+    assert_same_training,
+    peak,
+    rows,
+    stateful_layer,
+    step,
+    tokens,
+    twins,
+)
 
 MIB = 2**20
 
@@ -81,6 +92,32 @@ def test_training_is_unchanged_and_fits(device, compiler, budget, eager_random_n
         assert measured < 0.4 * plan.baseline_peak_bytes
     else:
         assert measured <= plan.budget_bytes <= budget * plan.baseline_peak_bytes * 1.01
+
+
+class Skipping(nn.Module):
+    """A narrow skip connection is concatenated to a wide branch, as in a U-Net."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(40, 4, 3, padding=1)
+        self.branch = nn.ModuleList(nn.Conv2d(c, 32, 3, padding=1) for c in (8, 32, 32))
+
+    def forward(self, x):
+        x = skip = self.first(x).tanh()
+        for layer in self.branch:
+            x = layer(x).tanh()
+        x = self.last(torch.cat([x, skip], 1))
+        return Output(x.square().mean(), x)
+
+
+def test_a_skip_connection_does_not_hold_the_gradient_of_its_concatenation():
+    model, plain = twins(Skipping())
+    run, plans = compiled(model, "min", "inductor")
+    x = torch.randn(4, 4, 64, 64)
+    assert_same_training(model, run, plain, x)
+    measured, branch_activation = peak(model, run, x), 8 * x.nbytes
+    assert measured < 4 * branch_activation
+    assert plans[0].peak_bytes == pytest.approx(measured, rel=0.05)
 
 
 def test_the_first_step_fits_and_so_does_a_caller_that_holds_the_outputs():

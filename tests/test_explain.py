@@ -1,6 +1,7 @@
 import pytest
 import sympy
 import torch
+from torch._inductor.codecache import PyCodeCache
 from torch.export import Dim
 
 import fxstruct
@@ -60,6 +61,14 @@ def test_a_meta_model_is_planned_without_memory(tmp_path):
         assert expected in str(plan)
     plan.plot(tmp_path / "plan.png")
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_explaining_builds_no_kernel(monkeypatch):
+    built = []
+    monkeypatch.setattr(PyCodeCache, "load_by_key_path", lambda *args, **kwargs: built.append(args))
+    plan = fxstruct.explain(Stack(2), (rows(),), budget="min")
+    assert plan.peak_bytes < plan.baseline_peak_bytes
+    assert not built
 
 
 def test_budgets_are_met_or_refused():

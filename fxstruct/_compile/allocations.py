@@ -43,12 +43,12 @@ class Half:
         self.steps = 0
 
     def read(self) -> None:
-        lowering, self.lowering = self.lowering, None
-        if lowering is None:  # no kernel at all
+        if self.lowering is None:  # no kernel at all
             self.outputs = [None] * len(self.output_nodes)
             return
-        with _torch.inductor_state.set_graph_handler(lowering):
-            self._read(lowering)
+        self.blocks, self.outputs = {}, []
+        with _torch.inductor_state.set_graph_handler(self.lowering):
+            self._read(self.lowering)
 
     def _read(self, lowering: Any) -> None:
         nodes = lowering.scheduler.nodes
@@ -65,7 +65,7 @@ class Half:
             for dependency in node.read_writes.reads:
                 if not _torch.is_ordering_only(dependency) and dependency.name in self.blocks:
                     self.blocks[dependency.name].end = step
-        self.scratch = list(self.scratch_of(lowering))
+        self.scratch = list(self._scratch_of(lowering))
         for line in lowering.wrapper_code.lines:
             if type(line).__name__ == "ReuseLine":
                 shared.append((line.reused_as.get_name(), line.node.get_name()))
@@ -97,7 +97,7 @@ class Half:
         return _Block(size, start, step, [(start, use, origin_of(source) if source else Origin("buffer"))])
 
     @staticmethod
-    def scratch_of(lowering: Any) -> Iterator[Allocation]:
+    def _scratch_of(lowering: Any) -> Iterator[Allocation]:
         for step, node in enumerate(lowering.scheduler.nodes):
             call = getattr(node.node, "fx_node", None) if node.is_extern() else None
             if call is not None and not isinstance(node.node, _torch.inductor_ir.MultiOutput):
@@ -112,9 +112,6 @@ class Half:
                 if size != 0:
                     yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
 
-    def output_bytes(self) -> Size:
-        return sum(block.size for block in {*self.outputs[: self.returned]} if block)
-
     def _merge(self, shared: list[tuple[str, str]]) -> None:
         names = {block: [name] for name, block in self.blocks.items()}
         for name, other in shared:
@@ -128,6 +125,14 @@ class Half:
             old.tenants += new.tenants
             names[old] += names[new]
             self.blocks.update(dict.fromkeys(names.pop(new), old))
+
+
+def forward_timeline(forward: Half) -> Timeline:
+    """The forward alone, for when the backward has not been lowered yet."""
+    allocations, results = [*forward.scratch], set(forward.outputs)
+    for block in dict.fromkeys(forward.blocks.values()):
+        allocations += _tenancies(block, forward.steps if block in results else block.end, 0)
+    return Timeline(allocations, forward.steps, forward.steps + 1)
 
 
 def read_timeline(forward: Half, backward: Half) -> Timeline:

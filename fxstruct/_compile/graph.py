@@ -20,7 +20,7 @@ from fxstruct._plan import Plan
 from fxstruct._region import run_subgraph
 from fxstruct.passes._joint import REGIONS_KEY, JointGraph, outputs_of
 from fxstruct.passes._model import StepModel
-from fxstruct.passes._partition import simplify
+from fxstruct.passes._prepare import copy_waiting_slices, simplify
 from fxstruct.passes._problem import Beside
 from fxstruct.passes._sizes import UNKNOWN_SIZE, Dims, evaluator, expression
 from fxstruct.passes._timeline import Footprint, Timeline
@@ -191,6 +191,7 @@ class Graph:
         }
         self._hidden_dims = {symbol: size for symbol, size in hidden.items() if symbol not in self._sources}
         dims = {**dims, **self._hidden_dims}
+        copy_waiting_slices(module.graph, evaluator(dims))
         joint = JointGraph(module, outputs, parameters, self.compiler.fuses, evaluator(dims))
         self.model = StepModel(joint, self.compiler.replays_random)
         used = {symbol for size in self.model.sizes for symbol in getattr(size, "free_symbols", ())}

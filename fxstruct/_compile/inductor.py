@@ -5,7 +5,6 @@ joins adjacent kernels into one call that holds all their buffers at once. Each 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +12,9 @@ import torch
 from torch import fx
 
 from fxstruct import _torch
+from fxstruct._compile import pins
 from fxstruct._compile.allocations import Half, read_timeline
-from fxstruct.passes._partition import STORE_KEY
-from fxstruct.passes._sizes import Size, evaluator
+from fxstruct._compile.reuse import reuse_below_the_peak
 from fxstruct.passes._timeline import Timeline
 
 # Above this many forward nodes, a rehearsal trusts the model: temporaries then matter little.
@@ -76,9 +75,10 @@ def _compile_half(
         lowering = _torch.inductor_state.graph
         if half.lowering is None:  # later ones are the bodies of control flow
             half.lowering = lowering
-            _reuse_with_care(lowering, half, halves[0].output_bytes() if halves else 0)
+            reuse_below_the_peak(lowering, [*halves[:1], half])
             if not run:
-                lowering.compile_to_module = functools.partial(_stop_after_codegen, lowering)
+                wrapper = lowering.wrapper_code
+                wrapper.generate = functools.partial(_stop_after, wrapper.generate)
         if any(node.get_device() == torch.device("cpu") for node in nodes):
             _call_kernels_singly(lowering.scheduler.get_backend(torch.device("cpu")))
         return nodes
@@ -86,11 +86,9 @@ def _compile_half(
     config = _torch.inductor_config
     settings = {
         **_torch.scheduler_hooks(before_fusion, after_fusion),
-        "post_grad_custom_pre_pass": functools.partial(
-            _pin, _products_added_later, config.post_grad_custom_pre_pass
-        ),
-        "post_grad_custom_post_pass": functools.partial(
-            _pin, _planned_buffers, config.post_grad_custom_post_pass
+        "post_grad_custom_pre_pass": _chained(config.post_grad_custom_pre_pass, pins.pin_products),
+        "post_grad_custom_post_pass": _chained(
+            config.post_grad_custom_post_pass, pins.pin_planned_buffers, pins.pin_convolution_layouts
         ),
         "reorder_for_peak_memory": False,
         # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.
@@ -104,30 +102,23 @@ def _compile_half(
             compiled = _placeholder()
             _torch.report_output_strides(half.lowering)
     half.read()
+    half.lowering = None
     halves.append(half)
     return compiled
 
 
-def _reuse_with_care(lowering: Any, half: Half, output_bytes: Size) -> None:
-    """Inductor holds a dead buffer for reuse while it stays under its own estimate of the peak.
+def _chained(users_passes: Any, *passes: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+    users = users_passes if isinstance(users_passes, (list, tuple)) else [users_passes]
 
-    That estimate misses the kernels' scratch memory, and the outputs that the caller may hold.
-    """
-    wrapper = lowering.wrapper_code
-    plan_reuse = wrapper.memory_plan_reuse
+    def run(graph: fx.Graph) -> None:
+        for graph_pass in (*filter(None, users), *passes):
+            graph_pass(graph)
 
-    def memory_plan_reuse() -> None:
-        if estimate := getattr(wrapper, "estimate_peak", None):
-            evaluate = evaluator(_torch.size_hints(lowering.sizevars.shape_env), default=0)
-            scratch = max((evaluate(allocation.size) for allocation in half.scratch_of(lowering)), default=0)
-            estimate.overall_peak_memory -= scratch + evaluate(output_bytes)
-        plan_reuse()
-
-    wrapper.memory_plan_reuse = memory_plan_reuse
+    return run
 
 
-def _stop_after_codegen(lowering: Any) -> None:
-    lowering.codegen()
+def _stop_after(generate: Callable[..., Any], *args: Any) -> None:
+    generate(*args)
     raise _Scheduled
 
 
@@ -137,46 +128,6 @@ def _placeholder() -> Any:
 
 def _call_kernels_singly(backend: Any) -> None:
     backend.ready_to_flush = lambda: True
-
-
-def _store(value: Any) -> Any:
-    value.realize()
-    return value
-
-
-def _pin(select: Callable[[fx.Graph], list[fx.Node]], users_passes: Any, graph: fx.Graph) -> None:
-    """Have Inductor write the selected values where the plan does, and not as part of a later reader."""
-    for users_pass in (
-        users_passes if isinstance(users_passes, (list, tuple)) else filter(None, [users_passes])
-    ):
-        users_pass(graph)
-    for node in select(graph):
-        users = list(node.users)
-        with graph.inserting_after(node):
-            stored = graph.call_function(_torch.as_identity_lowering(_store), (node,))
-        stored.meta["val"] = node.meta["val"]
-        for user in users:
-            user.replace_input_with(node, stored)
-
-
-def _planned_buffers(graph: fx.Graph) -> list[fx.Node]:
-    return [
-        node
-        for node in graph.nodes
-        if node.meta.get(STORE_KEY) and all(user.op != "output" for user in node.users)
-    ]
-
-
-def _products_added_later(graph: fx.Graph) -> list[fx.Node]:
-    """Inductor would turn each into an addmm at the addition, and hold its operands until then."""
-    aten = torch.ops.aten
-    products = [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    return [
-        node
-        for node, following in itertools.pairwise(products)
-        if any(user.target is aten.add.Tensor and position[user] > position[following] for user in node.users)
-    ]
 
 
 @functools.cache

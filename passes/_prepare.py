@@ -1,0 +1,55 @@
+"""Rewrites of a joint graph that come before planning."""
+
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from fxstruct import _torch
+from fxstruct.passes._cost import flops
+from fxstruct.passes._joint import STORE_IF_FREES
+from fxstruct.passes._sizes import Size, bytes_of
+
+aten = torch.ops.aten
+
+
+def simplify(module: fx.GraphModule) -> None:
+    """Remove dead and repeated nodes, which would be planned as if they took memory."""
+    module.graph.eliminate_dead_code()
+    module.graph = _torch.eliminate_common_subexpressions(module.graph)
+
+
+def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> None:
+    """Copy out a slice of a gradient that is read much later, so that it does not hold the whole.
+
+    The gradient of a concatenated skip connection is one.
+    """
+    gradients: dict[fx.Node, None] = {}
+    stage, heavy = {}, 0
+    for node in graph.nodes:
+        stage[node] = heavy = heavy + (flops(node) != 0)
+        if _torch.is_tangent(node) or any(source in gradients for source in node.all_input_nodes):
+            gradients[node] = None
+
+    def size(node: fx.Node) -> int:
+        return evaluate(bytes_of(node.meta["val"]))
+
+    for whole in gradients:
+        parts = list(whole.users)
+        if whole.op != "call_function" or any(part.target is not aten.slice.Tensor for part in parts):
+            continue
+        waiting = [part for part in parts if any(stage[user] > stage[part] + 1 for user in part.users)]
+        # Element-wise readers do not mind that the copy has other strides.
+        tags = (getattr(user.target, "tags", ()) for part in waiting for user in part.users)
+        if not waiting or not all(torch.Tag.pointwise in own for own in tags):
+            continue
+        if STORE_IF_FREES * sum(map(size, waiting)) <= size(whole):
+            for part in waiting:
+                _read_from_copy(part)
+
+
+def _read_from_copy(node: fx.Node) -> None:
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(aten.clone.default, (node,))
+    copy.meta.update({**node.meta, "val": node.meta["val"].clone()})
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
