@@ -40,6 +40,7 @@ SIGNATURES = {
 ERRORS = {"Error", "BudgetError", "OptionError", "ReplayError", "StructureError", "TraceError"}
 NAMED_IN_PICKLES = (
     "_marking._new_marked", "_marking._MarkedForward", "_region.Region", "_keep.KeptOps",
+    "_compile.backend.Backend",
     "_transform._retransform", "_structure.Spec", "_structure.Node", "_structure.Kind",
     "passes._outline._as_region", "passes._outline.call_layer", "passes._restore.rebuild",
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """Budgets, measured at the allocator."""
 
 import math
+import pickle
 import re
 import warnings
 
@@ -146,6 +147,12 @@ def test_regions_are_recomputed_whatever_the_budget():
     run, _ = compiled(fxstruct.mark(model), "1GiB", fullgraph=True)
     step(run, rows())
     assert peak(model, run, rows()) < 0.5 * peak(plain, plain, rows())
+
+
+def test_a_pickled_backend_keeps_its_options():
+    backend = pickle.loads(pickle.dumps(fxstruct.backend(budget="6MiB", compiler="eager")))
+    step(torch.compile(Stack(), backend=backend), rows())
+    assert backend.plans[0].budget_bytes == 6 * MIB
 
 
 def test_the_same_input_gives_the_same_plan():

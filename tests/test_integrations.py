@@ -102,6 +102,15 @@ def test_accelerate_with_mixed_precision():
         accelerate.state.AcceleratorState._reset_state(True)
 
 
+def test_lightning_fabric_compiles_again_with_the_same_backend():
+    lightning = pytest.importorskip("lightning")
+    model, backend = Stack(), fxstruct.backend(budget="6MiB", compiler="eager")
+    run = lightning.Fabric(accelerator="cpu").setup(torch.compile(model, backend=backend))
+    step(run, rows())
+    assert backend.plans
+    assert peak(model, run, rows()) <= 6 * 2**20
+
+
 def test_lightning():
     lightning = pytest.importorskip("lightning")
 

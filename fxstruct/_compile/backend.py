@@ -37,9 +37,15 @@ class Backend:
 
     def __init__(self, budget: Budget | None, compiler: str) -> None:
         make_compiler(compiler)
-        self._compiler = compiler
+        self._budget, self._compiler = budget, compiler
         self.plans: list[Plan] = []
         self._ledger = None if budget is None else Ledger(parse_budget(budget))
+
+    def __deepcopy__(self, memo: Any) -> "Backend":
+        return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Backend, (self._budget, self._compiler)
 
     def __call__(
         self,
