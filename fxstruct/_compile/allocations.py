@@ -101,14 +101,7 @@ class Half:
         for step, node in enumerate(lowering.scheduler.nodes):
             call = getattr(node.node, "fx_node", None) if node.is_extern() else None
             if call is not None and not isinstance(node.node, _torch.inductor_ir.MultiOutput):
-                operands = [
-                    operand
-                    for operand in node.node.inputs[:3]
-                    if isinstance(operand, _torch.inductor_ir.IRNode)
-                ]
-                size = scratch(
-                    call, any(is_channels_last(operand.maybe_get_stride() or ()) for operand in operands)
-                )
+                size = scratch(call, _all_channels_last(node.node.inputs[:3]))
                 if size != 0:
                     yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
 
@@ -125,6 +118,12 @@ class Half:
             old.tenants += new.tenants
             names[old] += names[new]
             self.blocks.update(dict.fromkeys(names.pop(new), old))
+
+
+def _all_channels_last(operands: list[Any]) -> bool:
+    tensors = (operand for operand in operands if isinstance(operand, _torch.inductor_ir.IRNode))
+    images = [strides for tensor in tensors if len(strides := tensor.maybe_get_stride() or []) == 4]
+    return any(map(is_channels_last, images)) and all(strides[1] == 1 for strides in images)
 
 
 def forward_timeline(forward: Half) -> Timeline:
