@@ -195,7 +195,7 @@ def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
     """
     if tracing := get_proxy_mode():
         _stale.guard(tracing.tracer.graph)
-    if any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
+    if _torch.is_tracing():
         return _torch.checkpoint_op(subgraph, *args, **options)
     return call_recording(subgraph.meta[REGION_KEY], subgraph, args, {})
 

@@ -299,6 +299,11 @@ def subgraph_and_local(context: Any, node: fx.Node, name: str) -> tuple[fx.Graph
     return body, context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
+def is_tracing() -> bool:
+    """Whether one of torch's own dispatch modes is active: fake, proxy or functional."""
+    return any(mode.is_infra_mode() for mode in _this.dispatch_modes())
+
+
 def is_exporting() -> bool:
     """On torch 2.11, Dynamo takes the public function for true in every compile."""
     if hasattr(torch.compiler, "_is_exporting_flag"):

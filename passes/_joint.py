@@ -7,7 +7,7 @@ inlined. With a fusing compiler so are element-wise nodes, unless storing them f
 import dataclasses
 import enum
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -56,6 +56,15 @@ class Kernel:
 
 def outputs_of(module: fx.GraphModule) -> list[Any]:
     return list(_torch.tree_leaves(module.graph.output_node().args))
+
+
+def downstream(nodes: Iterable[fx.Node], is_source: Callable[[fx.Node], bool]) -> dict[fx.Node, None]:
+    """The sources and all that depends on them, in the order of the graph."""
+    found: dict[fx.Node, None] = {}
+    for node in nodes:
+        if is_source(node) or any(source in found for source in node.all_input_nodes):
+            found[node] = None
+    return found
 
 
 def is_random(node: fx.Node) -> bool:
@@ -152,13 +161,9 @@ class JointGraph:
         return [node for node in bases if node in self.stored or node in self.tangents]
 
     def _forward_nodes(self) -> set[fx.Node]:
-        backward = set(self.tangents)
-        for node in self.nodes:
-            if _torch.must_be_in_backward(node) or not backward.isdisjoint(node.all_input_nodes):
-                backward.add(node)
-        forward = {
-            node for node in self.outputs[: self.forward_outputs] if isinstance(node, fx.Node)
-        } - backward
+        backward = downstream(self.nodes, lambda n: _torch.is_tangent(n) or _torch.must_be_in_backward(n))
+        returned = self.outputs[: self.forward_outputs]
+        forward = {node for node in returned if isinstance(node, fx.Node) and node not in backward}
         for node in reversed(self.nodes):
             tag = node.meta.get("partitioner_tag")
             early = tag in ("is_forward", "must_be_in_forward") or (

@@ -1,13 +1,14 @@
 """Rewrites of a joint graph that come before planning."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxstruct import _torch
 from fxstruct.passes._cost import flops
-from fxstruct.passes._joint import STORE_IF_FREES
+from fxstruct.passes._joint import STORE_IF_FREES, downstream
 from fxstruct.passes._sizes import Size, bytes_of
 
 aten = torch.ops.aten
@@ -24,17 +25,14 @@ def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> Non
 
     The gradient of a concatenated skip connection is one.
     """
-    gradients: dict[fx.Node, None] = {}
     stage, heavy = {}, 0
     for node in graph.nodes:
         stage[node] = heavy = heavy + (flops(node) != 0)
-        if _torch.is_tangent(node) or any(source in gradients for source in node.all_input_nodes):
-            gradients[node] = None
 
     def size(node: fx.Node) -> int:
         return evaluate(bytes_of(node.meta["val"]))
 
-    for whole in gradients:
+    for whole in downstream(graph.nodes, _torch.is_tangent):
         parts = list(whole.users)
         if whole.op != "call_function" or any(part.target is not aten.slice.Tensor for part in parts):
             continue
@@ -45,11 +43,12 @@ def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> Non
             continue
         if STORE_IF_FREES * sum(map(size, waiting)) <= size(whole):
             for part in waiting:
-                _read_from_copy(part)
+                interpose(part, aten.clone.default, {**part.meta, "val": part.meta["val"].clone()})
 
 
-def _read_from_copy(node: fx.Node) -> None:
+def interpose(node: fx.Node, function: Callable[..., Any], meta: dict[str, Any]) -> None:
+    """Have the users of `node` read `function(node)` instead."""
     with node.graph.inserting_after(node):
-        copy = node.graph.call_function(aten.clone.default, (node,))
-    copy.meta.update({**node.meta, "val": node.meta["val"].clone()})
-    node.replace_all_uses_with(copy, lambda user: user is not copy)
+        result = node.graph.call_function(function, (node,))
+    result.meta.update(meta)
+    node.replace_all_uses_with(result, lambda user: user is not result)

@@ -128,9 +128,7 @@ def _all_channels_last(operands: list[Any]) -> bool:
 
 def forward_timeline(forward: Half) -> Timeline:
     """The forward alone, for when the backward has not been lowered yet."""
-    allocations, results = [*forward.scratch], set(forward.outputs)
-    for block in dict.fromkeys(forward.blocks.values()):
-        allocations += _tenancies(block, forward.steps if block in results else block.end, 0)
+    allocations = _forward_allocations(forward, dict.fromkeys(forward.outputs, forward.steps))
     return Timeline(allocations, forward.steps, forward.steps + 1)
 
 
@@ -150,9 +148,7 @@ def read_timeline(forward: Half, backward: Half) -> Timeline:
         ends[block] = max(ends.get(block, pause), end_in_backward(name) if is_saved and name else pause)
         if not is_saved and block is not None:
             block.tenants.append((pause, Use.OUTPUT, block.tenants[-1][2]))
-    allocations = [*forward.scratch]
-    for block in dict.fromkeys(forward.blocks.values()):
-        allocations += _tenancies(block, ends.get(block, block.end), 0)
+    allocations = _forward_allocations(forward, ends)
     for name, node in backward.inputs.items():
         if _torch.is_tangent(node) and isinstance(node.meta.get("val"), torch.Tensor):
             end = end_in_backward(name) if _torch.frees_tangents() else last
@@ -165,6 +161,14 @@ def read_timeline(forward: Half, backward: Half) -> Timeline:
         allocations += _tenancies(block, last - offset if block in results else block.end, offset)
     allocations += (a._replace(start=a.start + offset, end=a.end + offset) for a in backward.scratch)
     return Timeline(allocations, pause, last + 1)
+
+
+def _forward_allocations(forward: Half, ends: dict[_Block | None, int]) -> list[Allocation]:
+    """`ends` gives the last step of each block that outlives the forward."""
+    allocations = [*forward.scratch]
+    for block in dict.fromkeys(forward.blocks.values()):
+        allocations += _tenancies(block, ends.get(block, block.end), 0)
+    return allocations
 
 
 def _tenancies(block: _Block, end: int, offset: int) -> list[Allocation]:

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxstruct import _torch
 from fxstruct.passes._partition import STORE_KEY
+from fxstruct.passes._prepare import interpose
 from fxstruct.passes._scratch import is_channels_last
 
 aten = torch.ops.aten
@@ -60,9 +61,4 @@ def _store(value: Any) -> Any:
 
 
 def _pin(node: fx.Node) -> None:
-    users = list(node.users)
-    with node.graph.inserting_after(node):
-        stored = node.graph.call_function(_torch.as_lowering(_store), (node,))
-    stored.meta["val"] = node.meta["val"]
-    for user in users:
-        user.replace_input_with(node, stored)
+    interpose(node, _torch.as_lowering(_store), {"val": node.meta["val"]})

@@ -222,7 +222,7 @@ def record(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) 
 
 def can_record() -> bool:
     """False while something else traces or recomputes, or no backward can follow."""
-    if not torch.is_grad_enabled() or any(mode.is_infra_mode() for mode in _torch.dispatch_modes()):
+    if not torch.is_grad_enabled() or _torch.is_tracing():
         return False
     hooks = _torch.top_hooks(False)
     if hooks is not None and _torch.is_stock_checkpoint_hook(hooks[0]):
