@@ -33,9 +33,9 @@ _GPUS = {  # by compute capability
 _WORK = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "sigmoid", "silu", "_softmax", "_log_softmax"), 12),
     **dict.fromkeys(("tanh", "erf", "gelu", "sin", "cos", "var_mean", "native_layer_norm"), 20),
-    **dict.fromkeys(("inductor_random", "inductor_randint"), 120),
 }
-_SERIAL_RANDOM_WORK = 250
+_FUSED_RANDOM_WORK = {"inductor_random": 120, "inductor_randint": 120}
+_SERIAL_RANDOM_WORK = 250  # on CPU every generator draws one number at a time, Inductor's included
 _UNKNOWN_WORK = 200  # a custom operator is probably heavy, or it would not have been written
 
 
@@ -101,9 +101,10 @@ def arithmetic(node: fx.Node) -> Size:
     if not results:
         return 0
     tags = getattr(node.target, "tags", ())
-    work = _WORK.get(op_name(node), 1)
-    if work == 1 and torch.Tag.nondeterministic_seeded in tags and not is_attention(op_name(node)):
-        work = _SERIAL_RANDOM_WORK if results[0].device.type == "cpu" else 30
+    name = op_name(node)
+    work = _WORK.get(name, 1)
+    if name in _FUSED_RANDOM_WORK or (torch.Tag.nondeterministic_seeded in tags and not is_attention(name)):
+        work = _SERIAL_RANDOM_WORK if results[0].device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
     elif work == 1 and getattr(node.target, "namespace", "") not in ("aten", "prims", ""):
         work = _UNKNOWN_WORK
     reduced = tensors_of(node.all_input_nodes[0]) if torch.Tag.reduction in tags else None

@@ -22,7 +22,7 @@ from fxstruct.passes._sizes import bytes_of, expression
 REGIONS_KEY = "fxstruct.regions"  # in a node's "custom" metadata: its region calls, outermost first
 MAX_FUSED_NODES = 40
 STORE_IF_FREES = 1.5  # times its own size
-BROADCAST = 16  # a value this much smaller than its reader is computed once, not for each element
+BROADCAST = 16  # a value this much smaller than all its readers is computed once, not for each element
 
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, CheckpointPolicy.MUST_CPU_OFFLOAD)
 _FUSED_KERNELS = frozenset({
@@ -228,7 +228,8 @@ class JointGraph:
                 if self.roles[node] is Role.PART or node.meta.get(KEEP_BASE_KEY):
                     source.meta.update({"recompute": CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})
 
-    def _consumers(self, node: fx.Node) -> list[fx.Node]:
+    def consumers(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes that read the data of `node`, directly or through views."""
         found, pending = [], list(node.users)
         while pending:
             user = pending.pop()
@@ -262,7 +263,7 @@ class JointGraph:
     def _is_worth_storing(
         self, node: fx.Node, stage: dict[fx.Node, Any], leaves: set[fx.Node], work: int
     ) -> bool:
-        consumers = self._consumers(node)
+        consumers = self.consumers(node)
         if any(self.roles.get(user) in (None, Role.LIBRARY, Role.SCALAR) for user in consumers):
             return True
         region = self.regions.get(node)
@@ -277,7 +278,7 @@ class JointGraph:
         return bool(distant) and (
             work >= MAX_FUSED_NODES
             or sum(map(self.size, leaves)) >= STORE_IF_FREES * size
-            or any(self.size(user) >= BROADCAST * size for user in distant)
+            or sum(map(self.size, distant)) >= BROADCAST * size
         )
 
     def _starts_kernel(self, node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from fxstruct import _torch
 from fxstruct.passes._cost import op_name
 from fxstruct.passes._joint import JointGraph, Kernel, Role, is_mutation, is_random
+from fxstruct.passes._masks import from_bytes, is_held_as_bytes, to_bytes
 from fxstruct.passes._model import StepModel
 from fxstruct.passes._problem import Schedule
 
@@ -63,6 +64,7 @@ class _Writer:
         self.graph = fx.Graph()
         self.latest: dict[fx.Node, fx.Node] = {}
         self.inlined: dict[fx.Node, fx.Node] = {}  # shared only within a stage, so that none lives long
+        self.masks: dict[fx.Node, fx.Node] = {}  # the latest copies that are held as bytes
         self.states: dict[fx.Node, fx.Node] = {}
         self.backups: dict[fx.Node, fx.Node] = {}
         self.forward: dict[fx.Node, None] = {}
@@ -90,11 +92,12 @@ class _Writer:
             return
         if self.in_backward and root in self.joint.forward:
             self.inlined.clear()
-        if root in self.replayed_random:
-            self.latest[root] = self._random(root)
+        result = self._random(root) if root in self.replayed_random else self._copy(root)
+        if is_held_as_bytes(self.joint, root):
+            result = self.masks[root] = to_bytes(result, self._elementwise)
         else:
-            self.latest[root] = self._copy(root)
-        self.latest[root].meta[STORE_KEY] = roles[root] is Role.POINTWISE
+            self.latest[root] = result
+        result.meta[STORE_KEY] = roles[root] is Role.POINTWISE
         for part in kernel.writes[1:]:
             self.latest[part] = self._copy(part)
         if roles[root] is Role.LIBRARY:
@@ -104,6 +107,8 @@ class _Writer:
         pending = [wanted]
         while pending:  # fused chains can be longer than Python's stack is deep
             node = pending[-1]
+            if node in self.masks and node not in self.inlined:
+                self.inlined[node] = from_bytes(self.masks[node], self._elementwise)
             missing = [] if self._find(node) else [s for s in node.all_input_nodes if not self._find(s)]
             pending += missing
             if not missing and not self._find(pending.pop()):
@@ -151,6 +156,12 @@ class _Writer:
         node.meta.update({**(like.meta if like else {}), "val": value})
         return self._place(node)
 
+    def _elementwise(self, target: Any, args: tuple[Any, ...], dtype: torch.dtype) -> fx.Node:
+        node = self._call(target, args, _like(args[0].meta["val"], dtype), like=args[0])
+        for key in ("tensor_meta", STORE_KEY):  # these describe the operand alone
+            node.meta.pop(key, None)
+        return node
+
     def _random(self, node: fx.Node) -> fx.Node:
         """Forward saves the generator's state, and every repeat starts from it."""
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)
@@ -173,6 +184,7 @@ class _Writer:
         return self._call(operator.getitem, (both, 1), value, like=node)
 
 
-def _like(value: Tensor) -> Tensor:
-    overlaps = any(isinstance(stride, int) and stride == 0 for stride in value.stride())
-    return value.new_empty(value.shape) if overlaps else value.new_empty_strided(value.shape, value.stride())
+def _like(value: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if any(isinstance(stride, int) and stride == 0 for stride in value.stride()):
+        return value.new_empty(value.shape, dtype=dtype)
+    return value.new_empty_strided(value.shape, value.stride(), dtype=dtype)
