@@ -40,7 +40,7 @@ def measure(workload, peers, compiler, device, rounds):
 
     for name in peers:
         add(name, lambda model, block, name=name: PEERS[name](model, block, PEER_BACKEND[compiler]))
-    budgets = {name: rows[name]["peak"] for name in peers if name != BASE}
+    budgets = {name: rows[name]["peak"] for name in peers}
     misses = []
     for name, budget in (budgets | {"half": rows[BASE]["peak"] // 2, "min": "min"}).items():
         backend, ours = fxstruct.backend(budget=budget, compiler=compiler), f"fxstruct at {name}"
