@@ -244,6 +244,7 @@ class JointGraph:
         for node in self.nodes:  # a stage is a run of nodes between library kernels; only it can fuse
             count += self.roles[node] is Role.LIBRARY
             stage[node] = (node in self.forward, count)
+        spread = self._spreads(stage)
         stored = set()
         leaves: dict[fx.Node, set[fx.Node]] = {}
         work: dict[fx.Node, int] = {}
@@ -254,14 +255,28 @@ class JointGraph:
                 leaves[node] = set().union(*({s} if s in stored else leaves.get(s, ()) for s in sources))
                 work[node] = MAX_FUSED_NODES if "inductor_rand" in op_name(node) else 1
                 work[node] += max((work.get(s, 0) for s in sources if s not in stored), default=0)
-                if not self._is_worth_storing(node, stage, leaves[node], work[node]):
+                if not self._is_worth_storing(node, stage, spread, leaves[node], work[node]):
                     continue
             if role not in (Role.INPUT, Role.VIEW):
                 stored.add(node)
         return stored
 
+    def _spreads(self, stage: dict[fx.Node, Any]) -> dict[fx.Node, int]:
+        """For each node, the size of the largest element-wise result that it could be fused into."""
+        found: dict[fx.Node, int] = {}
+        for node in reversed(self.nodes):
+            users = self.consumers(node) if self.roles[node] is Role.POINTWISE else []
+            fusible = (u for u in users if self.roles.get(u) is Role.POINTWISE and stage[u] == stage[node])
+            found[node] = max([self.size(node), *map(found.__getitem__, fusible)])
+        return found
+
     def _is_worth_storing(
-        self, node: fx.Node, stage: dict[fx.Node, Any], leaves: set[fx.Node], work: int
+        self,
+        node: fx.Node,
+        stage: dict[fx.Node, Any],
+        spread: dict[fx.Node, int],
+        leaves: set[fx.Node],
+        work: int,
     ) -> bool:
         consumers = self.consumers(node)
         if any(self.roles.get(user) in (None, Role.LIBRARY, Role.SCALAR) for user in consumers):
@@ -279,6 +294,7 @@ class JointGraph:
             work >= MAX_FUSED_NODES
             or sum(map(self.size, leaves)) >= STORE_IF_FREES * size
             or sum(map(self.size, distant)) >= BROADCAST * size
+            or max(spread[user] for user in distant) >= BROADCAST * size
         )
 
     def _starts_kernel(self, node: fx.Node) -> bool:
