@@ -103,6 +103,7 @@ _NAMES = {
         "inductor_ir": "torch._inductor.ir:",
         "inductor_state": "torch._inductor.virtualized:V",
         "inductor_lowering": "torch._inductor.lowering:",
+        "GraphLowering": "torch._inductor.graph:GraphLowering",
         "InductorChoices": "torch._inductor.choices:InductorChoices",
         "CustomPartitionerFn": "torch._inductor.custom_graph_pass:CustomPartitionerFn",
     },
@@ -332,12 +333,17 @@ def boxed(function: Any) -> Any:
     return function
 
 
-def as_lowering(function: Any, example: Callable[[Tensor], Tensor] | None = None) -> Any:
+def as_lowering(function: Any, example: Callable[..., Tensor] | None = None) -> Any:
     """Declare that Inductor calls `function` on an IR value. `example` describes a result that differs."""
     function._inductor_lowering_function = True
     function._inductor_lowering_output_metadata_fn = example
     function._inductor_lowering_output_metadata_is_input = None if example else 0
     return function
+
+
+def prefers_channels_last(graph: fx.Graph) -> bool:
+    """Whether Inductor will convert the operands of every convolution in this graph."""
+    return bool(_this.GraphLowering.decide_layout_opt(graph.owning_module, is_inference=False))
 
 
 def boxed_copy(graph: fx.Graph) -> fx.Graph:

@@ -95,7 +95,7 @@ def test_a_mask_that_every_layer_reads_is_computed_once():
     assert_same_training(model, run, plain, *args)
 
 
-class Gate(nn.Module):
+class MaskedResidual(nn.Module):
     def __init__(self):
         super().__init__()
         self.gate, self.value = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
@@ -105,7 +105,7 @@ class Gate(nn.Module):
 
 
 def test_masks_of_a_dynamic_size_fit_their_plan():
-    model, plain = twins(Stack(3, Gate))
+    model, plain = twins(Stack(3, MaskedResidual))
     backend = fxstruct.backend(budget="min")
     run = torch.compile(model, backend=backend, dynamic=True)
     for count in (2048, 1001):

@@ -14,6 +14,7 @@ from torch import fx
 from fxstruct import _torch
 from fxstruct._compile import pins
 from fxstruct._compile.allocations import Half, read_timeline
+from fxstruct._compile.layouts import lay_out_convolution_operands
 from fxstruct._compile.reuse import reuse_below_the_peak
 from fxstruct.passes._timeline import Timeline
 
@@ -88,7 +89,7 @@ def _compile_half(
         **_torch.scheduler_hooks(before_fusion, after_fusion),
         "post_grad_custom_pre_pass": _chained(config.post_grad_custom_pre_pass, pins.pin_products),
         "post_grad_custom_post_pass": _chained(
-            config.post_grad_custom_post_pass, pins.pin_planned_buffers, pins.pin_convolution_layouts
+            config.post_grad_custom_post_pass, lay_out_convolution_operands, pins.pin_planned_buffers
         ),
         "reorder_for_peak_memory": False,
         # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.

@@ -1,6 +1,5 @@
 """Passes that have Inductor write values where the plan does, and once."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import fx
 from fxstruct import _torch
 from fxstruct.passes._partition import STORE_KEY
 from fxstruct.passes._prepare import interpose
-from fxstruct.passes._scratch import is_channels_last
 
 aten = torch.ops.aten
 
@@ -33,26 +31,6 @@ def pin_products(graph: fx.Graph) -> None:
     ]
     for node in late:
         _pin(node)
-
-
-def pin_convolution_layouts(graph: fx.Graph) -> None:
-    """Inductor would lay a recomputed input out once for its convolution, and again for the backward."""
-    example = functools.partial(torch.empty_like, memory_format=torch.channels_last)
-    for convolution in graph.find_nodes(op="call_function", target=aten.convolution.default):
-        source = convolution.all_input_nodes[0]
-        value, result = source.meta["val"], convolution.meta["val"]
-        converts = is_channels_last(result.stride()) and not is_channels_last(value.stride())
-        backwards = [user for user in source.users if user.target is aten.convolution_backward.default]
-        if backwards and converts and value.dim() == 4:
-            with graph.inserting_before(min(convolution, *backwards)):
-                shared = graph.call_function(_torch.as_lowering(_channels_last, example), (source,))
-            shared.meta["val"] = example(value)
-            for user in (convolution, *backwards):
-                user.replace_input_with(source, shared)
-
-
-def _channels_last(value: Any) -> Any:
-    return _torch.inductor_ir.ExternKernel.require_channels_last(value)
 
 
 def _store(value: Any) -> Any:
