@@ -63,6 +63,8 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_a_stored_mask_reads_back_the_same(use):
+    if use == "as bytes" and torch.__version__ < "2.13":
+        pytest.skip("this Inductor cannot view a boolean as another type, without fxstruct either")
     model, plain = twins(Gated(USES[use]))
     run, x = torch.compile(model, backend="fxstruct", fullgraph=True), torch.randn(3, WIDTH, WIDTH)
     assert_same_training(model, run, plain, x)
@@ -110,4 +112,5 @@ def test_masks_of_a_dynamic_size_fit_their_plan():
     run = torch.compile(model, backend=backend, dynamic=True)
     for count in (2048, 1001):
         assert_same_training(model, run, plain, rows(count))
-    assert backend.plans[0].peak_bytes == pytest.approx(peak(model, run, rows()), rel=0.05)
+    measured = peak(model, run, rows())  # first, because a plan follows what the latest caller held
+    assert backend.plans[0].peak_bytes == pytest.approx(measured, rel=0.05)
