@@ -1,6 +1,7 @@
 """Transparent activation checkpointing that fits training into a byte budget."""
 
 from fxstruct import passes
+from fxstruct._call.calling import keep
 from fxstruct._compile.backend import backend
 from fxstruct._errors import (
     BudgetError,
@@ -15,9 +16,8 @@ from fxstruct._explain import explain
 from fxstruct._function import Function
 from fxstruct._marking import checkpoint, mark, region, unmark
 from fxstruct._parallel import DataParallel, gather, scatter
-from fxstruct._plan import Plan
-from fxstruct._region import keep
-from fxstruct._structure import register
+from fxstruct._report.plan import Plan
+from fxstruct._structure.walk import register
 from fxstruct._transform import transform
 from fxstruct._verify import verify
 

@@ -9,22 +9,22 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct import _torch
 from fxstruct._budget import Budget, Parsed, parse_budget
+from fxstruct._compat import torch_dynamo, torch_fakes, torch_modules
 from fxstruct._compile.backend import make_compiler
-from fxstruct._compile.gaps import Gap
 from fxstruct._compile.graph import Compiler, Graph, Variant
 from fxstruct._compile.planning import Goal, lowest_budget
-from fxstruct._compile.step import Call, budget_of, share
-from fxstruct._dims import dynamic_dims, example_inputs
+from fxstruct._compile.sharing import Call, budget_of, share
 from fxstruct._errors import Error, OptionError, TraceError, reject_unknown
 from fxstruct._marking import mark
-from fxstruct._plan import Plan, combined, infeasible
-from fxstruct._selectors import Selectors, select
-from fxstruct._state import Reachable, Snapshot
+from fxstruct._model.joint import outputs_of
+from fxstruct._model.sizes import expression
+from fxstruct._regions.selectors import Selectors, select
+from fxstruct._report.plan import Plan, combined, infeasible
+from fxstruct._step.gaps import Gap
 from fxstruct._structure import flatten, unflatten
-from fxstruct.passes._joint import outputs_of
-from fxstruct.passes._sizes import expression
+from fxstruct._structure.state import Reachable, Snapshot
+from fxstruct._trace.examples import dynamic_dims, example_inputs
 
 _NAMES = "_fxstruct_sizes"  # on a fake tensor: its dynamic sizes in the user's names, by dimension
 
@@ -51,13 +51,13 @@ def explain(
     """
     reject_unknown(unknown, ("regions", "budget", "dynamic_shapes", "compiler"), "explain")
     args, kwargs = example_inputs(model, args, kwargs, "explain")
-    model = _torch.uncompiled(model)
+    model = torch_modules.uncompiled(model)
     rehearsal = _Rehearsal(None if budget is None else parse_budget(budget), make_compiler(compiler))
     chosen = [] if regions is None else list(select(model, regions).values())
     fakes = _Fakes(model, args, kwargs)
     twin, chosen = copy.deepcopy((model, chosen), fakes.memo)
     for module in twin.modules():
-        _torch.forget_compilation(module)
+        torch_modules.forget_compilation(module)
     if chosen:
         mark(twin, chosen)
     tensors, spec = flatten((args, kwargs))
@@ -71,7 +71,7 @@ def explain(
 
 
 def _name_size(tensor: Tensor, dim: int, size: sympy.Expr) -> None:
-    _torch.maybe_mark_dynamic(tensor, dim)
+    torch_dynamo.maybe_mark_dynamic(tensor, dim)
     vars(tensor).setdefault(_NAMES, {})[dim] = size
 
 
@@ -79,8 +79,8 @@ class _Fakes:
     """A fake for each tensor of a model and its inputs, as a memo for `deepcopy`."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.mode = _torch.FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=_torch.ShapeEnv(), static_shapes=True
+        self.mode = torch_fakes.FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=torch_fakes.ShapeEnv(), static_shapes=True
         )
         tensors = [*Reachable(model=model).tensors, *flatten((args, kwargs))[0]]
         default = (
@@ -92,7 +92,7 @@ class _Fakes:
         self.memo: dict[int, Any] = {id(tensor): self._fake(tensor, device) for tensor in tensors}
 
     def _fake(self, tensor: Tensor, device: torch.device) -> Any:
-        if not tensor.is_meta and not _torch.is_fake(tensor):
+        if not tensor.is_meta and not torch_fakes.is_fake(tensor):
             return self.mode.from_tensor(tensor if tensor.is_leaf else tensor.detach().requires_grad_())
         with self.mode:
             device = device if tensor.is_meta else tensor.device
@@ -118,9 +118,9 @@ class _Rehearsal:
         step.__code__ = step.__code__.replace()  # Dynamo caches by code object
         state = Snapshot(model=model)  # the twin shares closures and globals with the model
         try:
-            with fake_mode, torch.enable_grad(), _torch.compiling_apart(self._compile) as compile_apart:
+            with fake_mode, torch.enable_grad(), torch_dynamo.compiling_apart(self._compile) as compile_apart:
                 compile_apart(step)()
-        except _torch.data_dependent_errors() as error:
+        except torch_fakes.data_dependent_errors() as error:
             raise TraceError(
                 f"explain runs on fake tensors, and this model reads a tensor's data in Python ({error}). "
                 "Run one step through fxstruct.backend() and read its plans instead."

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct import _torch
+from fxstruct._compat import torch_dynamo, torch_modes
 from fxstruct._errors import StructureError
-from fxstruct._structure import Kind, Node, Spec, flatten, native_base, unflatten
+from fxstruct._structure.walk import Kind, Node, Spec, flatten, native_base, unflatten
 
 
 class Function(torch.autograd.Function):
@@ -39,9 +39,9 @@ class Function(torch.autograd.Function):
             cls.forward = staticmethod(torch.compiler.disable(cls.forward))  # type: ignore[method-assign]
 
     @classmethod
-    @_torch.never_compiled
+    @torch_dynamo.never_compiled
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        if _torch.functorch_is_active():
+        if torch_modes.functorch_is_active():
             return _apply_flat(cls, super().apply, args, kwargs)
         call = _Call(cls, args, kwargs)
         outputs = _bridge(cls).apply(call, *call.inputs.tensors)

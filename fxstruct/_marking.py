@@ -10,11 +10,13 @@ import torch
 import torch.utils.checkpoint as stock
 from torch import nn
 
-from fxstruct import _region, _torch
+from fxstruct._call import calling
+from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._errors import OptionError, reject_unknown
-from fxstruct._keep import Choices, KeptOps, split_choices
-from fxstruct._region import Region
-from fxstruct._selectors import Selector, Selectors, matching, no_match, select
+from fxstruct._regions.label import Region
+from fxstruct._regions.marks import kept_submodules, marks_for
+from fxstruct._regions.policy import Choices, split_choices
+from fxstruct._regions.selectors import Selector, Selectors, select
 
 T = TypeVar("T")
 Marked = TypeVar("Marked", bound=Callable[..., Any])
@@ -46,7 +48,7 @@ def region(target: Any = None, /, *, name: str | None = None, keep: Choices = No
     if target is None:
         return functools.partial(region, name=name, keep=keep)
     if isinstance(target, nn.Module):
-        target_module = _torch.uncompiled(target)
+        target_module = torch_modules.uncompiled(target)
         _mark_all({name or type(target_module).__name__: target_module}, keep)
         return target
     if isinstance(target, type) and issubclass(target, nn.Module):
@@ -73,7 +75,7 @@ def mark(model: Model, regions: Selectors = "auto", *, keep: Choices = None, **u
     `regions` is "auto", or module classes, qualified-name globs and predicates. `keep` is as for `region`.
     """
     reject_unknown(unknown, ("regions", "keep"), "mark")
-    root = _torch.uncompiled(model) if isinstance(model, nn.Module) else model
+    root = torch_modules.uncompiled(model) if isinstance(model, nn.Module) else model
     _mark_all({name or type(root).__name__: module for name, module in select(root, regions).items()}, keep)
     return model
 
@@ -109,18 +111,18 @@ def checkpoint(
     if not torch.compiler.is_dynamo_compiling():
         return _checkpoint_eagerly(function, context_fn, args, kwargs)
     if context_fn is stock.noop_context_fn:
-        return _region.call(_ANONYMOUS, function, args, kwargs)
-    return _region.call(Region("checkpoint", context_fn=context_fn), function, args, kwargs)
+        return calling.call(_ANONYMOUS, function, args, kwargs)
+    return calling.call(Region("checkpoint", context_fn=context_fn), function, args, kwargs)
 
 
 _ANONYMOUS = Region("checkpoint")
 
 
-@_torch.never_compiled
+@torch_dynamo.never_compiled
 def _checkpoint_eagerly(function: Callable[..., T], context_fn: Any, args: Any, kwargs: Any) -> T:
     contexts = None if context_fn is stock.noop_context_fn else context_fn
     settings = Region(_name_of(function), context_fn=contexts, warned=_ANONYMOUS.warned)
-    return _region.call(settings, function, args, kwargs)
+    return calling.call(settings, function, args, kwargs)
 
 
 def _name_of(function: Any) -> str:
@@ -144,13 +146,13 @@ def _decorate(function: Callable[..., Any], name: str, keep: Choices) -> Callabl
         owner = bound_to or (args[0] if args else None)
         if submodules and not getattr(owner, _PREPARED, False):
             _prepare_owner(owner, submodules, name)
-        return _region.call(settings, function, args, kwargs)
+        return calling.call(settings, function, args, kwargs)
 
     setattr(wrapper, _DECORATED, settings)
     return _own_code(wrapper, function)  # type: ignore[no-any-return]
 
 
-@_torch.never_compiled
+@torch_dynamo.never_compiled
 def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
     """A decorator meets the submodules that it is to keep only when it is called."""
     if not isinstance(owner, nn.Module):
@@ -158,7 +160,7 @@ def _prepare_owner(owner: Any, submodules: list[Selector], name: str) -> None:
             f"keep={submodules!r} names submodules, but region {name!r} is not a method of a module. "
             "Use 'matmul', 'attention', operators, or fxstruct.keep(tensor)."
         )
-    for module in _kept_submodules([owner], submodules):
+    for module in kept_submodules([owner], submodules):
         if mark_of(module) is None:
             set_mark(module, Region(name, stored=True))
     vars(owner)[_PREPARED] = True
@@ -175,28 +177,6 @@ def _prepare_new_instances(cls: Any, submodules: list[Selector]) -> None:
             _prepare_owner(self, submodules, cls.__name__)
 
     cls.__init__ = __init__
-
-
-def _kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
-    found = []
-    for selector in selectors:
-        matches = [
-            m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block
-        ]
-        if not matches:
-            raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
-        found += matches
-    return found
-
-
-def marks_for(blocks: dict[str, nn.Module], keep: Choices) -> dict[nn.Module, Region]:
-    """The marks that make `blocks` regions. Raises before anything has been changed."""
-    kept_ops: KeptOps | None
-    kept_ops, submodules = split_choices(keep)
-    stored = _kept_submodules(list(blocks.values()), submodules)
-    marks = {module: Region(type(module).__name__, stored=True) for module in stored}
-    warned: set[Any] = set()  # shared, so that like blocks warn once between them
-    return marks | {module: Region(name, kept_ops, warned=warned) for name, module in blocks.items()}
 
 
 def _mark_all(blocks: dict[str, nn.Module], keep: Choices) -> None:
@@ -252,7 +232,7 @@ class _MarkedForward:
         self.__wrapped__, self.settings = forward, settings
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _region.call(self.settings, self.__wrapped__, args, kwargs)
+        return calling.call(self.settings, self.__wrapped__, args, kwargs)
 
 
 def _marked_class(cls: type[nn.Module]) -> type[nn.Module]:
@@ -267,7 +247,7 @@ def _marked_class(cls: type[nn.Module]) -> type[nn.Module]:
             return cls.forward(self, *args, **kwargs)
         # A mark on the instance replaces one on the class, so that nothing is recomputed twice.
         inner = cls.forward.__wrapped__ if hasattr(cls.forward, _DECORATED) else cls.forward  # type: ignore[attr-defined]
-        return _region.call(settings, inner, (self, *args), kwargs)
+        return calling.call(settings, inner, (self, *args), kwargs)
 
     def reduce(self: nn.Module, protocol: Any) -> Any:
         # Pickle finds classes by name, and this one's name belongs to `cls`.

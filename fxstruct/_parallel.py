@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compare import first_difference
 from fxstruct._errors import OptionError, StructureError
 from fxstruct._structure import flatten, unflatten
+from fxstruct._structure.compare import first_difference
 
 Device = int | str | torch.device
 

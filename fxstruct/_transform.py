@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxstruct import _torch
 from fxstruct._budget import Budget, parse_budget
+from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._compile.backend import Backend
-from fxstruct._dims import dynamic_dims, example_inputs
 from fxstruct._errors import TraceError, reject_unknown
 from fxstruct._explain import explain
-from fxstruct._plan import Plan
-from fxstruct._selectors import Selectors, as_list
+from fxstruct._regions.selectors import Selectors, as_list
+from fxstruct._report.plan import Plan
 from fxstruct._trace import ambient
+from fxstruct._trace.examples import dynamic_dims, example_inputs
 from fxstruct._trace.trace import Call, ModelGraph, Trace
 
 MAX_TRACES = 32
@@ -49,7 +49,7 @@ def transform(
     if budget is not None:
         parse_budget(budget)
     graph = Transformed(
-        _torch.uncompiled(model), None if regions is None else as_list(regions), budget, dynamic_shapes
+        torch_modules.uncompiled(model), None if regions is None else as_list(regions), budget, dynamic_shapes
     )
     with torch.enable_grad():
         graph.trace_for(args, kwargs)
@@ -74,7 +74,7 @@ class Transformed(ModelGraph):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs)
 
-    @_torch.never_compiled
+    @torch_dynamo.never_compiled
     def trace_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         call = Call(args, kwargs)
         trace = next((trace for trace in reversed(self._traces) if trace.stands_for(call)), None)
@@ -96,9 +96,9 @@ class Transformed(ModelGraph):
                     f"{dynamic.size} to [{low}, {high}]. Widen the Dim."
                 )
         trace = Trace(self._source, args, kwargs, regions)
-        _torch.children_table(self).update(_torch.children_table(self._source))
+        torch_modules.children_table(self).update(torch_modules.children_table(self._source))
         if not self._traces:  # edits to this module's graph take effect, so it is the one that runs
-            _torch.children_table(self).update(_torch.children_table(trace.module))
+            torch_modules.children_table(self).update(torch_modules.children_table(trace.module))
             vars(self).update(trace.constants, _output_spec=vars(trace.module)["_output_spec"])
             self.graph = trace.module.graph
             trace.run = self._run_own_graph
@@ -120,7 +120,7 @@ class Transformed(ModelGraph):
     def __setattr__(self, name: str, value: Any) -> None:
         """The model is what gets traced, so its own attributes are set on it."""
         source = vars(self).get("_source") if name not in vars(self) and name != "plan" else None
-        if source is not None and (name in vars(source) or name in _torch.children_table(source)):
+        if source is not None and (name in vars(source) or name in torch_modules.children_table(source)):
             setattr(source, name, value)
         if source is None or name not in vars(source):
             super().__setattr__(name, value)

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxstruct import _region, _subclass, _torch
-from fxstruct._compare import first_difference
-from fxstruct._dims import example_inputs
+from fxstruct._call import calling
+from fxstruct._compat import torch_tensors
 from fxstruct._errors import Error
-from fxstruct._state import Snapshot, comparable, default_generators, detached, generator_state
-from fxstruct._structure import Spec, flatten, unflatten
+from fxstruct._regions.label import Region
+from fxstruct._structure import Spec, flatten, subclass, unflatten
+from fxstruct._structure.compare import first_difference
+from fxstruct._structure.state import Snapshot, comparable, default_generators, detached, generator_state
+from fxstruct._trace.examples import example_inputs
 
 SHOWN = 8
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float64: 1e-9}
@@ -99,7 +101,7 @@ class _Run:
         }
         for leaf in leaves.values():
             leaf.grad = None
-        with _region.observed_by(self), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        with calling.observed_by(self), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
             outputs, output_spec = flatten(model(*args, **kwargs), "output")
             self.spec: Spec = output_spec
             roots = [output for output in outputs if output.requires_grad]
@@ -113,17 +115,15 @@ class _Run:
         self.values |= {f"buffer {name}": _value(buffer) for name, buffer in model.named_buffers()}
         self.random = {name: comparable(generator_state(g)) for name, g in default_generators().items()}
 
-    def call_region(
-        self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not region.stored:
             self.regions[region.name] = None
         if region.stored or self.active is None or region.name in self.active:
-            return _region.call_recording(region, function, args, kwargs)
+            return calling.call_recording(region, function, args, kwargs)
         return function(*args, **kwargs)
 
     def keep(self, tensor: Tensor) -> None:
-        _region.keep_recorded(tensor)
+        calling.keep_recorded(tensor)
 
     def differences(self, other: "_Run") -> list[str]:
         if structure := first_difference(self.spec, other.spec, "output"):
@@ -141,7 +141,7 @@ class _Run:
 
 
 def _weights(root: Tensor, index: int) -> Any:
-    if _subclass.is_wrapper(root) or root.layout is not torch.strided:
+    if subclass.is_wrapper(root) or root.layout is not torch.strided:
         return 1 / (index + 1)
     ramp = torch.arange(root.numel(), device=root.device, dtype=torch.float32) + index
     return ramp.cos().view(root.shape).to(root.real.dtype)
@@ -150,9 +150,9 @@ def _weights(root: Tensor, index: int) -> Any:
 def _value(tensor: Tensor | None) -> list[Tensor] | None:
     if tensor is None:
         return None
-    with _torch.no_torch_function():
-        if _subclass.is_wrapper(tensor):
-            parts = _subclass.inner_tensors(tensor)[0].values()
+    with torch_tensors.no_torch_function():
+        if subclass.is_wrapper(tensor):
+            parts = subclass.inner_tensors(tensor)[0].values()
             return [value for part in parts if isinstance(part, Tensor) for value in _value(part) or ()]
         return [tensor.detach().to_dense().clone()]
 

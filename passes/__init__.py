@@ -1,11 +1,11 @@
 """FX passes for checkpointing a `torch.fx.GraphModule`. Each changes the module in place and returns it.
 
-    graph = torch.fx.symbolic_trace(model)
-    mark_regions(graph, ["layers.*"])
-    outline_regions(graph)
-    restore_outputs(graph, like=model(x))
+graph = torch.fx.symbolic_trace(model)
+mark_regions(graph, ["layers.*"])
+outline_regions(graph)
+restore_outputs(graph, like=model(x))
 
-The private modules of this package are the planner, which the backend runs on joint graphs.
+
 """
 
 from fxstruct.passes._mark import mark_regions

@@ -1,23 +1,15 @@
 """Labelling the nodes that belong to each call of a region."""
 
-import dataclasses
 import sys
 from typing import Any
 
 from torch import fx, nn
 
 from fxstruct._errors import OptionError
-from fxstruct._keep import Choices
-from fxstruct._marking import marks_for
-from fxstruct._region import Region
-from fxstruct._selectors import Selectors, select
-
-CALLS_KEY = "fxstruct.calls"
-
-
-@dataclasses.dataclass(eq=False)
-class RegionCall:
-    region: Region
+from fxstruct._regions.label import CALLS_KEY, RegionCall
+from fxstruct._regions.marks import marks_for
+from fxstruct._regions.policy import Choices
+from fxstruct._regions.selectors import Selectors, select
 
 
 def mark_regions(

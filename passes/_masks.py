@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxstruct.passes._joint import JointGraph, Role
+from fxstruct._model.joint import JointGraph, Role
 
 # Adds a call on the first argument to the graph, given the dtype of its result.
 Emit = Callable[[Any, tuple[Any, ...], torch.dtype], fx.Node]

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxstruct import _region
-from fxstruct.passes._mark import CALLS_KEY, RegionCall
+from fxstruct._call import calling
+from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 
 
 class OwnForward(fx.GraphModule):
@@ -29,12 +29,12 @@ class OwnForward(fx.GraphModule):
 class RegionModule(OwnForward):
     """Runs its graph as a region. It has no state of its own, so it adds no `state_dict` keys."""
 
-    def __init__(self, root: nn.Module, graph: fx.Graph, region: _region.Region | None = None) -> None:
+    def __init__(self, root: nn.Module, graph: fx.Graph, region: Region | None = None) -> None:
         super().__init__(root, graph, "Stored" if region and region.stored else "Recomputed")
-        self.region = region or _region.Region("region")
+        self.region = region or Region("region")
 
     def forward(self, *args: Any) -> Any:
-        return _region.call(self.region, self.run_graph, args, {})
+        return calling.call(self.region, self.run_graph, args, {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RegionModule":
         return _as_region(super().__deepcopy__(memo), copy.deepcopy(self.region, memo))
@@ -43,7 +43,7 @@ class RegionModule(OwnForward):
         return _as_region, (fx.GraphModule(self, copy.deepcopy(self.graph)), self.region)
 
 
-def _as_region(module: fx.GraphModule, region: _region.Region) -> RegionModule:
+def _as_region(module: fx.GraphModule, region: Region) -> RegionModule:
     """Pickles of outlined graphs name this function, so it keeps its name and its place."""
     return RegionModule(module, module.graph, region)
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxstruct import _torch
-from fxstruct.passes._cost import op_name
-from fxstruct.passes._joint import JointGraph, Kernel, Role, is_mutation, is_random
+from fxstruct._compat import torch_aot, torch_fakes, torch_pytree
+from fxstruct._model.cost import op_name
+from fxstruct._model.joint import JointGraph, Kernel, Role, is_mutation, is_random
+from fxstruct._model.step import StepModel
+from fxstruct._search.problem import Schedule
 from fxstruct.passes._masks import from_bytes, is_held_as_bytes, to_bytes
-from fxstruct.passes._model import StepModel
-from fxstruct.passes._problem import Schedule
 
 STORE_KEY = "fxstruct.store"  # on an element-wise node that the plan holds in memory
 RECOMPUTED_KEY = "fxstruct.recomputed"
@@ -41,15 +41,15 @@ def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.
 
     saved = [node for node in writer.forward if any(user in writer.backward for user in node.users)]
     passed_on = [node for node in outputs[joint.forward_outputs :] if node in writer.forward]
-    saved = [node for node in dict.fromkeys(saved + passed_on) if not _torch.is_backward_state(node)]
+    saved = [node for node in dict.fromkeys(saved + passed_on) if not torch_aot.is_backward_state(node)]
     sizes = [
         node
         for node in saved
         if isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool))
     ]
     values = [node for node in saved if node not in sizes]
-    module = _torch.lazy_graph_module(joint.module, writer.graph)
-    halves: tuple[fx.GraphModule, fx.GraphModule] = _torch.extract_halves(
+    module = torch_aot.lazy_graph_module(joint.module, writer.graph)
+    halves: tuple[fx.GraphModule, fx.GraphModule] = torch_aot.extract_halves(
         module, values, saved_sym_nodes=sizes, num_fwd_outputs=joint.forward_outputs
     )
     halves[0].graph.output_node().meta[RETURNED_KEY] = joint.forward_outputs
@@ -139,7 +139,7 @@ class _Writer:
         ):
             copy.meta["val"] = source[node.args[1]]  # type: ignore[index]
         elif "val" in node.meta and self.joint.roles[node] not in (Role.VIEW, Role.INPUT):
-            copy.meta["val"] = _torch.tree_map_only(Tensor, _like, node.meta["val"])
+            copy.meta["val"] = torch_pytree.tree_map_only(Tensor, _like, node.meta["val"])
 
     def _place(self, node: fx.Node) -> fx.Node:
         node.meta["partitioner_tag"] = "must_be_in_backward" if self.in_backward else "must_be_in_forward"
@@ -168,10 +168,10 @@ class _Writer:
         value = node.meta["val"]
         if self.in_backward:
             return self._call(
-                _torch.run_with_rng_state, (self.states[node], node.target, *args), value, kwargs, node
+                torch_aot.run_with_rng_state, (self.states[node], node.target, *args), value, kwargs, node
             )
-        example = next(leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor))
-        with _torch.unset_fake_mode():
+        example = next(leaf for leaf in torch_pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+        with torch_fakes.unset_fake_mode():
             device = example.device
             real = (
                 torch.get_rng_state()
@@ -179,7 +179,9 @@ class _Writer:
                 else torch.get_device_module(device).get_rng_state(device)
             )
         state = example.fake_mode.from_tensor(real, static_shapes=True)  # type: ignore[attr-defined]
-        both = self._call(_torch.run_and_save_rng_state, (node.target, *args), (state, value), kwargs, node)
+        both = self._call(
+            torch_aot.run_and_save_rng_state, (node.target, *args), (state, value), kwargs, node
+        )
         self.states[node] = self._call(operator.getitem, (both, 0), state)
         return self._call(operator.getitem, (both, 1), value, like=node)
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxstruct import _torch
-from fxstruct.passes._cost import flops
-from fxstruct.passes._joint import STORE_IF_FREES, downstream
-from fxstruct.passes._sizes import Size, bytes_of
+from fxstruct._compat import torch_aot
+from fxstruct._model.cost import flops
+from fxstruct._model.joint import STORE_IF_FREES, downstream
+from fxstruct._model.sizes import Size, bytes_of
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def simplify(module: fx.GraphModule) -> None:
     """Remove dead and repeated nodes, which would be planned as if they took memory."""
     module.graph.eliminate_dead_code()
-    module.graph = _torch.eliminate_common_subexpressions(module.graph)
+    module.graph = torch_aot.eliminate_common_subexpressions(module.graph)
 
 
 def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> None:
@@ -32,7 +32,7 @@ def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> Non
     def size(node: fx.Node) -> int:
         return evaluate(bytes_of(node.meta["val"]))
 
-    for whole in downstream(graph.nodes, _torch.is_tangent):
+    for whole in downstream(graph.nodes, torch_aot.is_tangent):
         parts = list(whole.users)
         if whole.op != "call_function" or any(part.target is not aten.slice.Tensor for part in parts):
             continue

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from fxstruct import _torch
+from fxstruct._compat import torch_tracing
 from fxstruct._errors import StructureError
 from fxstruct._structure import Spec, flatten, unflatten
 
@@ -18,7 +18,7 @@ def restore_outputs(graph: fx.GraphModule, like: Any) -> fx.GraphModule:
     The distinct tensors that the graph returns must be in the order in which `like` holds them.
     """
     _, spec = flatten(like, "like")
-    _torch.return_unchanged(graph.graph)
+    torch_tracing.return_unchanged(graph.graph)
     return return_through(graph, spec, graph.graph.output_node().args[0], rebuild)
 
 

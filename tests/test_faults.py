@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fxstruct
-from fxstruct.passes import _search
+from fxstruct._search import solver
 from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_layer, step, twins
 
 _fault = {}
@@ -103,7 +103,7 @@ def test_a_failed_trace_or_compile_leaves_nothing_behind(error, monkeypatch):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises((error, torch._dynamo.exc.BackendCompilerFailed)):
-        patch.setattr(_search, "cheapest", fail)
+        patch.setattr(solver, "cheapest", fail)
         run(x)
     assert process_state() == before and torch.equal(random, torch.get_rng_state())
     assert_same_training(model, run, plain, x)

@@ -10,11 +10,11 @@ from torch import fx
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import Compiler, Graph, Variant
-from fxstruct._compile.inductor import InductorCompiler
+from fxstruct._compile.inductor.compiler import InductorCompiler
 from fxstruct._compile.ledger import Ledger
 from fxstruct._compile.planning import Goal
 from fxstruct._errors import Error, OptionError, near_matches, reject_unknown
-from fxstruct._plan import Plan
+from fxstruct._report.plan import Plan
 
 COMPILERS = ("inductor", "eager")
 OPTIONS = ("budget", "compiler")

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from fxstruct import _torch
-from fxstruct.passes._timeline import Timeline
+from fxstruct._compat import torch_aot
+from fxstruct._model.timeline import Timeline
 
 
 class EagerCompiler:
@@ -18,7 +18,7 @@ class EagerCompiler:
         self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
     ) -> tuple[Callable[..., Any], Timeline | None]:
         """Returns no timeline, because the graphs run exactly as the planner modelled them."""
-        compile_graph = _torch.aot_autograd(
+        compile_graph = torch_aot.aot_autograd(
             fw_compiler=_runner,
             bw_compiler=_runner,
             partition_fn=partition,
@@ -29,9 +29,9 @@ class EagerCompiler:
 
 def _runner(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """Takes its arguments out of a list, so that each saved tensor is freed after its last use."""
-    graph = fx.GraphModule(graph, _torch.boxed_copy(graph.graph))
+    graph = fx.GraphModule(graph, torch_aot.boxed_copy(graph.graph))
 
     def run(arguments: list[Any]) -> Any:
         return graph.forward(arguments)
 
-    return _torch.boxed(run)
+    return torch_aot.boxed(run)

@@ -10,26 +10,27 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from fxstruct import _subclass, _torch
+from fxstruct._call.calling import run_subgraph
+from fxstruct._compat import torch_aot, torch_checkpoint, torch_dynamo, torch_fakes
+from fxstruct._compat.patches import SharedPatch
 from fxstruct._compile.eager import EagerCompiler
-from fxstruct._compile.inductor import InductorCompiler
+from fxstruct._compile.inductor.compiler import InductorCompiler
 from fxstruct._compile.planning import Attempt, Goal
 from fxstruct._errors import logger
-from fxstruct._patches import SharedPatch
-from fxstruct._plan import Plan
-from fxstruct._region import run_subgraph
-from fxstruct.passes._joint import REGIONS_KEY, JointGraph, outputs_of
-from fxstruct.passes._model import StepModel
+from fxstruct._model.joint import REGIONS_KEY, JointGraph, outputs_of
+from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, evaluator, expression
+from fxstruct._model.step import StepModel
+from fxstruct._model.timeline import Footprint, Timeline
+from fxstruct._report.plan import Plan
+from fxstruct._search.problem import Beside
+from fxstruct._structure import subclass
 from fxstruct.passes._prepare import copy_waiting_slices, simplify
-from fxstruct.passes._problem import Beside
-from fxstruct.passes._sizes import UNKNOWN_SIZE, Dims, evaluator, expression
-from fxstruct.passes._timeline import Footprint, Timeline
 
 Compiler = EagerCompiler | InductorCompiler
 
 MAX_ATTEMPTS = 4
 # A backward that is compiled ahead to overwrite its saved tensors could never retain its graph.
-_NO_DONATION = SharedPatch(lambda: _torch.aot_compiler, _torch.FIND_DONATED, lambda _: lambda *args: [])
+_NO_DONATION = SharedPatch(lambda: torch_aot.aot_compiler, torch_aot.FIND_DONATED, lambda _: lambda *args: [])
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,8 +74,8 @@ class Graph:
         self.variants: list[Variant] = []
         self.warned: set[Hashable] = set()
         self._has_unbounded_sizes = False
-        self._context = _torch.TracingContext.try_get()
-        self.fakes = _torch.as_fakes(self._context, inputs)
+        self._context = torch_dynamo.TracingContext.try_get()
+        self.fakes = torch_fakes.as_fakes(self._context, inputs)
         self._inputs: Sequence[Any] = inputs if runs else self.fakes
         self._in_dynamo = True
         self._hidden_dims: dict[sympy.Symbol, int] = {}  # those that no input shows
@@ -156,7 +157,7 @@ class Graph:
         with self._compiling():
             run, scheduled = self.compiler.compile(self.module, self._inputs, attempt.partition, self.runs)
         if self._has_overlays:
-            run = _torch.without_alias_checks(run)
+            run = torch_aot.without_alias_checks(run)
         if attempt.outcome is None:
             return run
         plan, modelled = attempt.outcome
@@ -174,10 +175,10 @@ class Graph:
             "force_non_lazy_backward_lowering": True,  # its allocations decide whether the plan stands
         }
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_torch.functorch_config.patch(settings))
+            stack.enter_context(torch_aot.functorch_config.patch(settings))
             stack.enter_context(_NO_DONATION)
             if not self._in_dynamo:
-                stack.enter_context(_torch.resumed_compilation(self._context))
+                stack.enter_context(torch_dynamo.resumed_compilation(self._context))
             yield
 
     def _read_joint(
@@ -185,8 +186,8 @@ class Graph:
     ) -> tuple[StepModel, Dims]:
         simplify(module)
         shape_env = self._context.fake_mode.shape_env
-        bounds = _torch.data_dependent_sizes(shape_env)
-        hidden = _torch.size_hints(shape_env) | {
+        bounds = torch_fakes.data_dependent_sizes(shape_env)
+        hidden = torch_fakes.size_hints(shape_env) | {
             symbol: bound or UNKNOWN_SIZE for symbol, bound in bounds.items()
         }
         self._hidden_dims = {symbol: size for symbol, size in hidden.items() if symbol not in self._sources}
@@ -211,8 +212,8 @@ class Graph:
 
 
 def _is_overlay(value: Any) -> bool:
-    plain = (Tensor, torch.nn.Parameter, _torch.FakeTensor)
-    return isinstance(value, Tensor) and type(value) not in plain and not _subclass.is_wrapper(value)
+    plain = (Tensor, torch.nn.Parameter, torch_fakes.FakeTensor)
+    return isinstance(value, Tensor) and type(value) not in plain and not subclass.is_wrapper(value)
 
 
 def _number_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: Iterator[int]) -> None:
@@ -220,6 +221,6 @@ def _number_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: I
     for node in module.graph.nodes:
         if enclosing:
             node.meta["custom"] = {**node.meta.get("custom", {}), REGIONS_KEY: enclosing}
-        if node.target in (run_subgraph, _torch.checkpoint_op):
-            node.target = _torch.checkpoint_op  # the planner needs no guard against stale inputs
+        if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
+            node.target = torch_checkpoint.checkpoint_op  # the planner needs no guard against stale inputs
             _number_regions(getattr(module, node.args[0].target), (*enclosing, next(calls)), calls)

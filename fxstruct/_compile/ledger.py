@@ -14,15 +14,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fxstruct import _torch
 from fxstruct._budget import Parsed, format_bytes
-from fxstruct._compile.gaps import Gap, compiled_node, measure_gaps
+from fxstruct._compat import torch_dynamo, torch_engine
 from fxstruct._compile.graph import Graph, Variant
 from fxstruct._compile.planning import Goal, lowest_budget
-from fxstruct._compile.step import Call, budget_of, share, step_peak
+from fxstruct._compile.sharing import Call, budget_of, share, step_peak
 from fxstruct._errors import warn_once
-from fxstruct._plan import infeasible
-from fxstruct.passes._sizes import Dims
+from fxstruct._model.sizes import Dims
+from fxstruct._report.plan import infeasible
+from fxstruct._step.gaps import Gap, compiled_node, measure_gaps
 
 MAX_STEPS = 64  # kinds of step to remember
 EAGER_SHARE = 0.05  # of the budget: more eager code with weights than this voids the guarantee
@@ -79,7 +79,7 @@ class Ledger:
         )
 
     def run(self, graph: Graph, *args: Any) -> Any:
-        if _torch.TracingContext.try_get() is not None:  # DDP calls each piece once on fake tensors
+        if torch_dynamo.TracingContext.try_get() is not None:  # DDP calls each piece once on fake tensors
             return graph.variants[0].run(*args)
         running, dims = self._running(), graph.dims_of(args)
         leaves = {
@@ -157,7 +157,7 @@ class Ledger:
                     del self._steps[next(iter(self._steps))]
                 gaps = measure_gaps([other.node() for other in entries], entry.thread)
                 self._steps[key] = _Step([other.call for other in entries], gaps)
-            _torch.autograd_engine.queue_callback(functools.partial(self._after_backward, entries, key))
+            torch_engine.autograd_engine.queue_callback(functools.partial(self._after_backward, entries, key))
 
     def _after_backward(self, entries: list[_Running], key: tuple[Any, ...]) -> None:
         """Check the step that has just run, and have the next planned again if this one did not fit."""

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxstruct._budget import Parsed
-from fxstruct._plan import Plan, Work
-from fxstruct.passes import _search
-from fxstruct.passes._model import StepModel
+from fxstruct._model.sizes import Dims
+from fxstruct._model.step import StepModel
+from fxstruct._model.timeline import Timeline
+from fxstruct._report.plan import Plan, Work
+from fxstruct._search import solver
+from fxstruct._search.problem import Beside, Lifetimes, Problem, Schedule
 from fxstruct.passes._partition import partition
-from fxstruct.passes._problem import Beside, Lifetimes, Problem, Schedule
-from fxstruct.passes._sizes import Dims
-from fxstruct.passes._timeline import Timeline
 
 # Room for what no graph shows: scalars, generator states, and a GPU allocator's unsplit blocks.
 CPU_MARGIN, GPU_MARGIN = 0.002, 0.03
@@ -106,13 +106,13 @@ class Attempt:
     def _search(self, model: StepModel, budget: int | str | None) -> Schedule:
         goal = self.goal
         if budget is None:
-            return _search.regions_only(model.problem(self.dims))
+            return solver.regions_only(model.problem(self.dims))
         if not isinstance(budget, int):
             problem = posed(model, self.dims, goal.beside, self.holds_outputs)
-            schedule = _search.lowest(problem)
+            schedule = solver.lowest(problem)
             if goal.lean:
                 waiting = Beside(pause=Lifetimes(problem, schedule).peak)
-                schedule = _search.lowest(dataclasses.replace(problem, beside=waiting))
+                schedule = solver.lowest(dataclasses.replace(problem, beside=waiting))
             return schedule
         self.limit = budget - margin(model, budget)
         self.shave = (
@@ -121,7 +121,7 @@ class Attempt:
         for holds_outputs in (True, False) if goal.holds_outputs is None else (goal.holds_outputs,):
             self.holds_outputs = holds_outputs
             problem = posed(model, self.dims, goal.beside, self.holds_outputs)
-            schedule = _search.cheapest(problem, self.limit - self.shave)
+            schedule = solver.cheapest(problem, self.limit - self.shave)
             self.modelled_peak = Lifetimes(problem, schedule).peak
             self.is_lowest = self.modelled_peak > self.limit - self.shave
             if not self.is_lowest:

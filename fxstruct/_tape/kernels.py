@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxstruct import _subclass, _torch
+from fxstruct._compat import torch_autograd, torch_storage, torch_tensors
+from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
-from fxstruct._structure import ATOMS
+from fxstruct._structure import subclass
+from fxstruct._structure.walk import ATOMS
 from fxstruct._tape import randomness
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import Reading, Recorder
-from fxstruct._tape.values import Cell, Operand, Step, Value, geometry_of, is_ordinary, tensors_in
+from fxstruct._tape.values import Cell, Operand, Step, Value, geometry_of, tensors_in
 
 SAMPLE_SIZE = 64
 WORTH_COMPARING_BYTES = 2**20
@@ -28,7 +30,7 @@ WORTH_COMPARING_BYTES = 2**20
 def node_of(function: type, output: Any) -> Any:
     """The `ctx` of the call that returned `output`, if that call is part of a backward graph."""
     nodes = (tensor.grad_fn for tensor in tensors_in(output))
-    return next((node for node in nodes if _torch.function_of(node) is function), None)
+    return next((node for node in nodes if torch_autograd.function_of(node) is function), None)
 
 
 def _host_randomness() -> Any:
@@ -40,7 +42,7 @@ def _is_plain(arg: Any) -> bool:
     if type(arg) in (list, tuple):
         return all(map(_is_plain, arg))
     if isinstance(arg, Tensor):
-        return type(arg) in (Tensor, nn.Parameter) and is_ordinary(arg) and not _subclass.attributes(arg)
+        return type(arg) in (Tensor, nn.Parameter) and is_ordinary(arg) and not subclass.attributes(arg)
     return isinstance(arg, ATOMS)
 
 
@@ -131,7 +133,7 @@ class FunctionCall:
         tensors = self.reading.tensors
         self.cells = [recorder.memory.cell(tensor) for tensor in tensors]
         self.escaped_before = any(cell.escaped for cell in self.cells)
-        self.versions = [0 if tensor.is_inference() else _torch.version(tensor) for tensor in tensors]
+        self.versions = [0 if tensor.is_inference() else torch_tensors.version(tensor) for tensor in tensors]
         self.start = next(recorder.clock)
         self.effects, self.writes = recorder.effects, len(recorder.outside_writes)
         self.host_randomness = _host_randomness()
@@ -150,7 +152,7 @@ class FunctionCall:
         found = [
             memory.find(tensor)
             for tensor in results
-            if is_ordinary(tensor) and not _subclass.is_wrapper(tensor)
+            if is_ordinary(tensor) and not subclass.is_wrapper(tensor)
         ]
         for tensor in self.reading.tensors:
             memory.find(tensor)
@@ -173,7 +175,8 @@ class FunctionCall:
             recorder.effects != self.effects
             or any(cell.born < self.start for cell in written)
             or any(
-                is_parameter(tensor) and _torch.version(tensor) != version for tensor, version in parameters
+                is_parameter(tensor) and torch_tensors.version(tensor) != version
+                for tensor, version in parameters
             )
         ):
             return "has side effects."
@@ -220,7 +223,7 @@ def _share_if_unchanged(tensor: Tensor, operand: Operand, cell: Cell) -> None:
         and tensor.nbytes == tensor.untyped_storage().nbytes()
         and torch.equal(tensor, value.data)
     ):
-        value.data = _torch.lazy_clone(tensor)
+        value.data = torch_storage.lazy_clone(tensor)
         cell.value = value
 
 

@@ -1,51 +1,25 @@
 """The recorder's view of memory: what each storage holds, and how to get that back later."""
 
-import threading
 import weakref
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct import _torch
+from fxstruct._compat import torch_autograd, torch_storage, torch_tensors
 from fxstruct._tape.values import FROM_OUTSIDE, Cell, Geometry, Operand, Segment, Step, Value, geometry_of
-
-_sharing = threading.Lock()  # torch's switch of a storage to copy-on-write is not atomic
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(_torch.view_base(tensor), nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(torch_tensors.view_base(tensor), nn.Parameter)
 
 
 def mark(tensor: Tensor) -> bool:
     """Make the storage copy-on-write, with itself as the only owner. False if it cannot be."""
     try:
-        _torch.lazy_clone(tensor)
+        torch_storage.lazy_clone(tensor)
     except RuntimeError:
         return False
     return True
-
-
-def lazy_copy(tensor: Tensor) -> Tensor | None:
-    """A copy that costs nothing until either side is written to, if torch owns the memory."""
-    if not tensor.untyped_storage().resizable():  # NumPy or a file has the address
-        return None
-    if tensor.is_cuda and not _copies_in_order(tensor.device):
-        return None
-    try:
-        with _sharing:
-            copy: Tensor = _torch.lazy_clone(tensor)
-    except RuntimeError:
-        return None
-    return copy
-
-
-def _copies_in_order(device: torch.device) -> bool:
-    """CUDA makes the deferred copy on the current device, and on its default stream.
-
-    Graph capture, in which no address may change, is never on that stream.
-    """
-    current = torch.cuda.current_stream()
-    return current.device == device and current == torch.cuda.default_stream()
 
 
 def _copy_now(tensor: Tensor, geometry: Geometry) -> Operand:
@@ -61,7 +35,7 @@ class Memory:
 
     def __init__(self) -> None:
         self._cells: dict[int, Cell] = {}
-        self._parameters_are_freed = _torch.shards_parameters()
+        self._parameters_are_freed = torch_autograd.shards_parameters()
         self._written_parameters: set[Cell] = set()
 
     def find(self, tensor: Tensor) -> Cell | None:
@@ -71,7 +45,7 @@ class Memory:
         if cell is None or cell.storage() is not storage:
             return None
         value = cell.value
-        if value is not None and value.version is None and not _torch.is_copy_on_write(tensor):
+        if value is not None and value.version is None and not torch_storage.is_copy_on_write(tensor):
             cell.forget()
             cell.escaped = not is_parameter(tensor)
         return cell
@@ -98,17 +72,17 @@ class Memory:
 
     def _snapshot(self, tensor: Tensor, cell: Cell, geometry: Geometry) -> Value | None:
         parameter = is_parameter(tensor) and cell not in self._written_parameters
-        base = _torch.view_base(tensor)
+        base = torch_tensors.view_base(tensor)
         owner = tensor if base is None else base
         # A copy would keep a gathered parameter alive after FSDP has freed it.
-        freed = parameter and (self._parameters_are_freed or _torch.is_flat_parameter(owner))
-        data = None if freed else lazy_copy(tensor)
+        freed = parameter and (self._parameters_are_freed or torch_autograd.is_flat_parameter(owner))
+        data = None if freed else torch_storage.lazy_copy(tensor)
         if data is not None:
             return Value(geometry, data)
         if not parameter or (owner.dim() < 2 and not freed) or owner.is_inference():
             return None
         watched = Value(geometry_of(owner), owner)
-        watched.version = _torch.version(owner)
+        watched.version = torch_tensors.version(owner)
         return watched
 
     def prepare_write(self, tensor: Tensor) -> Cell:
@@ -131,7 +105,7 @@ class Memory:
         if value.step is not None:
             mark(tensor)
         elif value.version is None and self._cells[id(tensor.untyped_storage())].value is value:
-            value.data, value.geometry = _torch.lazy_clone(tensor), geometry_of(tensor)
+            value.data, value.geometry = torch_storage.lazy_clone(tensor), geometry_of(tensor)
 
     def add_result(self, tensor: Tensor, step: Step, index: int) -> None:
         """Note that `step` made `tensor`, unless it is a view of something older."""

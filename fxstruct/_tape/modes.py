@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fxstruct import _torch
+from fxstruct._compat import torch_modes
 from fxstruct._tape.values import tensors_in
 
 
-class QuietMode(_torch.TorchDispatchMode):
+class QuietMode(torch_modes.TorchDispatchMode):
     """A mode that neither stops compiled code from running nor is compiled itself."""
 
     supports_higher_order_operators = True
@@ -26,16 +26,16 @@ class QuietMode(_torch.TorchDispatchMode):
 
 
 def _restack(modes: list[Any]) -> None:
-    for _ in _torch.dispatch_modes():
-        _torch.pop_dispatch_mode()
+    for _ in torch_modes.dispatch_modes():
+        torch_modes.pop_dispatch_mode()
     for mode in modes:
-        _torch.push_dispatch_mode(mode)
+        torch_modes.push_dispatch_mode(mode)
 
 
 @contextlib.contextmanager
 def stacked(modes: list[Any]) -> Iterator[None]:
     """Run with exactly `modes` active. The first is the last to see each operator."""
-    before = _torch.dispatch_modes()
+    before = torch_modes.dispatch_modes()
     try:
         _restack(modes)
         yield

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct import _torch
+from fxstruct._compat import torch_fakes, torch_storage, torch_tensors
+from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._tape.memory import Memory
 from fxstruct._tape.modes import QuietMode
 from fxstruct._tape.operators import Facts, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
-from fxstruct._tape.values import Cell, Operand, Segment, Step, is_ordinary, tensors_in
+from fxstruct._tape.values import Cell, Operand, Segment, Step, tensors_in
 
 
 class Reading:
@@ -72,11 +73,11 @@ class Recorder(QuietMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for cls in types:
-            if _torch.defines_dispatch(cls):
+            if torch_tensors.defines_dispatch(cls):
                 # The subclass runs first, and the operators on its parts come back here.
-                return op(*args, **kwargs) if cls is _torch.FakeTensor else NotImplemented
+                return op(*args, **kwargs) if cls is torch_fakes.FakeTensor else NotImplemented
         facts = facts_of(op)
-        with _torch.no_torch_function():
+        with torch_tensors.no_torch_function():
             if facts.has_effects:
                 return self._run_once(op, args, kwargs)
             if not facts.touches_data or self.paused:
@@ -108,7 +109,9 @@ class Recorder(QuietMode):
             by_tensor = dict(zip(map(id, reading.tensors), reading.operands, strict=True))
             targets = [by_tensor[id(tensor)] for tensor in written]
         for tensor, operand in zip(reading.tensors, reading.operands, strict=True):
-            if not _torch.is_copy_on_write(tensor) and not any(operand.value is t.value for t in targets):
+            if not torch_storage.is_copy_on_write(tensor) and not any(
+                operand.value is t.value for t in targets
+            ):
                 memory.remark(tensor, operand.value)
 
         step = None

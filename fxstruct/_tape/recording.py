@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxstruct import _subclass, _torch
-from fxstruct._patches import SharedPatch, intercepting_functions
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_tensors
+from fxstruct._compat.patches import SharedPatch, intercepting_functions
+from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._structure import subclass
 from fxstruct._tape import kernels, modes, saved
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import Segment, geometry_of, is_ordinary, tensors_in
+from fxstruct._tape.values import Segment, geometry_of, tensors_in
 
 _thread = threading.local()
 
@@ -28,27 +30,27 @@ class Recording:
     def __init__(self) -> None:
         self.recorder = Recorder()
         self.held: list[saved.SavedTensor | saved.SavedWrapper] = []
-        self.users_hooks = _torch.top_hooks(False)
+        self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
 
     @property
     def has_the_hooks(self) -> bool:
-        hooks = _torch.top_hooks(False)
+        hooks = torch_autograd.top_hooks(False)
         return hooks is not None and getattr(hooks[0], "__self__", None) is self
 
     def push_hooks(self) -> None:
         if self.users_hooks is None:
-            _torch.push_hooks(self.pack, saved.unpack)
+            torch_autograd.push_hooks(self.pack, saved.unpack)
         else:
-            _torch.push_hooks(self.pack_for_user, _unpack_for_user)
+            torch_autograd.push_hooks(self.pack_for_user, _unpack_for_user)
 
     def pack(
         self, tensor: Tensor, for_function: bool = False
     ) -> saved.SavedTensor | saved.SavedWrapper | saved.SavedObject:
-        with _torch.no_torch_function():
+        with torch_tensors.no_torch_function():
             self.held.append(saved.save(tensor, self.recorder.segment))
             plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)
-            if plain or (_subclass.is_wrapper(tensor) and not for_function):
+            if plain or (subclass.is_wrapper(tensor) and not for_function):
                 return self.held[-1]
             return saved.SavedObject(tensor, self.held[-1])
 
@@ -68,8 +70,8 @@ class Recording:
             call = kernels.FunctionCall(recorder, function, args, kwargs)
         try:
             if hooked:
-                _torch.pop_hooks()
-            recorder.paused = _torch.is_compiled_function(function)
+                torch_autograd.pop_hooks()
+            recorder.paused = torch_autograd.is_compiled_function(function)
             output = apply(*args, **kwargs)
         finally:
             recorder.paused = False
@@ -79,13 +81,15 @@ class Recording:
             node = kernels.node_of(function, output) if hooked and self.users_hooks is None else None
             tensors = node.saved_tensors if node else ()
             call.finish(tensors_in([output, tensors]))
-            for tensor, slot in zip(tensors, _torch.raw_saved_tensors(node) if node else (), strict=True):
+            for tensor, slot in zip(
+                tensors, torch_autograd.raw_saved_tensors(node) if node else (), strict=True
+            ):
                 if tensor is not None and self._was_made_here(tensor):
                     self._take_over(slot, tensor)
         return output
 
     def _was_made_here(self, tensor: Tensor) -> bool:
-        if _subclass.is_wrapper(tensor):
+        if subclass.is_wrapper(tensor):
             return tensor.grad_fn is not None
         cell = self.recorder.memory.find(tensor) if is_ordinary(tensor) else None
         return cell is not None and cell.recomputable
@@ -96,8 +100,8 @@ class Recording:
 
     def keep(self, tensor: Tensor) -> None:
         with _bookkeeping():
-            if _subclass.is_wrapper(tensor):
-                for part in tensors_in(list(_subclass.inner_tensors(tensor)[0].values())):
+            if subclass.is_wrapper(tensor):
+                for part in tensors_in(list(subclass.inner_tensors(tensor)[0].values())):
                     self.keep(part)
             elif is_ordinary(tensor) and (cell := self.recorder.memory.find(tensor)) and cell.recomputable:
                 cell.forget()
@@ -132,14 +136,14 @@ class Recording:
 @contextlib.contextmanager
 def _bookkeeping() -> Iterator[None]:
     """Hide fxstruct's own operators from every mode, the recorder included."""
-    with modes.stacked([]), _torch.no_torch_function(), _torch.no_functorch():
+    with modes.stacked([]), torch_tensors.no_torch_function(), torch_modes.no_functorch():
         yield
 
 
 def _same_view(first: Tensor, second: Tensor) -> bool:
     if first is second:
         return True
-    plain = all(is_ordinary(tensor) and not _subclass.is_wrapper(tensor) for tensor in (first, second))
+    plain = all(is_ordinary(tensor) and not subclass.is_wrapper(tensor) for tensor in (first, second))
     return (
         plain
         and first.untyped_storage() is second.untyped_storage()
@@ -158,7 +162,7 @@ def _unpack_for_user(packed: tuple[Any, Any, bool]) -> Any:
 def _stepping_aside(disable: Callable[..., None]) -> Callable[..., None]:
     def disable_hooks(*args: Any) -> None:
         if (recording := current()) and recording.has_the_hooks:
-            _torch.pop_hooks()
+            torch_autograd.pop_hooks()
             recording.suspended = True
             recording.recorder.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
         disable(*args)
@@ -176,19 +180,19 @@ def _stepping_back(enable: Callable[[], None]) -> Callable[[], None]:
     return enable_hooks
 
 
-_DISABLE = SharedPatch(lambda: _torch.autograd_c, _torch.DISABLE_HOOKS, _stepping_aside)
-_ENABLE = SharedPatch(lambda: _torch.autograd_c, _torch.ENABLE_HOOKS, _stepping_back)
+_DISABLE = SharedPatch(lambda: torch_autograd.autograd_c, torch_autograd.DISABLE_HOOKS, _stepping_aside)
+_ENABLE = SharedPatch(lambda: torch_autograd.autograd_c, torch_autograd.ENABLE_HOOKS, _stepping_back)
 
 
 @contextlib.contextmanager
 def _new_recording() -> Iterator[Recording]:
-    _torch.hide_from_dynamo(
+    torch_dynamo.hide_from_dynamo(
         Recorder.__torch_dispatch__, Recording.pack, Recording.pack_for_user, saved.unpack, _unpack_for_user
     )
     recording, outer = Recording(), current()
     # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
     with (
-        modes.stacked([recording.recorder, *_torch.dispatch_modes()]),
+        modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
         intercepting_functions(recording.call_function),
         _DISABLE,
         _ENABLE,
@@ -200,7 +204,7 @@ def _new_recording() -> Iterator[Recording]:
         finally:
             _thread.recording = outer
             if recording.has_the_hooks:
-                _torch.pop_hooks()
+                torch_autograd.pop_hooks()
             recording.recorder.memory.release()
             recording.recorder.outside_writes.clear()
 
@@ -222,9 +226,12 @@ def record(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) 
 
 def can_record() -> bool:
     """False while something else traces or recomputes, or no backward can follow."""
-    if not torch.is_grad_enabled() or _torch.is_tracing():
+    if not torch.is_grad_enabled() or torch_modes.is_tracing():
         return False
-    hooks = _torch.top_hooks(False)
-    if hooks is not None and _torch.is_stock_checkpoint_hook(hooks[0]):
+    hooks = torch_autograd.top_hooks(False)
+    if hooks is not None and torch_autograd.is_stock_checkpoint_hook(hooks[0]):
         return False
-    return _torch.function_of(_torch.current_autograd_node()) is not torch.utils.checkpoint.CheckpointFunction
+    return (
+        torch_autograd.function_of(torch_autograd.current_autograd_node())
+        is not torch.utils.checkpoint.CheckpointFunction
+    )

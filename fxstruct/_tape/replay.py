@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct import _torch
+from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_storage
 from fxstruct._errors import ReplayError
 from fxstruct._tape import modes
 from fxstruct._tape.values import Operand, Segment, Step, Value, geometry_of, tensors_in
@@ -18,7 +18,7 @@ _default_dtype = threading.RLock()
 
 def restore(segment: Segment) -> None:
     """Give every dropped tensor of `segment` its data back."""
-    again = _torch.backward_keeps_graph()
+    again = torch_autograd.backward_keeps_graph()
     waiting = [saved for ref in segment.saved if (saved := ref()) is not None and saved.needs_replay(again)]
     exports = [value for ref in segment.exports if (value := ref()) is not None and value.data is None]
     results = _compute(segment, {*(saved.cell.value for saved in waiting), *exports})
@@ -34,8 +34,8 @@ def _compute(segment: Segment, wanted: set[Value]) -> dict[Value, Tensor]:
     products = _steps_for(segment, wanted)
     uses = Counter(operand.value for step in products for operand in step.operands)
     ready = {value: value.data for value in wanted if value.data is not None}
-    observers = _torch.dispatch_modes()
-    with modes.stacked([]), torch.no_grad(), _torch.no_autocast(), _torch.no_functorch():
+    observers = torch_modes.dispatch_modes()
+    with modes.stacked([]), torch.no_grad(), torch_modes.no_autocast(), torch_modes.no_functorch():
         for step in sorted(products, key=lambda step: step.order):
             results = _run(step, ready, wanted, segment.name, observers)
             for value in products[step]:
@@ -79,7 +79,7 @@ def _run(
         sources[value] = ready[value] if value.data is None else value.data
     for value in {operand.value for operand in step.written}:
         if value.data is not None or value in wanted:
-            sources[value] = _torch.lazy_clone(sources[value])
+            sources[value] = torch_storage.lazy_clone(sources[value])
     tensors = {
         operand: operand.value.view(sources[operand.value], operand.geometry) for operand in step.operands
     }
@@ -87,7 +87,7 @@ def _run(
     kwargs = {name: _fill((arg,), tensors)[0] for name, arg in step.kwargs.items()}
     if step.default_dtype is not torch.get_default_dtype():
         result = _run_with_default_dtype(step, args, kwargs)
-    elif observers and not step.written and isinstance(step.run, _torch.OpOverload):
+    elif observers and not step.written and isinstance(step.run, torch_ops.OpOverload):
         result = modes.run_observed(observers, step.run, args, kwargs)
     else:
         result = step.run(*args, **kwargs)

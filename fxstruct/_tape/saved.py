@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct import _subclass, _torch
+from fxstruct._compat import torch_modes, torch_tensors
+from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
+from fxstruct._structure import subclass
 from fxstruct._tape import replay
 from fxstruct._tape.memory import Memory
-from fxstruct._tape.values import Cell, Segment, geometry_of, is_ordinary, view_storage
+from fxstruct._tape.values import Cell, Segment, geometry_of, view_storage
 
 _replaying = threading.RLock()  # autograd has a thread for each device, and a region may span several
 
@@ -39,7 +41,7 @@ class SavedTensor:
     def __init__(self, tensor: Tensor, segment: Segment) -> None:
         # Holding an operator's own output would make a cycle through its grad_fn.
         self.alias = tensor if tensor.grad_fn is None else tensor.detach()
-        self.version = _torch.version(tensor)
+        self.version = torch_tensors.version(tensor)
         self.data: Tensor | None = self.alias
         self.segment = segment
         self.cell: Any = None
@@ -74,7 +76,7 @@ class SavedTensor:
             self.cell = None
 
     def unpack(self) -> Tensor:
-        if (version := _torch.version(self.alias)) != self.version:
+        if (version := torch_tensors.version(self.alias)) != self.version:
             size = self.geometry[0] if self.data is None else self.data.shape
             raise _modified(self.segment, size, version, self.version)
         with _replaying:
@@ -90,7 +92,7 @@ class SavedTensor:
 
 
 def _is_droppable(tensor: Tensor) -> bool:
-    return not _subclass.is_wrapper(tensor) and is_ordinary(tensor)
+    return not subclass.is_wrapper(tensor) and is_ordinary(tensor)
 
 
 class SavedWrapper:
@@ -101,11 +103,11 @@ class SavedWrapper:
             name: save(part, segment) if isinstance(part, Tensor) else part for name, part in parts.items()
         }
         self.tensors = [name for name, part in parts.items() if isinstance(part, Tensor)]
-        self.cls, self.context, self.layout = type(wrapper), context, _subclass.layout_of(wrapper)
-        self.attributes = _subclass.attributes(wrapper)
+        self.cls, self.context, self.layout = type(wrapper), context, subclass.layout_of(wrapper)
+        self.attributes = subclass.attributes(wrapper)
         self.segment = segment
         self.original = weakref.ref(wrapper)
-        self.version = _torch.version(wrapper)
+        self.version = torch_tensors.version(wrapper)
 
     def drop(self, memory: Memory) -> None:
         for name in self.tensors:
@@ -113,19 +115,19 @@ class SavedWrapper:
 
     def unpack(self) -> Tensor:
         original = self.original()
-        if original is not None and (version := _torch.version(original)) != self.version:
+        if original is not None and (version := torch_tensors.version(original)) != self.version:
             raise _modified(self.segment, self.layout[0], version, self.version)
         parts = self.parts | {name: self.parts[name].unpack() for name in self.tensors}
-        wrapper = _subclass.rewrap(self.cls, parts, self.context, self.layout)
-        return _subclass.dress(wrapper, self.cls, self.attributes)
+        wrapper = subclass.rewrap(self.cls, parts, self.context, self.layout)
+        return subclass.dress(wrapper, self.cls, self.attributes)
 
 
 def save(tensor: Tensor, segment: Segment) -> SavedTensor | SavedWrapper:
-    if not _subclass.is_wrapper(tensor):
-        with _torch.no_python_dispatch():
+    if not subclass.is_wrapper(tensor):
+        with torch_modes.no_python_dispatch():
             return SavedTensor(tensor, segment)
     if tensor.grad_fn is not None or not tensor.requires_grad:
-        parts, context = ({}, None) if tensor.is_nested else _subclass.inner_tensors(tensor)
+        parts, context = ({}, None) if tensor.is_nested else subclass.inner_tensors(tensor)
         if parts:
             return SavedWrapper(tensor, parts, context, segment)
         segment.warn(f"{type(tensor).__name__} does not show its inner tensors. Give it __tensor_flatten__.")
@@ -138,19 +140,19 @@ class SavedObject:
     def __init__(self, tensor: Tensor, saved: SavedTensor | SavedWrapper) -> None:
         self.saved = saved
         self.cls = type(tensor)
-        self.attributes = None if _subclass.is_wrapper(tensor) else vars(tensor)
+        self.attributes = None if subclass.is_wrapper(tensor) else vars(tensor)
         self.requires_grad = tensor.requires_grad
 
     def unpack(self) -> Tensor:
         tensor = self.saved.unpack().detach() if self.attributes is not None else self.saved.unpack()
         if self.attributes is not None:
-            tensor = _subclass.retype(tensor, self.cls)
+            tensor = subclass.retype(tensor, self.cls)
             tensor.__dict__ = self.attributes  # shared, as if it were the same object
         if not self.requires_grad:  # autograd hands these on as they are
             return tensor
-        return _subclass.Carrier.around(tensor)
+        return subclass.Carrier.around(tensor)
 
 
 def unpack(saved: SavedTensor | SavedWrapper | SavedObject) -> Tensor:
-    with _torch.no_torch_function():
+    with torch_tensors.no_torch_function():
         return saved.unpack()

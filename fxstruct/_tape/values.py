@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct import _torch
+from fxstruct._compat import torch_tensors
 from fxstruct._errors import ReplayError, warn_once
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
@@ -26,18 +26,6 @@ def geometry_of(tensor: Tensor) -> Geometry:
 def view_storage(storage: torch.UntypedStorage, geometry: Geometry) -> Tensor:
     size, stride, offset, dtype = geometry
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
-
-
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether a storage and a geometry say all there is to say about `tensor`."""
-    return tensor.layout is torch.strided and not (
-        tensor.is_conj()
-        or tensor.is_neg()
-        or tensor.is_nested
-        or tensor.is_quantized
-        or tensor.is_meta
-        or _torch.is_zero_tensor(tensor)
-    )
 
 
 class Value:
@@ -65,7 +53,7 @@ class Value:
     def check_unchanged(self, region: str) -> None:
         assert self.data is not None
         freed = self.data.numel() and not self.data.untyped_storage().nbytes()
-        if freed or _torch.version(self.data) != self.version:
+        if freed or torch_tensors.version(self.data) != self.version:
             raise ReplayError(
                 f"Region {region!r} needs a parameter of shape {list(self.geometry[0])} that has been "
                 f"{'freed' if freed else 'modified by an inplace operation'} since forward. "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from fxstruct import _torch
+from fxstruct._compat import torch_tracing
 
 Setting = tuple[Any, ...]  # the function that makes it, and its arguments
 
@@ -24,7 +24,7 @@ def set_autocast(device_type: str, enabled: bool, dtype: torch.dtype) -> None:
 
 
 def set_attention_backends(*names: str) -> None:
-    _torch.set_sdpa_backends([getattr(SDPBackend, name) for name in names])
+    torch_tracing.set_sdpa_backends([getattr(SDPBackend, name) for name in names])
 
 
 def set_default_dtype(dtype: torch.dtype) -> None:
@@ -38,7 +38,7 @@ def current() -> list[Setting]:
             (set_autocast, kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in _DEVICE_TYPES
         ),
-        (set_attention_backends, *(backend.name for backend in _torch.sdpa_backends())),
+        (set_attention_backends, *(backend.name for backend in torch_tracing.sdpa_backends())),
         (set_default_dtype, torch.get_default_dtype()),
     ]
 

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct import _subclass, _torch
+from fxstruct._compat import torch_tensors
+from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import TraceError
-from fxstruct._state import ABSENT, Reachable, unchanged
-from fxstruct._structure import flatten, hidden_tensors
-from fxstruct._tape.values import is_ordinary
+from fxstruct._structure import subclass
+from fxstruct._structure.state import ABSENT, Reachable, unchanged
+from fxstruct._structure.walk import flatten, hidden_tensors
 from fxstruct._trace import nodes
 
 _LITERALS = (
@@ -94,7 +95,7 @@ class Builder:
     def bind(self, value: Any, node: fx.Node) -> None:
         """Note that `node` computes `value`."""
         if isinstance(value, Tensor):
-            self._known[id(value)] = weakref.ref(value), node, _subclass.attributes(value)
+            self._known[id(value)] = weakref.ref(value), node, subclass.attributes(value)
             for name, part in vars(value).items():  # such as a wrapper's inner tensors
                 if isinstance(part, Tensor) and not self.is_traced(part) and node.op != "get_attr":
                     self.bind(part, self.add("call_function", getattr, (node, name)))
@@ -116,8 +117,8 @@ class Builder:
     def _has_storage(tensor: Tensor) -> bool:
         return (
             is_ordinary(tensor)
-            and not _subclass.is_wrapper(tensor)
-            and not _torch.is_functorch_wrapper(tensor)
+            and not subclass.is_wrapper(tensor)
+            and not torch_tensors.is_functorch_wrapper(tensor)
         )
 
     def argument(self, value: Any) -> Any:
@@ -154,7 +155,7 @@ class Builder:
             self.bind(tensor, self._source_of(tensor))
         _, node, known = self._known[id(tensor)]
         if node.op != "get_attr":  # setting an attribute is not a torch call, so it is noticed on use
-            for name, value in _subclass.attributes(tensor).items():
+            for name, value in subclass.attributes(tensor).items():
                 if not unchanged(known.get(name, ABSENT), value):
                     known[name] = value
                     self.call(setattr, node, name, value)
@@ -163,11 +164,11 @@ class Builder:
     def _source_of(self, tensor: Tensor) -> fx.Node:
         if id(tensor) in self.attributes:
             return self.add("get_attr", self.attributes[id(tensor)])
-        if _subclass.is_wrapper(tensor):
-            parts, context = _subclass.inner_tensors(tensor)
+        if subclass.is_wrapper(tensor):
+            parts, context = subclass.inner_tensors(tensor)
             if any(isinstance(part, Tensor) and self.is_traced(part) for part in parts.values()):
-                node = self.call(nodes.rewrap, type(tensor), parts, context, _subclass.layout_of(tensor))
-                for name, value in _subclass.attributes(tensor).items():
+                node = self.call(nodes.rewrap, type(tensor), parts, context, subclass.layout_of(tensor))
+                for name, value in subclass.attributes(tensor).items():
                     self.call(setattr, node, name, value)
                 return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
         elif self._has_storage(tensor) and tensor.untyped_storage() in self._storages:

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from fxstruct import _subclass, _torch
+from fxstruct._compat import torch_dynamo
 from fxstruct._errors import TraceError
-from fxstruct._structure import Spec, flatten, unflatten
+from fxstruct._structure import Spec, flatten, subclass, unflatten
 
 
-@_torch.never_compiled
+@torch_dynamo.never_compiled
 def tensors_of(structure: Any) -> list[Tensor]:
     return flatten(structure)[0]
 
 
-@_torch.never_compiled
+@torch_dynamo.never_compiled
 def assemble(spec: Spec, parts: Sequence[Any]) -> Any:
     """The graph has run the subclasses' own code, so its tensors already have the right types."""
     return unflatten(parts, spec, bare=True)
@@ -30,7 +30,7 @@ def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def rewrap(cls: type[Tensor], parts: dict[str, Any], context: Any, layout: tuple[Any, ...]) -> Tensor:
-    return _subclass.rewrap(cls, parts, context, layout)
+    return subclass.rewrap(cls, parts, context, layout)
 
 
 def expect_size(tensor: Tensor, size: tuple[int, ...], place: str) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct import _subclass, _torch
-from fxstruct._compare import first_difference
+from fxstruct._compat import torch_autograd, torch_modes, torch_modules, torch_tensors, torch_tracing
 from fxstruct._errors import TraceError
-from fxstruct._selectors import Selectors, select
-from fxstruct._state import (
+from fxstruct._regions.selectors import Selectors, select
+from fxstruct._structure import subclass
+from fxstruct._structure.compare import first_difference
+from fxstruct._structure.state import (
     ABSENT,
     Place,
     Reachable,
@@ -23,7 +24,7 @@ from fxstruct._state import (
     generator_state,
     unchanged,
 )
-from fxstruct._structure import ATOMS, Spec, flatten, unflatten
+from fxstruct._structure.walk import ATOMS, Spec, flatten, unflatten
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal
 from fxstruct._trace.tracer import Tracer
@@ -41,10 +42,13 @@ class ModelGraph(OwnForward):
         super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
         vars(self)["_source"] = model
         vars(self).update(
-            {name: vars(model)[name] for name in (*_torch.MODULE_TABLES, *_torch.STATE_DICT_HOOKS)}
+            {
+                name: vars(model)[name]
+                for name in (*torch_modules.MODULE_TABLES, *torch_modules.STATE_DICT_HOOKS)
+            }
         )
         self.training = model.training
-        _torch.children_table(self).update(_torch.children_table(model))
+        torch_modules.children_table(self).update(torch_modules.children_table(model))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -60,10 +64,10 @@ class ModelGraph(OwnForward):
 
 def describe(value: Any) -> Any:
     """What a graph may have assumed about a tensor."""
-    with _torch.no_torch_function():
+    with torch_tensors.no_torch_function():
         layout = value.stride() if value.layout is torch.strided and not value.is_nested else value.layout
         shape = None if value.is_nested else value.shape
-        parts = _subclass.inner_tensors(value)[0].values() if _subclass.is_wrapper(value) else ()
+        parts = subclass.inner_tensors(value)[0].values() if subclass.is_wrapper(value) else ()
         inner = [describe(part) for part in parts if isinstance(part, Tensor)]
         return type(value), shape, layout, value.dtype, value.device, value.requires_grad, inner
 
@@ -75,7 +79,7 @@ class Call:
         tensors, self.spec = flatten((args, kwargs), "inputs")
         self.tensors = [describe(tensor) for tensor in tensors]
         self.settings = ambient.current()
-        self.modes = [type(mode) for mode in _torch.function_modes()], torch.get_default_device()
+        self.modes = [type(mode) for mode in torch_modes.function_modes()], torch.get_default_device()
 
     def matches(self, other: "Call") -> bool:
         same = (self.tensors, self.settings, self.modes) == (other.tensors, other.settings, other.modes)
@@ -86,7 +90,7 @@ class _Described:
     """Stands for a tensor attribute. The graph reads those by name, so any like it will do."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.description, self.attributes = describe(tensor), _subclass.attributes(tensor)
+        self.description, self.attributes = describe(tensor), subclass.attributes(tensor)
 
     def fits(self, value: Any) -> bool:
         if not isinstance(value, Tensor) or describe(value) != self.description:
@@ -164,8 +168,8 @@ def _trace_purely(
             try:
                 with contextlib.ExitStack() as contexts:
                     if as_compiling:
-                        contexts.enter_context(_torch.claiming_to_compile())
-                    if not saving and _torch.hooks_are_allowed():
+                        contexts.enter_context(torch_tracing.claiming_to_compile())
+                    if not saving and torch_autograd.hooks_are_allowed():
                         contexts.enter_context(
                             torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack)
                         )
@@ -220,7 +224,7 @@ def _trace(
         _check_host_randomness(inputs)
         for name in _python_changes(inputs):
             raise refusal(f"calling it changes {name}")
-        with _torch.no_torch_function():
+        with torch_tensors.no_torch_function():
             for place in state.places:
                 for key in place.changed_keys() if place.module in builder.paths else ():
                     if isinstance(value := place.read().get(key), Tensor):

@@ -17,14 +17,15 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from fxstruct import _region, _torch
-from fxstruct._patches import SharedPatch, intercepting_functions
+from fxstruct._call import calling
+from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
+from fxstruct._compat.patches import SharedPatch, intercepting_functions
+from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten
 from fxstruct._tape import modes
 from fxstruct._tape.values import tensors_in
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal, user_line
-from fxstruct.passes._mark import CALLS_KEY, RegionCall
 
 _READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 _READS_DATA = frozenset({
@@ -53,11 +54,11 @@ class _Dispatch(modes.QuietMode):
         result = op(*args, **kwargs or {})
         if (
             tracer.busy
-            and isinstance(op, _torch.OpOverload)
+            and isinstance(op, torch_ops.OpOverload)
             and not op.is_view
-            and not _torch.schema(op).is_mutable
+            and not torch_ops.schema(op).is_mutable
         ):
-            with _torch.no_torch_function():
+            with torch_tensors.no_torch_function():
                 for tensor in tensors_in(result):
                     tracer.builder.note_made(tensor)
         return result
@@ -79,7 +80,7 @@ class Tracer(TorchFunctionMode):
         self.sizes_depend_on_data = False
         self._settings = ambient.current()
         self._random_state = torch.get_rng_state()
-        self._in_functorch = _torch.functorch_is_active()
+        self._in_functorch = torch_modes.functorch_is_active()
         self._modules: list[tuple[str, nn.Module]] = []
         self._calls: list[RegionCall] = []
         self._stock_calls: dict[Any, RegionCall] = {}
@@ -88,7 +89,7 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        self._hooks = _torch.top_hooks(False)
+        self._hooks = torch_autograd.top_hooks(False)
         _thread.tracer = self
         try:
             with (
@@ -98,8 +99,8 @@ class Tracer(TorchFunctionMode):
                 _AS_SUBCLASS,
                 _NEW_CONTEXT,
                 intercepting_functions(self._call_function),
-                _region.observed_by(self),
-                modes.stacked([_Dispatch(self), *_torch.dispatch_modes()]),
+                calling.observed_by(self),
+                modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),
                 self,
             ):
                 yield
@@ -144,7 +145,7 @@ class Tracer(TorchFunctionMode):
         builder = self.builder
         self.busy = True
         try:
-            with _torch.no_torch_function():
+            with torch_tensors.no_torch_function():
                 checked = name in _READS_NUMBER and builder.is_fixed(args[0])
                 if not checked and name in _READS_NUMBER | _READS_DATA:
                     raise refusal(f"Python reads a tensor's data with {name} ({user_line()})")
@@ -159,7 +160,7 @@ class Tracer(TorchFunctionMode):
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
                     builder.call(nodes.expect_size, args[0], args[0].shape, user_line())
             result = run(*args, **kwargs)
-            with _torch.no_torch_function():
+            with torch_tensors.no_torch_function():
                 self._random_state = torch.get_rng_state()
                 if checked:
                     builder.call(
@@ -168,7 +169,7 @@ class Tracer(TorchFunctionMode):
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
                 if acts or flatten(result)[0]:
                     if (
-                        run in _torch.device_constructors()
+                        run in torch_tracing.device_constructors()
                         and isinstance(result, Tensor)
                         and _has_default_device()
                     ):
@@ -180,16 +181,16 @@ class Tracer(TorchFunctionMode):
 
     def _prepare(self) -> None:
         """Account for what Python did since the last call."""
-        if _torch.functorch_is_active() and not self._in_functorch:
+        if torch_modes.functorch_is_active() and not self._in_functorch:
             raise refusal(f"it calls a torch.func transform ({user_line()})")
         if not torch.equal(self._random_state, torch.get_rng_state()):
             raise refusal(f"it seeds or restores the random generator before {user_line()}")
         calls = list(self._calls)
-        hooks = _torch.top_hooks(False)
+        hooks = torch_autograd.top_hooks(False)
         if hooks is not None and hooks != self._hooks:
-            if not _torch.is_stock_checkpoint_hook(hooks[0]):
+            if not torch_autograd.is_stock_checkpoint_hook(hooks[0]):
                 raise refusal(f"it installs saved-tensor hooks around {user_line()}")
-            calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(_region.Region("checkpoint"))))
+            calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(Region("checkpoint"))))
         paths = self.builder.paths
         stack = {key: (paths[module], type(module)) for key, module in self._modules if module in paths}
         self.builder.meta = {"nn_module_stack": stack, CALLS_KEY: tuple(calls)}
@@ -198,9 +199,7 @@ class Tracer(TorchFunctionMode):
             self.builder.call(setter, *arguments)
         self._settings = settings
 
-    def call_region(
-        self, region: _region.Region, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # A module that the transform's own selectors name becomes a region through them.
         module = self._modules[-1][1] if self._modules else None
         if self.busy or (module in self.selected and args and args[0] is module and not region.kept_ops):
@@ -214,7 +213,7 @@ class Tracer(TorchFunctionMode):
     def keep(self, tensor: Tensor) -> None:
         if not self.busy:
             self.record(
-                "keep", lambda tensor: None, (tensor,), {}, ("call_function", _region.keep, (tensor,))
+                "keep", lambda tensor: None, (tensor,), {}, ("call_function", calling.keep, (tensor,))
             )
 
     def enter_module(self, module: nn.Module) -> None:
@@ -270,11 +269,11 @@ _NEW_CONTEXT = SharedPatch(lambda: BackwardCFunction, "__init__", _refusing_unse
 
 
 def _has_default_device() -> bool:
-    return any(isinstance(mode, _torch.DeviceContext) for mode in _torch.function_modes())
+    return any(isinstance(mode, torch_tracing.DeviceContext) for mode in torch_modes.function_modes())
 
 
 def _is_importable(function: Any) -> bool:
     """Whether generated code can spell `function` by its name."""
     name = getattr(function, "__name__", "")
     homes = (torch, torch.nn.functional, torch.autograd)
-    return _torch.is_operator(function) or any(getattr(home, name, None) is function for home in homes)
+    return torch_ops.is_operator(function) or any(getattr(home, name, None) is function for home in homes)

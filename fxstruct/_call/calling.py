@@ -1,0 +1,238 @@
+"""Calling a function as a region, in eager mode or under whichever tracer is active."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.utils.checkpoint as stock
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from fxstruct._call import stale
+from fxstruct._compat import (
+    torch_autograd,
+    torch_checkpoint,
+    torch_dynamo,
+    torch_modes,
+    torch_ops,
+    torch_pytree,
+)
+from fxstruct._errors import OptionError, warn_once
+from fxstruct._regions.label import Region
+from fxstruct._regions.policy import KEEP_BASE_KEY, KeptOps
+from fxstruct._structure import flatten
+from fxstruct._tape import kernels, recording
+
+T = TypeVar("T")
+
+STORED_KEY = "fxstruct.stored"
+REGION_KEY = "fxstruct.region"  # in the metadata of the subgraph that Dynamo made of a region
+
+_thread = threading.local()
+
+
+def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    if not torch.compiler.is_dynamo_compiling():
+        return _call_eagerly(region, function, args, kwargs)
+    if not torch.is_grad_enabled() or torch_checkpoint.is_exporting():
+        return function(*args, **kwargs)
+    if region.stored:
+        with fx.traceback.annotate({STORED_KEY: True}):
+            return function(*args, **kwargs)
+    return _call_in_graph(region, function, args, kwargs)
+
+
+def keep(tensor: T) -> T:
+    """Inside a region, store `tensor` for backward instead of recomputing it. Returns `tensor`.
+
+        hidden = fxstruct.keep(self.expensive(x))
+
+    It accepts any structure of tensors. Outside a region it does nothing.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        for leaf in torch_pytree.tree_leaves(tensor):
+            if isinstance(leaf, Tensor) and not torch_checkpoint.is_exporting():
+                _keep_in_graph(leaf)
+    else:
+        _keep_eagerly(tensor)
+    return tensor
+
+
+# Eager mode
+
+
+class Observer(Protocol):
+    """Takes over this thread's regions, as the tracer and `verify` do."""
+
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def keep(self, tensor: Tensor) -> None: ...
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    outer = getattr(_thread, "observer", None)
+    try:
+        _thread.observer = observer
+        yield
+    finally:
+        _thread.observer = outer
+
+
+@torch_dynamo.never_compiled
+def _call_eagerly(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    observer: Observer | None = getattr(_thread, "observer", None)
+    result: T = (observer.call_region if observer else call_recording)(region, function, args, kwargs)
+    return result
+
+
+def call_recording(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    if region.stored:
+        if (active := recording.current()) is None:
+            return function(*args, **kwargs)
+        with active.keeping(kernels.keep_everything):
+            return function(*args, **kwargs)
+    keeps: Any = region.kept_ops
+    if region.context_fn is not None:
+        context, _ = region.context_fn()
+        if hasattr(context, "policy_fn"):
+            keeps = functools.partial(_policy_saves, context.policy_fn)
+        else:
+            function = functools.partial(_call_within, context, function)
+    if torch_checkpoint.is_exporting() or not recording.can_record():
+        return function(*args, **kwargs)
+    if not torch_autograd.hooks_are_allowed():
+        message = (
+            f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
+        )
+        warn_once(region.warned, "torch.func", message)
+        return function(*args, **kwargs)
+    with recording.record(region.name, region.warned, keeps):
+        return function(*args, **kwargs)
+
+
+def _policy_saves(policy: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
+    verdict = policy(stock.SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
+    return verdict in (True, stock.CheckpointPolicy.MUST_SAVE, stock.CheckpointPolicy.PREFER_SAVE)
+
+
+def _call_within(context: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with context:
+        return function(*args, **kwargs)
+
+
+@torch_dynamo.never_compiled
+def _keep_eagerly(structure: Any) -> None:
+    tensors, _ = flatten(structure)
+    if not tensors and not isinstance(structure, fx.Proxy):
+        raise OptionError(f"keep() takes a tensor or a structure of them, not a {type(structure).__name__}.")
+    observer: Observer | None = getattr(_thread, "observer", None)
+    for tensor in tensors:
+        (observer.keep if observer else keep_recorded)(tensor)
+
+
+def keep_recorded(tensor: Tensor) -> None:
+    if active := recording.current():
+        active.keep(tensor)
+
+
+# Under Dynamo
+
+
+def _call_in_graph(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """Torch's checkpoint operator carries the region into the joint graph, for any backend."""
+    modes = torch_modes.function_modes()
+
+    def body() -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return _take_over(region, function, args, kwargs)
+        # Dispatching the operator itself has switched off the function modes around it.
+        lost = modes[len(torch_modes.function_modes()) :]
+        for mode in lost:
+            torch_modes.push_function_mode(mode)
+        result: T = torch_checkpoint.allow_side_effects(function, *args, **kwargs)
+        for _ in lost:
+            torch_modes.pop_function_mode()
+        return result
+
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if region.context_fn is not None:
+        options["context_fn"] = functools.partial(_users_contexts, region.context_fn)
+    elif region.kept_ops is not None:
+        options["context_fn"] = functools.partial(_tagging_contexts, region.kept_ops.token)
+    output: T = stock.checkpoint(body, **options)
+    torch_checkpoint.comptime(_claim_operator)
+    return output
+
+
+def _claim_operator(context: Any) -> None:
+    """Runs inside Dynamo, and routes the operator that it has just added through `run_subgraph`."""
+    for node in reversed(context.graph().nodes):  # it is absent if the graph broke
+        if node.target is torch_checkpoint.checkpoint_op:
+            subgraph, region = torch_checkpoint.subgraph_and_local(context, node, "region")
+            subgraph.meta[REGION_KEY] = region
+            node.target = run_subgraph
+            return
+
+
+def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """A region in a graph that another backend was given.
+
+    A backend that does not trace it would run torch's operator for real, which repeats writes and
+    draws new random numbers.
+    """
+    if tracing := get_proxy_mode():
+        stale.guard(tracing.tracer.graph)
+    if torch_modes.is_tracing():
+        return torch_checkpoint.checkpoint_op(subgraph, *args, **options)
+    return call_recording(subgraph.meta[REGION_KEY], subgraph, args, {})
+
+
+def _take_over(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """The graph broke inside the region, and Dynamo has called the stock checkpoint for real."""
+    stock_hooks = torch_autograd.top_hooks(False)
+    torch_autograd.pop_hooks()
+    try:
+        result: T = _call_eagerly(region, function, args, kwargs)
+        return result
+    finally:
+        torch_autograd.push_hooks(*stock_hooks)
+
+
+def _users_contexts(context_fn: Callable[[], Any]) -> Any:
+    return stock.noop_context_fn() if get_proxy_mode() is None else context_fn()
+
+
+def _tagging_contexts(token: str) -> Any:
+    if get_proxy_mode() is None:
+        return stock.noop_context_fn()
+    kept_ops = KeptOps.from_token(token)
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> stock.CheckpointPolicy:
+        stored = STORED_KEY in fx.traceback.get_current_meta().get("custom", ())
+        kept = stored or (torch_ops.is_operator(op) and kept_ops(op))
+        return stock.CheckpointPolicy.MUST_SAVE if kept else stock.CheckpointPolicy.PREFER_RECOMPUTE
+
+    return stock.create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=True)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _keep_in_graph(tensor: Tensor) -> None:
+    """Runs while the joint graph is traced, and tags the node that made `tensor`."""
+    if mode := get_proxy_mode():
+        slot = get_proxy_slot(torch_checkpoint.from_functional(tensor), mode.tracer, None)
+        if slot is not None:
+            slot.proxy.node.meta.update({"recompute": stock.CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})
+    else:
+        keep_recorded(tensor)

@@ -1,0 +1,53 @@
+"""Keeping torch's own partitioner from recomputing out of an input that the graph has overwritten.
+
+It would read the new contents in backward, and say nothing. The fxstruct backend saves a copy instead.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxstruct._compat import torch_ops
+
+aten = torch.ops.aten
+_MAY_BE_ELIDED = (aten.clone.default, aten.copy.default)
+
+
+def guard(graph: fx.Graph) -> None:
+    """Act when the joint `graph` gets its output, since the writes to its inputs are traced last."""
+    if "create_node" in vars(graph):
+        return
+    create_node = graph.create_node
+
+    def create_and_tag(op: str, *args: Any, **kwargs: Any) -> fx.Node:
+        if op == "output":
+            del vars(graph)["create_node"]
+            for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+                _store_readers(write.all_input_nodes[0])
+        return create_node(op, *args, **kwargs)
+
+    vars(graph)["create_node"] = create_and_tag
+
+
+def _store_readers(source: fx.Node) -> None:
+    for reader in source.users:
+        target: Any = reader.target
+        if getattr(target, "is_view", False) or target in _MAY_BE_ELIDED or _is_part(reader):
+            _store_readers(reader)
+        elif "recompute" in reader.meta and not _only_updates(reader):
+            for node in (reader, *filter(_is_part, reader.users)):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_part(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def _only_updates(node: fx.Node) -> bool:
+    """Batch norm in training reads its running statistics only to move them."""
+    if not isinstance(node.target, torch_ops.OpOverload) or "batch_norm" not in node.target.__name__:
+        return False
+    return any(arg is True for arg in node.args) or "with_update" in node.target.__name__

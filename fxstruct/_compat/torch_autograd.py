@@ -1,0 +1,67 @@
+"""Autograd's hooks, nodes and custom Functions."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "eager regions",
+    autograd_c="torch._C._autograd:",
+    top_hooks="torch._C._autograd:_top_saved_tensors_default_hooks",
+    push_hooks="torch._C._autograd:_push_saved_tensors_default_hooks",
+    pop_hooks="torch._C._autograd:_pop_saved_tensors_default_hooks",
+    hooks_are_allowed="torch._C._autograd:_saved_tensors_hooks_is_enabled",
+    backward_keeps_graph="torch._C._autograd:_get_current_graph_task_keep_graph",
+    current_autograd_node="torch._C:_current_autograd_node",
+    FunctionBase="torch.autograd.function:_SingleLevelFunction",
+)
+_this = sys.modules[__name__]
+
+
+def is_stock_checkpoint_hook(pack: Any) -> bool:
+    return getattr(pack, "__qualname__", "").startswith(("_checkpoint_hook.", "_recomputation_hook."))
+
+
+@functools.cache
+def owner_of_apply() -> Any:
+    """The class to patch so as to see calls of custom Functions.
+
+    Where `Function.apply` is Python, it calls its base's, and so even `f = MyFunction.apply` from long
+    ago is seen. On torch 2.16 it is native, and such an alias cannot be intercepted.
+    """
+    top = torch.autograd.Function
+    return _this.FunctionBase if isinstance(vars(top)["apply"], classmethod) else top
+
+
+def is_compiled_function(cls: type) -> bool:
+    return hasattr(cls, "_aot_id")
+
+
+def function_of(node: Any) -> type | None:
+    """The custom Function that made an autograd node."""
+    return getattr(node, "_forward_cls", None)
+
+
+raw_saved_tensors: Callable[[Any], Any] = operator.attrgetter("_raw_saved_tensors")
+
+DISABLE_HOOKS, ENABLE_HOOKS = "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
+
+
+def shards_parameters() -> bool:
+    """Whether an engine that frees parameters between forward and backward is at work."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
+    return bool(states) or "deepspeed" in sys.modules
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")

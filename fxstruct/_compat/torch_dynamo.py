@@ -1,0 +1,83 @@
+"""Dynamo: hiding code from it, and compiling outside it."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import fx
+
+from fxstruct._compat import torch_modes
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "torch.compile",
+    eval_frame="torch._dynamo.eval_frame:",
+    dynamo_config="torch._dynamo.config:",
+    TracingContext="torch._guards:TracingContext",
+    tracing="torch._guards:tracing",
+    compile_lock="torch._dynamo.convert_frame:compile_lock",
+    maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+)
+_this = sys.modules[__name__]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, with its type kept."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+def hide_from_dynamo(*functions: Any) -> None:
+    """Like `torch.compiler.disable`, at no cost for each call."""
+    frames = _this.eval_frame
+    skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+@contextlib.contextmanager
+def resumed_compilation(context: Any) -> Iterator[None]:
+    """Compile again under the tracing context of a frame that Dynamo has finished with."""
+    shape_env = context.fake_mode.shape_env
+    frozen = shape_env.frozen
+    with (
+        _this.compile_lock,
+        _this.tracing(context),
+        torch_modes.no_modes(),
+        torch.random.fork_rng(devices=[]),
+    ):
+        try:
+            shape_env.frozen = False
+            yield
+        finally:
+            shape_env.frozen = frozen
+
+
+@contextlib.contextmanager
+def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile` that neither uses up nor is stopped by the recompiles that the user is allowed."""
+    isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
+    with _this.dynamo_config.patch(
+        automatic_dynamic_shapes=False, recompile_limit=256, accumulated_recompile_limit=4096
+    ):
+        yield functools.partial(torch.compile, backend=backend, **options)
+
+
+def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:
+    """Dynamo traces Python's random draws as float32 and passes float64, which Inductor misreads."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    dtypes = {
+        i: inputs[i].dtype for i, node in enumerate(placeholders) if node.name.startswith("random_value_")
+    }
+
+    def call(*args: Any) -> Any:
+        return run(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))
+
+    return call if dtypes else run

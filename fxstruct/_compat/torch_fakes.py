@@ -1,0 +1,62 @@
+"""Fake tensors and their symbolic sizes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "the backend",
+    is_fake="torch._subclasses.fake_tensor:is_fake",
+    FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
+    FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
+    unset_fake_mode="torch._subclasses.fake_tensor:unset_fake_temporarily",
+    ShapeEnv="torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    fake_tensors="torch._subclasses.fake_tensor:",
+)
+_this = sys.modules[__name__]
+
+
+def as_fakes(context: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo's example inputs as AOTAutograd will see them, with their dynamic dimensions."""
+
+    def fake(value: Any) -> Any:
+        if (
+            not isinstance(value, Tensor)
+            or _this.fake_tensors.maybe_get_fake_mode(value) is context.fake_mode
+        ):
+            return value
+        known = context.tensor_to_context.get(value)
+        source = known.tensor_source if known else None
+        return context.fake_mode.from_tensor(
+            value, static_shapes=known is None, symbolic_context=known, source=source, trace=False
+        )
+
+    return [fake(value) for value in inputs]
+
+
+def data_dependent_errors() -> tuple[type[Exception], ...]:
+    fakes = _this.fake_tensors
+    return fakes.DataDependentOutputException, fakes.DynamicOutputShapeException, GuardOnDataDependentSymNode
+
+
+def size_hints(shape_env: Any) -> dict[sympy.Symbol, Any]:
+    hints = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return {symbol: int(hint) for symbol, hint in hints.items() if symbol.is_integer and hint.is_number}
+
+
+def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
+    """The sizes that only the data settles, each with its upper bound if it has one."""
+    return {
+        symbol: int(bounds.upper)
+        if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**40
+        else None
+        for symbol, bounds in shape_env.var_to_range.items()
+        if shape_env.is_unbacked_symint(symbol)
+    }

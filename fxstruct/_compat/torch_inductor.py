@@ -1,0 +1,66 @@
+"""Inductor's entry points, lowering and scheduler."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+from torch import Tensor, fx
+
+from fxstruct._compat import torch_dynamo, torch_fakes
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    'compiler="inductor"',
+    compile_fx="torch._inductor.compile_fx:compile_fx",
+    compile_fx_inner="torch._inductor.compile_fx:compile_fx_inner",
+    inductor_config="torch._inductor.config:",
+    inductor_mode_options="torch._inductor:list_mode_options",
+    inductor_ir="torch._inductor.ir:",
+    inductor_state="torch._inductor.virtualized:V",
+    inductor_lowering="torch._inductor.lowering:",
+    GraphLowering="torch._inductor.graph:GraphLowering",
+    InductorChoices="torch._inductor.choices:InductorChoices",
+    CustomPartitionerFn="torch._inductor.custom_graph_pass:CustomPartitionerFn",
+)
+_this = sys.modules[__name__]
+
+
+def as_lowering(function: Any, example: Callable[..., Tensor] | None = None) -> Any:
+    """Declare that Inductor calls `function` on an IR value. `example` describes a result that differs."""
+    function._inductor_lowering_function = True
+    function._inductor_lowering_output_metadata_fn = example
+    function._inductor_lowering_output_metadata_is_input = None if example else 0
+    return function
+
+
+def prefers_channels_last(graph: fx.Graph) -> bool:
+    """Whether Inductor will convert the operands of every convolution in this graph."""
+    return bool(_this.GraphLowering.decide_layout_opt(graph.owning_module, is_inference=False))
+
+
+def is_ordering_only(dependency: Any) -> bool:
+    return type(dependency).__name__ == "WeakDep" and getattr(dependency, "is_fake", False)
+
+
+def report_output_strides(lowering: Any) -> None:
+    """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
+    reported = torch_dynamo.TracingContext.get().output_strides
+    for output in lowering.graph_outputs if reported is not None else ():
+        strides = (
+            output.get_stride()
+            if isinstance(output, _this.inductor_ir.IRNode) and output.has_tensor_output()
+            else None
+        )
+        reported.append(
+            None
+            if strides is None
+            else tuple(
+                int(sympy.sympify(s).xreplace(torch_fakes.size_hints(lowering._shape_env))) for s in strides
+            )
+        )
+
+
+def scheduler_hooks(before_fusion: Any, after_fusion: Any) -> dict[str, Any]:
+    return {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}

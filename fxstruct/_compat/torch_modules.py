@@ -1,0 +1,35 @@
+"""The tables inside an `nn.Module`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+
+STATE_DICT_HOOKS = (
+    "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
+)  # fmt: skip
+
+TENSOR_AND_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a module's attribute of this name has no bearing on what its forward computes."""
+    return name in STATE_DICT_HOOKS or name.startswith(
+        ("_fxstruct", "_compiled_call_impl", "_non_persistent", "_forward_hooks_", "_forward_pre_hooks_")
+    )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """`module` without the wrapper that `torch.compile` put around it."""
+    inner: nn.Module = vars(module).get("_modules", {}).get("_orig_mod", module)
+    return inner
+
+
+def forget_compilation(module: nn.Module) -> None:
+    """Undo `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)

@@ -1,0 +1,43 @@
+"""Operators, and what their schemas leave out."""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "operators",
+    OpOverload="torch._ops:OpOverload",
+    OpOverloadPacket="torch._ops:OpOverloadPacket",
+    effect_of="torch._higher_order_ops.effects:_get_effect",
+)
+_this = sys.modules[__name__]
+
+schema: Callable[[Any], Any] = operator.attrgetter("_schema")
+
+# The arguments that these operators write, though their schemas do not say so.
+UNDECLARED_WRITES = {
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
+    **dict.fromkeys((
+        "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+    ), ("running_mean", "running_var")),
+}  # fmt: skip
+
+_COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp")
+
+
+def is_operator(obj: object) -> bool:
+    return isinstance(obj, (_this.OpOverload, _this.OpOverloadPacket))
+
+
+def has_effects(op: Any) -> bool:
+    """Whether running `op` a second time could be seen from outside: collectives, prints, streams."""
+    if op.namespace in (*_COMMUNICATION, "profiler", "streams") or op is torch.ops.aten.record_stream.default:
+        return True
+    return not op.__name__.startswith("_linalg") and _this.effect_of(op) is not None

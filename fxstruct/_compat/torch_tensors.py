@@ -1,0 +1,56 @@
+"""Tensors and their subclasses."""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "tensor subclasses",
+    disabled_torch_function="torch._C:_disabled_torch_function_impl",
+    no_torch_function="torch._C:DisableTorchFunction",
+    make_wrapper="torch:Tensor._make_wrapper_subclass",
+    data_address="torch._C:_data_address",
+    is_zero_tensor="torch:_is_zerotensor",
+    is_functorch_wrapper="torch._C._functorch:is_functorch_wrapped_tensor",
+    set_version="torch._C._autograd:_unsafe_set_version_counter",
+)
+_this = sys.modules[__name__]
+
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def defines_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def hollow(cls: type[Tensor], size: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Any:
+    """An instance of a wrapper subclass with no data and no attributes."""
+    return _this.make_wrapper(cls, size, stride, offset, dtype=dtype, device=device)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors, fake ones included, that share memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a storage and a geometry say all there is to say about `tensor`."""
+    return tensor.layout is torch.strided and not (
+        tensor.is_conj()
+        or tensor.is_neg()
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_meta
+        or _this.is_zero_tensor(tensor)
+    )

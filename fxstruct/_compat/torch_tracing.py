@@ -1,0 +1,44 @@
+"""What tracing has to see and to set."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxstruct._compat.lookup import on_first_use
+
+__getattr__ = on_first_use(
+    __name__,
+    "transform",
+    device_constructors="torch.utils._device:_device_constructors",
+    compiler_api="torch.compiler:",
+    sdpa_backends="torch.nn.attention:_cur_sdpa_kernel_backends",
+    set_sdpa_backends="torch.nn.attention:_sdpa_kernel",
+    DeviceContext="torch.utils._device:DeviceContext",
+)
+_this = sys.modules[__name__]
+
+
+@contextlib.contextmanager
+def claiming_to_compile() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that libraries skip their checks on data."""
+    if not hasattr(torch.compiler, "_is_compiling_flag"):
+        with _this.compiler_api._compile_session_context():
+            yield
+        return
+    before = torch.compiler._is_compiling_flag
+    torch.compiler._is_compiling_flag = True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def return_unchanged(graph: fx.Graph) -> None:
+    """Stop an exported graph's generated code from unflattening what the graph returns."""
+    codegen: Any = graph._codegen
+    if hasattr(codegen, "pytree_info"):
+        codegen.pytree_info = codegen.pytree_info._replace(out_spec=None)

@@ -1,0 +1,1 @@
+"""Compiling planned graphs with Inductor, so that the plan survives it."""

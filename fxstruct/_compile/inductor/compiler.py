@@ -1,0 +1,165 @@
+"""Compiling planned graphs with Inductor, so that the plan survives it.
+
+Left alone, Inductor fuses a recomputed copy with a distant neighbour, reorders kernels, and on CPU
+joins adjacent kernels into one call that holds all their buffers at once. Each of these undoes a plan.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxstruct._compat import torch_aot, torch_dynamo, torch_inductor
+from fxstruct._compile.inductor import pins
+from fxstruct._compile.inductor.allocations import Half, read_timeline
+from fxstruct._compile.inductor.layouts import lay_out_convolution_operands
+from fxstruct._compile.inductor.reuse import reuse_below_the_peak
+from fxstruct._model.timeline import Timeline
+
+# Above this many forward nodes, a rehearsal trusts the model: temporaries then matter little.
+MAX_REHEARSED_NODES = 2500
+
+
+class InductorCompiler:
+    fuses = True
+
+    def __init__(self, mode: str | None = None) -> None:
+        self.settings = torch_inductor.inductor_mode_options(mode) if mode else {}
+        self.uses_cuda_graphs = bool(
+            self.settings.get("triton.cudagraphs", torch_inductor.inductor_config.triton.cudagraphs)
+        )
+        self.replays_random = not self.uses_cuda_graphs  # a captured graph cannot set the generator's state
+
+    def compile(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
+    ) -> tuple[Callable[..., Any], Timeline | None]:
+        """Returns the allocations that Inductor really scheduled. Without `run`, builds no kernel."""
+        halves: list[Half] = []
+        settings = self.settings | {
+            "custom_partitioner_fn": _partitioner_class()(partition),
+            # Otherwise 16-bit values are rounded only where they are stored, which depends on the plan.
+            "emulate_precision_casts": True,
+        }
+        inner = functools.partial(_compile_half, halves, run)
+        compiled = torch_inductor.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
+        compiled = torch_dynamo.with_random_values_as_traced(graph, inputs, compiled)
+        return compiled, read_timeline(*halves) if len(halves) == 2 else None
+
+
+class _Scheduled(BaseException):
+    """Leaves Inductor once its allocations are known. Inductor would wrap an `Exception`."""
+
+
+def _compile_half(
+    halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
+) -> Any:
+    if kwargs.get("is_inference"):
+        # There is no plan to keep, so the cache may serve it, and the partitioner cannot be in its key.
+        with torch_inductor.inductor_config.patch(custom_partitioner_fn=None):
+            return torch_inductor.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
+    half = Half(graph, kwargs.get("is_backward", False))
+    if not run and (not halves if half.backward else len(graph.graph.nodes) > MAX_REHEARSED_NODES):
+        return _placeholder()
+    stages: dict[str, int] = {}
+
+    def before_fusion(nodes: list[Any]) -> list[Any]:
+        stage = 0
+        for node in nodes:
+            library = node.is_extern() or node.is_template()
+            stage += library
+            stages.update(dict.fromkeys(node.get_operation_names(), stage))
+        return nodes
+
+    def after_fusion(nodes: list[Any]) -> list[Any]:
+        lowering = torch_inductor.inductor_state.graph
+        if half.lowering is None:  # later ones are the bodies of control flow
+            half.lowering = lowering
+            reuse_below_the_peak(lowering, [*halves[:1], half])
+            if not run:
+                wrapper = lowering.wrapper_code
+                wrapper.generate = functools.partial(_stop_after, wrapper.generate)
+        if any(node.get_device() == torch.device("cpu") for node in nodes):
+            _call_kernels_singly(lowering.scheduler.get_backend(torch.device("cpu")))
+        return nodes
+
+    config = torch_inductor.inductor_config
+    settings = {
+        **torch_inductor.scheduler_hooks(before_fusion, after_fusion),
+        "post_grad_custom_pre_pass": _chained(config.post_grad_custom_pre_pass, pins.pin_products),
+        "post_grad_custom_post_pass": _chained(
+            config.post_grad_custom_post_pass, lay_out_convolution_operands, pins.pin_planned_buffers
+        ),
+        "reorder_for_peak_memory": False,
+        # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.
+        "fx_graph_cache": False,
+        "fx_graph_remote_cache": False,
+    }
+    with config.patch(settings), torch_inductor.inductor_state.set_choices_handler(_choices_class()(stages)):
+        try:
+            compiled = torch_inductor.compile_fx_inner(graph, inputs, **kwargs)
+        except _Scheduled:
+            compiled = _placeholder()
+            torch_inductor.report_output_strides(half.lowering)
+    half.read()
+    half.lowering = None
+    halves.append(half)
+    return compiled
+
+
+def _chained(users_passes: Any, *passes: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
+    users = users_passes if isinstance(users_passes, (list, tuple)) else [users_passes]
+
+    def run(graph: fx.Graph) -> None:
+        for graph_pass in (*filter(None, users), *passes):
+            graph_pass(graph)
+
+    return run
+
+
+def _stop_after(generate: Callable[..., Any], *args: Any) -> None:
+    generate(*args)
+    raise _Scheduled
+
+
+def _placeholder() -> Any:
+    return torch_aot.boxed(lambda arguments: None)
+
+
+def _call_kernels_singly(backend: Any) -> None:
+    backend.ready_to_flush = lambda: True
+
+
+@functools.cache
+def _choices_class() -> Any:
+    class StayInStage(torch_inductor.InductorChoices):  # type: ignore[misc]
+        """Fuses only kernels that have no library call between them, so that none moves far."""
+
+        def __init__(self, stages: dict[str, int]) -> None:
+            super().__init__()
+            self.stages = stages
+
+        def can_fuse(self, scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+            together = self.stages.get(first.get_first_name()) == self.stages.get(second.get_first_name())
+            return together and bool(super().can_fuse(scheduler, first, second, *args, **kwargs))
+
+    return StayInStage
+
+
+@functools.cache
+def _partitioner_class() -> Any:
+    class Partitioner(torch_inductor.CustomPartitionerFn):  # type: ignore[misc]
+        def __init__(self, partition: Callable[..., Any]) -> None:
+            self.partition = partition
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return self.partition(*args, **kwargs)
+
+        def __deepcopy__(self, memo: Any) -> "Partitioner":
+            return self
+
+        def uuid(self) -> str:
+            return "fxstruct"
+
+    return Partitioner

@@ -1,0 +1,1 @@
+"""What a region is: its label, what it keeps, and which modules are chosen."""

@@ -1,0 +1,32 @@
+"""Which module gets which region, for a choice of blocks and of what they keep."""
+
+from typing import Any
+
+from torch import nn
+
+from fxstruct._errors import OptionError
+from fxstruct._regions.label import Region
+from fxstruct._regions.policy import Choices, KeptOps, split_choices
+from fxstruct._regions.selectors import Selector, matching, no_match
+
+
+def kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
+    found = []
+    for selector in selectors:
+        matches = [
+            m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block
+        ]
+        if not matches:
+            raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
+        found += matches
+    return found
+
+
+def marks_for(blocks: dict[str, nn.Module], keep: Choices) -> dict[nn.Module, Region]:
+    """The marks that make `blocks` regions. Raises before anything has been changed."""
+    kept_ops: KeptOps | None
+    kept_ops, submodules = split_choices(keep)
+    stored = kept_submodules(list(blocks.values()), submodules)
+    marks = {module: Region(type(module).__name__, stored=True) for module in stored}
+    warned: set[Any] = set()  # shared, so that like blocks warn once between them
+    return marks | {module: Region(name, kept_ops, warned=warned) for name, module in blocks.items()}

@@ -1,0 +1,1 @@
+"""A plan as data, as text and as a plot."""

@@ -1,0 +1,1 @@
+"""The solver, free of torch: a problem in, a schedule out."""

@@ -1,0 +1,93 @@
+import pytest
+import sympy
+import torch
+from torch._inductor.codecache import PyCodeCache
+from torch.export import Dim
+
+import fxstruct
+from benchmarks.meter import peak_bytes
+from fxstruct._marking import is_region
+from tests.compile.test_budget import Broken
+from tests.helpers import Stack, llama, peak, rows, step, tokens
+
+BATCH = sympy.Symbol("batch")
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_the_formula_holds_far_from_the_example(compiler):
+    model, shapes = Stack(3), {"x": {0: Dim("batch")}}
+    plan = fxstruct.explain(model, (rows(512),), regions="auto", dynamic_shapes=shapes, compiler=compiler)
+    assert not any(map(is_region, model.modules()))
+    run = torch.compile(fxstruct.mark(model), backend=fxstruct.backend(compiler=compiler), dynamic=False)
+    x = rows(3072)
+    step(run, x)
+    measured = peak(model, run, x)
+    assert plan.peak_formula.free_symbols == {BATCH}
+    assert float(plan.peak_formula.subs(BATCH, 3072)) == pytest.approx(measured, rel=0.05)
+    largest = plan.largest("batch", within=measured)
+    assert plan.peak_formula.subs(BATCH, largest) <= measured < plan.peak_formula.subs(BATCH, largest + 1)
+    with pytest.raises(fxstruct.Error, match="Did you mean 'batch'"):
+        plan.largest("batchsize", within="1GiB")
+
+
+def test_the_formula_spans_graph_breaks():
+    model = Broken(4)
+    plan = fxstruct.explain(model, (rows(512),), dynamic_shapes=({0: Dim("batch")},), compiler="eager")
+    run = torch.compile(model, backend=fxstruct.backend(compiler="eager"))
+    x = rows()
+    step(run, x)
+    assert float(plan.peak_formula.subs(BATCH, 2048)) == pytest.approx(peak(model, run, x), rel=0.05)
+
+
+def test_a_meta_model_is_planned_without_memory(tmp_path):
+    with torch.device("meta"):
+        model = llama(vocab=128_000, hidden_size=1024, num_attention_heads=8, use_cache=False)
+    batch = tokens(4, 2048)
+    plans = []
+    assert (
+        peak_bytes(lambda: plans.append(fxstruct.explain(model, (), batch, budget="min", compiler="eager")))
+        < 2**20
+    )
+    (plan,) = plans
+    assert plan.baseline_peak_bytes > plan.peak_bytes > 2**33
+    for expected in (
+        "Peak memory",
+        "Extra time",
+        "model.layers.*",
+        "modeling_llama.py:",
+        "sets the floor",
+        "lm_head",
+    ):
+        assert expected in str(plan)
+    plan.plot(tmp_path / "plan.png")
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_explaining_builds_no_kernel(monkeypatch):
+    built = []
+    monkeypatch.setattr(PyCodeCache, "load_by_key_path", lambda *args, **kwargs: built.append(args))
+    plan = fxstruct.explain(Stack(2), (rows(),), budget="min")
+    assert plan.peak_bytes < plan.baseline_peak_bytes
+    assert not built
+
+
+def test_budgets_are_met_or_refused():
+    plan = fxstruct.explain(Stack(), (rows(),), budget="6MiB", compiler="eager")
+    assert plan.peak_bytes <= plan.budget_bytes == 6 * 2**20 < plan.baseline_peak_bytes
+    assert plan.planning_seconds > 0
+    assert fxstruct.explain(Broken(4), (rows(),), budget=0.5, compiler="eager").peak_bytes < 11 * 2**20
+    with pytest.raises(fxstruct.BudgetError):
+        fxstruct.explain(Stack(), (rows(),), budget="1MiB", compiler="eager")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"args": rows(4)}, "as a tuple"),
+        ({"args": (rows(4),), "dynamic_shapes": {"y": {0: Dim("n")}}}, "'y', which is not an input"),
+        ({"args": (rows(1),), "dynamic_shapes": {"x": {0: Dim("n")}}}, "at least 2"),
+    ],
+)
+def test_bad_examples_are_explained(arguments, message):
+    with pytest.raises(fxstruct.Error, match=message):
+        fxstruct.explain(Stack(1), **arguments)
