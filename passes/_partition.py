@@ -13,7 +13,7 @@ from fxstruct._model.step import StepModel
 from fxstruct._search.problem import Schedule
 from fxstruct.passes._masks import from_bytes, is_held_as_bytes, to_bytes
 
-STORE_KEY = "fxstruct.store"  # on an element-wise node that the plan holds in memory
+MATERIALIZE_KEY = "fxstruct.materialize"  # on an element-wise node that the plan holds in memory
 RECOMPUTED_KEY = "fxstruct.recomputed"
 RETURNED_KEY = "fxstruct.returned"  # on the forward's output node: how many outputs are the model's
 
@@ -25,15 +25,15 @@ def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.
     joint = model.joint
     repeated = {
         kernel.root
-        for index in schedule[model.pause :]
-        if index < model.pause and (kernel := model.kernels[index])
+        for index in schedule[model.boundary :]
+        if index < model.boundary and (kernel := model.kernels[index])
     }
     writer = _Writer(joint, {node for node in repeated if is_random(node)})
     outputs = []
     for index in schedule:
         if kernel := model.kernels[index]:
             writer.write(kernel)
-        elif index == model.pause:
+        elif index == model.boundary:
             outputs += writer.outputs(joint.outputs[: joint.forward_outputs])
             writer.start_backward()
     outputs += writer.outputs(joint.outputs[joint.forward_outputs :])
@@ -97,7 +97,7 @@ class _Writer:
             result = self.masks[root] = to_bytes(result, self._elementwise)
         else:
             self.latest[root] = result
-        result.meta[STORE_KEY] = roles[root] is Role.POINTWISE
+        result.meta[MATERIALIZE_KEY] = roles[root] is Role.POINTWISE
         for part in kernel.writes[1:]:
             self.latest[part] = self._copy(part)
         if roles[root] is Role.LIBRARY:
@@ -158,7 +158,7 @@ class _Writer:
 
     def _elementwise(self, target: Any, args: tuple[Any, ...], dtype: torch.dtype) -> fx.Node:
         node = self._call(target, args, _like(args[0].meta["val"], dtype), like=args[0])
-        for key in ("tensor_meta", STORE_KEY):  # these describe the operand alone
+        for key in ("tensor_meta", MATERIALIZE_KEY):  # these describe the operand alone
             node.meta.pop(key, None)
         return node
 

@@ -22,7 +22,7 @@ from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, evaluator, expression
 from fxstruct._model.step import StepModel
 from fxstruct._model.timeline import Footprint, Timeline
 from fxstruct._report.plan import Plan
-from fxstruct._search.problem import Beside
+from fxstruct._search.problem import RestOfStep
 from fxstruct._structure import subclass
 from fxstruct.passes._prepare import copy_waiting_slices, simplify
 
@@ -48,8 +48,8 @@ class Variant:
             self._footprints[key] = self.timeline.holding_outputs(holds_outputs).footprint(dims)
         return self._footprints[key]
 
-    def peak(self, dims: Dims, holds_outputs: bool, beside: Beside) -> int:
-        return max(map(sum, zip(self.footprint(dims, holds_outputs), beside, strict=True)))
+    def peak(self, dims: Dims, holds_outputs: bool, rest_of_step: RestOfStep) -> int:
+        return max(map(sum, zip(self.footprint(dims, holds_outputs), rest_of_step, strict=True)))
 
     def accepts(self, dims: Dims) -> bool:
         return all(guard.xreplace(dims) == sympy.true for guard in self.guards)
@@ -131,12 +131,12 @@ class Graph:
             variant = self._compile(attempt)
             if not isinstance(variant, Variant):
                 return variant
-            peak = variant.peak(attempt.dims, attempt.holds_outputs, goal.beside)
+            peak = variant.peak(attempt.dims, attempt.holds_outputs, goal.rest_of_step)
             logger.debug(
                 "modelled peak %d, scheduled peak %d, limit %s", attempt.modelled_peak, peak, attempt.limit
             )
-            if best is None or variant.peak(attempt.dims, False, goal.beside) < best.peak(
-                attempt.dims, False, goal.beside
+            if best is None or variant.peak(attempt.dims, False, goal.rest_of_step) < best.peak(
+                attempt.dims, False, goal.rest_of_step
             ):
                 best = variant
             if attempt.limit is None or peak <= attempt.limit:

@@ -15,7 +15,7 @@ from fxstruct._model.step import StepModel
 from fxstruct._model.timeline import Timeline
 from fxstruct._report.plan import Plan, Work
 from fxstruct._search import solver
-from fxstruct._search.problem import Beside, Lifetimes, Problem, Schedule
+from fxstruct._search.problem import Lifetimes, Problem, RestOfStep, Schedule
 from fxstruct.passes._partition import partition
 
 # Room for what no graph shows: scalars, generator states, and a GPU allocator's unsplit blocks.
@@ -29,7 +29,7 @@ class Goal(NamedTuple):
 
     budget: Parsed | None
     dims: Dims
-    beside: Beside = Beside()
+    rest_of_step: RestOfStep = RestOfStep()
     holds_outputs: bool | None = None  # None: assume that the caller does, if the budget allows
     lean: bool = False  # the rest of the step is unknown, so also hold little between the phases
 
@@ -47,9 +47,9 @@ def lowest_budget(model: StepModel, peak: int) -> int:
     return peak + 2 * margin(model, peak)
 
 
-def posed(model: StepModel, dims: Dims, beside: Beside, holds_outputs: bool) -> Problem:
+def posed(model: StepModel, dims: Dims, rest_of_step: RestOfStep, holds_outputs: bool) -> Problem:
     pinned = model.output_numbers() if holds_outputs else frozenset()
-    return dataclasses.replace(model.problem(dims), beside=beside, pinned=pinned)
+    return dataclasses.replace(model.problem(dims), rest_of_step=rest_of_step, pinned=pinned)
 
 
 @contextlib.contextmanager
@@ -108,11 +108,11 @@ class Attempt:
         if budget is None:
             return solver.regions_only(model.problem(self.dims))
         if not isinstance(budget, int):
-            problem = posed(model, self.dims, goal.beside, self.holds_outputs)
+            problem = posed(model, self.dims, goal.rest_of_step, self.holds_outputs)
             schedule = solver.lowest(problem)
             if goal.lean:
-                waiting = Beside(pause=Lifetimes(problem, schedule).peak)
-                schedule = solver.lowest(dataclasses.replace(problem, beside=waiting))
+                waiting = RestOfStep(boundary=Lifetimes(problem, schedule).peak)
+                schedule = solver.lowest(dataclasses.replace(problem, rest_of_step=waiting))
             return schedule
         self.limit = budget - margin(model, budget)
         self.shave = (
@@ -120,7 +120,7 @@ class Attempt:
         )  # a near miss would cost a second compile
         for holds_outputs in (True, False) if goal.holds_outputs is None else (goal.holds_outputs,):
             self.holds_outputs = holds_outputs
-            problem = posed(model, self.dims, goal.beside, self.holds_outputs)
+            problem = posed(model, self.dims, goal.rest_of_step, self.holds_outputs)
             schedule = solver.cheapest(problem, self.limit - self.shave)
             self.modelled_peak = Lifetimes(problem, schedule).peak
             self.is_lowest = self.modelled_peak > self.limit - self.shave

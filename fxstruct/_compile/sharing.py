@@ -12,7 +12,7 @@ from fxstruct._compile.planning import Goal, margin, posed
 from fxstruct._model.sizes import Dims
 from fxstruct._model.timeline import Footprint
 from fxstruct._search import solver
-from fxstruct._search.problem import Beside, Lifetimes
+from fxstruct._search.problem import Lifetimes, RestOfStep
 from fxstruct._step.gaps import Gap
 
 SHARES = 6  # halvings in the search for how much the earlier graphs may hold
@@ -32,23 +32,24 @@ class Call:
         return self.graph, frozenset(self.dims.items())
 
 
-def surroundings(calls: Sequence[Call], held: Sequence[int], gaps: Sequence[Gap]) -> list[Beside]:
+def surroundings(calls: Sequence[Call], held: Sequence[int], gaps: Sequence[Gap]) -> list[RestOfStep]:
     """What the rest of the step holds during each call. `gaps` has one more entry than `calls`."""
     found = []
     before, after = 0, sum(call.gradients for call in calls) + sum(gap.gradients for gap in gaps)
     for call, own, gap, next_gap in zip(calls, held, gaps, gaps[1:], strict=False):
         before += gap.held
         after -= call.gradients + gap.gradients
-        found.append(Beside(before, before + after + next_gap.peak, before + after))
+        found.append(RestOfStep(before, before + after + next_gap.peak, before + after))
         before += own
     return found
 
 
 def step_peak(calls: Sequence[Call], footprints: Sequence[Footprint], gaps: Sequence[Gap]) -> int:
-    beside = surroundings(calls, [footprint.pause for footprint in footprints], gaps)
+    rest_of_step = surroundings(calls, [footprint.boundary for footprint in footprints], gaps)
     first = gaps[0].peak + sum(call.gradients for call in calls) + sum(gap.gradients for gap in gaps)
     return max(
-        first, *(a + b for pair in zip(footprints, beside, strict=True) for a, b in zip(*pair, strict=True))
+        first,
+        *(a + b for pair in zip(footprints, rest_of_step, strict=True) for a, b in zip(*pair, strict=True)),
     )
 
 
@@ -78,18 +79,20 @@ def share(
     Every graph but the last may hold the same share of what it would hold with no recomputation.
     A larger share saves their time and leaves the last less room, so several are tried.
     """
-    baseline = functools.cache(lambda key: baseline_footprint(next(c for c in calls if c.key == key)).pause)
+    baseline = functools.cache(
+        lambda key: baseline_footprint(next(c for c in calls if c.key == key)).boundary
+    )
     best, low, high = None, 0.0, 1.0
     for attempt in range(SHARES if len(calls) > 1 else 1):
         fraction = (low + high) / 2 if attempt else 1.0
         held = [
-            int(least.pause + fraction * max(0, baseline(c.key) - least.pause))
+            int(least.boundary + fraction * max(0, baseline(c.key) - least.boundary))
             for c, least in zip(calls, lean, strict=True)
         ]
         goals = _goals(calls, gaps, held, budget)
         # The compiler has shown what the leanest plans take, and the model may promise less.
         room = zip(lean, surroundings(calls, held, gaps), strict=True)
-        possible = all(own.backward + beside.backward <= budget for own, beside in room)
+        possible = all(own.backward + rest_of_step.backward <= budget for own, rest_of_step in room)
         cost = _cost(calls, goals, budget) if possible else math.inf
         if cost < (best[0] if best else math.inf):
             best, low = (cost, goals), fraction
@@ -102,12 +105,12 @@ def share(
 
 def _goals(calls: Sequence[Call], gaps: Sequence[Gap], held: Sequence[int], budget: int) -> dict[Any, Goal]:
     goals: dict[Any, Goal] = {}
-    for index, (call, beside) in enumerate(zip(calls, surroundings(calls, held, gaps), strict=True)):
+    for index, (call, rest_of_step) in enumerate(zip(calls, surroundings(calls, held, gaps), strict=True)):
         if index < len(calls) - 1:  # later calls count on it holding no more than its share
             room = budget - 2 * margin(call.graph.model, budget)
-            beside = beside._replace(pause=max(beside.pause, room - held[index]))
-        earlier = goals.get(call.key, Goal(budget, call.dims, beside, False))
-        strictest = Beside(*map(max, beside, earlier.beside))
+            rest_of_step = rest_of_step._replace(boundary=max(rest_of_step.boundary, room - held[index]))
+        earlier = goals.get(call.key, Goal(budget, call.dims, rest_of_step, False))
+        strictest = RestOfStep(*map(max, rest_of_step, earlier.rest_of_step))
         goals[call.key] = Goal(budget, call.dims, strictest, earlier.holds_outputs or call.holds_outputs)
     return goals
 
@@ -117,7 +120,7 @@ def _cost(calls: Sequence[Call], goals: dict[Any, Goal], budget: int) -> float:
     for key, goal in goals.items():
         model = key[0].model
         problem, limit = (
-            posed(model, goal.dims, goal.beside, bool(goal.holds_outputs)),
+            posed(model, goal.dims, goal.rest_of_step, bool(goal.holds_outputs)),
             budget - margin(model, budget),
         )
         schedule = solver.cheapest(problem, limit)

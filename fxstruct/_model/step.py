@@ -28,15 +28,15 @@ class StepModel:
     def __init__(self, joint: JointGraph, replays_random: bool) -> None:
         self.joint, self._replays_random = joint, replays_random
         copies = [Kernel(node, [], [node], [], []) for node in joint.copied]
-        self.pause = len(copies) + len(joint.forward_kernels)
+        self.boundary = len(copies) + len(joint.forward_kernels)
         self.outputs, self.gradients = joint.output_buffers(False), joint.output_buffers(True)
         held_tangents = [] if torch_aot.frees_tangents() else joint.tangents
-        # None stands for the pause, for the arrival of the tangents, and for the end.
+        # None stands for the boundary, for the arrival of the tangents, and for the end.
         self.kernels: list[Kernel | None] = [*copies, *joint.forward_kernels, None, None]
         self.kernels += [*_free_early(joint), None]
         self._ends = {
-            self.pause: (self.outputs, []),
-            self.pause + 1: ([], joint.tangents),
+            self.boundary: (self.outputs, []),
+            self.boundary + 1: ([], joint.tangents),
             len(self.kernels) - 1: (list(dict.fromkeys([*self.gradients, *held_tangents])), []),
         }
         self.buffers = [node for index in range(len(self.kernels)) for node in self._accesses(index)[1]]
@@ -80,15 +80,18 @@ class StepModel:
             half = any(tensor.element_size() < 4 for tensor in cost.tensors_of(root)[:1])
             operations = sum(evaluate(cost.arithmetic(node)) for node in kernel.fused)
             seconds = cost.seconds(rates, evaluate(cost.flops(root)), half, operations, moved)
-            repeatable = index < self.pause and self._is_repeatable(root)
+            repeatable = index < self.boundary and self._is_repeatable(root)
             in_place = self.joint.roles[root] is Role.POINTWISE and cost.op_name(root) != "clone"
             ops.append(Op(reads, writes, seconds, repeatable, evaluate(self.workspaces[index]), in_place))
         regions = [
-            self.joint.regions.get(kernel.root) if kernel else None for kernel in self.kernels[: self.pause]
+            self.joint.regions.get(kernel.root) if kernel else None
+            for kernel in self.kernels[: self.boundary]
         ]
         outermost = [calls[0] if calls else None for calls in regions]
-        banned = frozenset(interior(Problem(ops, sizes, self.pause), outermost))
-        return Problem(ops, sizes, self.pause, banned=banned, segmentations=[regions, *self._blocks()])
+        must_recompute = frozenset(interior(Problem(ops, sizes, self.boundary), outermost))
+        return Problem(
+            ops, sizes, self.boundary, must_recompute=must_recompute, segmentations=[regions, *self._blocks()]
+        )
 
     def _is_repeatable(self, node: fx.Node) -> bool:
         if self.joint.roles[node] is Role.SCALAR or is_kept(node) or has_effects(node):
@@ -101,7 +104,7 @@ class StepModel:
 
     def _blocks(self) -> list[Labels]:
         """The forward cut at numbered modules: at the stages, at the blocks in them, and so on."""
-        paths = [module_path(kernel.root) if kernel else "" for kernel in self.kernels[: self.pause]]
+        paths = [module_path(kernel.root) if kernel else "" for kernel in self.kernels[: self.boundary]]
         prefixes = [[path[: match.end()] for match in _BLOCK_INDEX.finditer(path)] for path in paths]
         levels: list[Labels] = []
         for depth in range(min(2, max(map(len, prefixes), default=0))):
@@ -114,15 +117,15 @@ class StepModel:
         return levels
 
     def timeline(self, problem: Problem, schedule: Schedule) -> Timeline:
-        lives = Lifetimes(Problem(problem.ops, problem.sizes, problem.pause), schedule)
+        lives = Lifetimes(Problem(problem.ops, problem.sizes, problem.boundary), schedule)
         overwritten = set(lives.overwritten.values())
         outputs, gradients = set(self.outputs), set(self.gradients)
         allocations = []
         for copy, buffer in enumerate(lives.buffer):
             node, birth = self.buffers[buffer], lives.birth[copy]
-            if birth < self.pause:
+            if birth < self.boundary:
                 use = Use.OUTPUT if node in outputs else Use.ACTIVATION
-            elif schedule[birth] < self.pause:
+            elif schedule[birth] < self.boundary:
                 use = Use.RECOMPUTED
             else:
                 use = Use.GRADIENT if node in gradients else Use.TEMPORARY
@@ -134,7 +137,7 @@ class StepModel:
                 allocations.append(
                     Allocation(self.workspaces[index], step, step, Use.TEMPORARY, origin_of(kernel.root))
                 )
-        return Timeline(allocations, self.pause, len(schedule))
+        return Timeline(allocations, self.boundary, len(schedule))
 
     def origin(self, node: fx.Node) -> Origin:
         return Origin("an output's gradient") if node in self.joint.tangents else origin_of(node)

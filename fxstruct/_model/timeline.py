@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
     """The most bytes in use during each phase."""
 
     forward: int
-    pause: int
+    boundary: int
     backward: int
 
     @property
@@ -45,7 +45,7 @@ class Footprint(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Timeline:
     allocations: list[Allocation]
-    pause: int
+    boundary: int
     steps: int
 
     def holding_outputs(self, held: bool = True) -> "Timeline":
@@ -71,8 +71,10 @@ class Timeline:
         return np.cumsum(np.array(change[:-1], np.int64))
 
     def footprint(self, dims: Dims) -> Footprint:
-        memory, pause = self.memory(dims), self.pause
-        return Footprint(int(memory[: pause + 1].max()), int(memory[pause]), int(memory[pause:].max()))
+        memory, boundary = self.memory(dims), self.boundary
+        return Footprint(
+            int(memory[: boundary + 1].max()), int(memory[boundary]), int(memory[boundary:].max())
+        )
 
     def at_peak(self, dims: Dims) -> list[Allocation]:
         step = int(self.memory(dims).argmax())
@@ -89,8 +91,8 @@ def nested(timelines: Sequence[Timeline]) -> Timeline:
         # The outer graph's outputs are the inner's inputs, so they last until its backward is over.
         moved = [
             a._replace(
-                start=a.start + inner.steps * (a.start > outer.pause),
-                end=a.end + inner.steps * (a.end >= outer.pause),
+                start=a.start + inner.steps * (a.start > outer.boundary),
+                end=a.end + inner.steps * (a.end >= outer.boundary),
                 use=Use.ACTIVATION if a.use is Use.OUTPUT else a.use,
             )
             for a in outer.allocations
@@ -104,7 +106,7 @@ def nested(timelines: Sequence[Timeline]) -> Timeline:
                 handed_on[a.size] -= 1
                 lasts, a = False, a._replace(use=Use.TEMPORARY)
             moved.append(
-                a._replace(start=a.start + outer.pause, end=steps - 1 if lasts else a.end + outer.pause)
+                a._replace(start=a.start + outer.boundary, end=steps - 1 if lasts else a.end + outer.boundary)
             )
-        inner = Timeline(moved, outer.pause + inner.pause, steps)
+        inner = Timeline(moved, outer.boundary + inner.boundary, steps)
     return inner

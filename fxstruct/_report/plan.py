@@ -33,8 +33,8 @@ class Work(NamedTuple):
     @staticmethod
     def of(model: StepModel, problem: Problem, schedule: Schedule) -> "Work":
         recomputed: Counter[str] = Counter()
-        for index in dict.fromkeys(schedule[problem.pause :]):
-            if index < problem.pause and (kernel := model.kernels[index]):
+        for index in dict.fromkeys(schedule[problem.boundary :]):
+            if index < problem.boundary and (kernel := model.kernels[index]):
                 recomputed[module_path(kernel.root)] += sum(
                     problem.sizes[b] for b in problem.ops[index].writes
                 )
@@ -117,7 +117,7 @@ class Plan:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory over the step, before and after, against the budget. Needs matplotlib."""
-        before, after = [(line.memory(self._dims), line.pause) for line in (self._before, self._after)]
+        before, after = [(line.memory(self._dims), line.boundary) for line in (self._before, self._after)]
         draw(path, before, after, self.budget_bytes)
 
     def __repr__(self) -> str:
@@ -143,7 +143,7 @@ class Plan:
         kept: Counter[str] = Counter()
         recomputed: Counter[str] = Counter()
         for allocation in timeline.allocations:
-            if allocation.start <= timeline.pause <= allocation.end:
+            if allocation.start <= timeline.boundary <= allocation.end:
                 kept[_group(allocation.origin.module)] += evaluate(allocation.size)
         for module, size in self._work.recomputed.items():
             recomputed[_group(module)] += size
@@ -185,7 +185,7 @@ class Plan:
         evaluate = evaluator(self._dims)
         size = max((evaluate(a.size) for a in live if a.use is not Use.GRADIENT), default=0)
         forward = [
-            a for a in self._after.allocations if a.start <= self._after.pause and evaluate(a.size) == size
+            a for a in self._after.allocations if a.start <= self._after.boundary and evaluate(a.size) == size
         ]
         copies = sum(evaluate(a.size) == size for a in live if a.use is not Use.GRADIENT)
         if (

@@ -20,12 +20,14 @@ def draw(path: str | os.PathLike[str], before: Curve, after: Curve, budget: int 
     unit, scale = ("GiB", 2**30) if top >= 2**31 else ("MiB", 2**20) if top >= 2**21 else ("KiB", 2**10)
     figure = Figure(figsize=(8, 3.6), dpi=130, layout="constrained")  # no pyplot, so no global state
     axes = figure.subplots()
-    for (memory, pause), label, color in (
+    for (memory, boundary), label, color in (
         (before, "nothing recomputed", "#8a8f98"),
         (after, "this plan", "#1769c2"),
     ):
         # Both curves share one axis, although the plan's backward has more kernels.
-        progress = np.concatenate([np.linspace(0, 1, pause + 1), np.linspace(1, 3, len(memory) - pause)[1:]])
+        progress = np.concatenate(
+            [np.linspace(0, 1, boundary + 1), np.linspace(1, 3, len(memory) - boundary)[1:]]
+        )
         axes.fill_between(progress, memory / scale, color=color, alpha=0.2, linewidth=0)
         axes.plot(
             progress, memory / scale, color=color, linewidth=1, label=f"{label}: {format_bytes(memory.max())}"

@@ -39,14 +39,14 @@ class _Peak:
     def evictions(self) -> list[Eviction]:
         lives, problem, found = self.lives, self.problem, []
         births, deaths = np.array(lives.birth), np.array(lives.death)
-        across = np.flatnonzero((births < self.step) & (deaths > max(self.step, problem.pause)))
+        across = np.flatnonzero((births < self.step) & (deaths > max(self.step, problem.boundary)))
         for copy in sorted(across.tolist(), key=lambda copy: -lives.size[copy]):
             buffer = lives.buffer[copy]
             if buffer in problem.pinned or not problem.ops[self.producers[buffer]].recomputable:
                 continue
             before = lives.uses[copy][bisect.bisect_left(lives.uses[copy], self.step)]
             # Buffers that are negligible beside the peak would only lengthen the search.
-            if before <= max(self.step, problem.pause) or lives.size[copy] * 20_000 < lives.peak:
+            if before <= max(self.step, problem.boundary) or lives.size[copy] * 20_000 < lives.peak:
                 continue
             options = filter(None, (self._price(copy, before, share) for share in (0.1, 0.6)))
             if best := min(options, key=lambda eviction: eviction.price, default=None):
@@ -80,7 +80,7 @@ class _Peak:
                     continue
                 if lives.death[source] < self.step or self._ends_in_forward(source):
                     fixed = not ops[self.producers[needed]].recomputable
-                    if not fixed and (lives.size[source] > share * size or self._is_banned(source)):
+                    if not fixed and (lives.size[source] > share * size or self._must_recompute(source)):
                         pending.append(needed)
                         continue
                     freed -= lives.size[source] * (lives.death[source] < self.step)
@@ -93,10 +93,10 @@ class _Peak:
         return Eviction(cost / freed, copy, before, freed, order, anchors, hoisted)
 
     def _ends_in_forward(self, copy: int) -> bool:
-        return self.lives.death[copy] <= self.problem.pause
+        return self.lives.death[copy] <= self.problem.boundary
 
-    def _is_banned(self, copy: int) -> bool:
-        return self._ends_in_forward(copy) and self.lives.buffer[copy] in self.problem.banned
+    def _must_recompute(self, copy: int) -> bool:
+        return self._ends_in_forward(copy) and self.lives.buffer[copy] in self.problem.must_recompute
 
     def _memory_while_running(self, chain: list[int], copy: int, before: int, anchors: set[int]) -> int:
         lives, ops, sizes = self.lives, self.problem.ops, self.problem.sizes
@@ -158,7 +158,7 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
         if lives.uses[copy]:
             buffer = lives.buffer[copy]
             earlier = lives.copies[buffer][lives.copies[buffer].index(copy) - 1]
-            if buffer in problem.banned and lives.birth[earlier] < problem.pause:
+            if buffer in problem.must_recompute and lives.birth[earlier] < problem.boundary:
                 return None
             changes.append((lives.death[earlier] + 1, step, lives.size[copy]))
             copies |= {copy, earlier}
@@ -170,7 +170,7 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
             remaining[copy] = uses = remaining.get(copy, lives.uses[copy]).copy()
             uses.remove(deleted)
             birth = lives.birth[copy]
-            repeat = birth > problem.pause > lives.schedule[birth]
+            repeat = birth > problem.boundary > lives.schedule[birth]
             if (
                 repeat
                 and birth not in steps
@@ -189,7 +189,7 @@ def _restoration(problem: Problem, lives: Lifetimes, step: int) -> _Restoration 
 
 def restore(problem: Problem, lives: Lifetimes, limit: int) -> Schedule | None:
     """One pass that deletes the costliest repeats for which there is room, or None if none fits."""
-    repeats = (step for step, index in enumerate(lives.schedule) if step > problem.pause > index)
+    repeats = (step for step, index in enumerate(lives.schedule) if step > problem.boundary > index)
     offers = filter(None, (_restoration(problem, lives, step) for step in repeats))
     memory = lives.memory.copy()
     deleted: set[int] = set()

@@ -24,11 +24,11 @@ class Op(NamedTuple):
     in_place: bool = False  # may write over an input of the same size that dies here
 
 
-class Beside(NamedTuple):
+class RestOfStep(NamedTuple):
     """Bytes that the rest of the step holds during each phase of this graph."""
 
     forward: int = 0
-    pause: int = 0
+    boundary: int = 0
     backward: int = 0
 
 
@@ -36,11 +36,11 @@ class Beside(NamedTuple):
 class Problem:
     ops: Sequence[Op]
     sizes: Sequence[int]
-    pause: int  # the operator between forward and backward; it reads the forward's outputs
+    boundary: int  # the operator between forward and backward; it reads the forward's outputs
     pinned: frozenset[int] = frozenset()  # buffers that the caller holds, so dropping them frees nothing
-    banned: frozenset[int] = frozenset()  # buffers inside regions, which may not outlive the pause
+    must_recompute: frozenset[int] = frozenset()  # buffers in regions: none may cross the boundary
     segmentations: Sequence[Labels] = ()  # ways to cut the forward into blocks; the first is the regions
-    beside: Beside = Beside()  # noqa: RUF009
+    rest_of_step: RestOfStep = RestOfStep()  # noqa: RUF009
 
     def producers(self) -> list[int]:
         found = [0] * len(self.sizes)
@@ -92,7 +92,7 @@ class Lifetimes:
                 size = self.size[self.writes[step][0]]
                 for copy in self.reads[step]:
                     # What forward saved, and the gradients that come in next, belong to autograd.
-                    own = step < problem.pause or self.birth[copy] > problem.pause + 1
+                    own = step < problem.boundary or self.birth[copy] > problem.boundary + 1
                     if own and self.death[copy] == step and self.size[copy] == size:
                         found[step] = copy
         return found
@@ -105,9 +105,9 @@ class Lifetimes:
         memory: np.ndarray = change.cumsum()[:-1] + [problem.ops[index].workspace for index in self.schedule]
         for step, copy in self.overwritten.items():
             memory[step] -= self.size[copy]
-        memory[: problem.pause] += problem.beside.forward
-        memory[problem.pause] += problem.beside.pause
-        memory[problem.pause + 1 :] += problem.beside.backward
+        memory[: problem.boundary] += problem.rest_of_step.forward
+        memory[problem.boundary] += problem.rest_of_step.boundary
+        memory[problem.boundary + 1 :] += problem.rest_of_step.backward
         return memory
 
 
@@ -115,10 +115,10 @@ def without_dead_steps(problem: Problem, schedule: Schedule) -> Schedule:
     """`schedule` without the repeats whose results nothing reads."""
     needed: set[int] = set()
     kept = []
-    for index in reversed(schedule[problem.pause :]):
+    for index in reversed(schedule[problem.boundary :]):
         op = problem.ops[index]
-        if index >= problem.pause or not needed.isdisjoint(op.writes):
+        if index >= problem.boundary or not needed.isdisjoint(op.writes):
             needed.difference_update(op.writes)
             needed.update(op.reads)
             kept.append(index)
-    return schedule[: problem.pause] + kept[::-1]
+    return schedule[: problem.boundary] + kept[::-1]

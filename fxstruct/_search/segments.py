@@ -27,9 +27,9 @@ def interior(problem: Problem, labels: Labels) -> dict[int, Hashable]:
 def checkpointed(problem: Problem, labels: Labels) -> Schedule:
     """Drop each segment's interior, and bring every buffer back when backward first needs it."""
     producers, home = problem.producers(), interior(problem, labels)
-    missing = set(home) | problem.banned
-    schedule = list(range(problem.pause + 1))
-    for index in range(problem.pause + 1, len(problem.ops)):
+    missing = set(home) | problem.must_recompute
+    schedule = list(range(problem.boundary + 1))
+    for index in range(problem.boundary + 1, len(problem.ops)):
         needs = [buffer for buffer in problem.ops[index].reads if buffer in missing]
         chain: set[int] = set()
         pending = list(needs)
@@ -47,16 +47,16 @@ def checkpointed(problem: Problem, labels: Labels) -> Schedule:
 
 def narrow_cuts(problem: Problem) -> Labels:
     """About the square root of as many segments as saved buffers, cut where few bytes cross."""
-    pause = problem.pause
+    boundary = problem.boundary
     lives = Lifetimes(problem, list(range(len(problem.ops))))
-    saved, crossing = np.zeros(pause + 1), np.zeros(pause + 2)
+    saved, crossing = np.zeros(boundary + 1), np.zeros(boundary + 2)
     for birth, uses, size in zip(lives.birth, lives.uses, lives.size, strict=True):
-        if birth < pause and uses:
-            saved[birth] += size * (uses[-1] > pause)
+        if birth < boundary and uses:
+            saved[birth] += size * (uses[-1] > boundary)
             crossing[birth + 1] += size
-            crossing[max((use for use in uses if use <= pause), default=birth) + 1] -= size
+            crossing[max((use for use in uses if use <= boundary), default=birth) + 1] -= size
     total, width = saved.cumsum(), crossing.cumsum()
-    count = math.isqrt(round(total[-1] / max(1.0, float(np.median(width[: pause + 1])))))
+    count = math.isqrt(round(total[-1] / max(1.0, float(np.median(width[: boundary + 1])))))
     edges = np.searchsorted(total, (np.arange(count) + 0.5) * total[-1] / max(count, 1))
     cuts = [low + int(width[low:high].argmin()) for low, high in itertools.pairwise(edges) if high > low]
-    return np.searchsorted(cuts, np.arange(pause), side="right").tolist()  # type: ignore[no-any-return]
+    return np.searchsorted(cuts, np.arange(boundary), side="right").tolist()  # type: ignore[no-any-return]

@@ -21,14 +21,14 @@ POLISH_DEPTHS = (0.9, 0.97, 0.8, 0.94, 0.7, 0.85, 0.6, 0.5)
 def regions_only(problem: Problem) -> Schedule:
     """Recompute the marked regions, and nothing else."""
     return checkpointed(
-        problem, problem.segmentations[0] if problem.segmentations else [None] * problem.pause
+        problem, problem.segmentations[0] if problem.segmentations else [None] * problem.boundary
     )
 
 
 def cheapest(problem: Problem, limit: int) -> Schedule:
     """The cheapest schedule found that fits `limit`. If none does, the one with the lowest peak."""
     starts = list(_starts(problem))
-    if starts[0].peak <= limit and not problem.banned:
+    if starts[0].peak <= limit and not problem.must_recompute:
         return starts[0].schedule
     shrunk = [_shrink(problem, start, limit) for start in starts]
     fitting = [lives for lives in shrunk if lives.peak <= limit]
@@ -71,13 +71,13 @@ def _starts(problem: Problem) -> Iterator[Lifetimes]:
 
 def _shrink(problem: Problem, lives: Lifetimes, limit: int) -> Lifetimes:
     """Evict until the peak is within `limit`. Returns the lowest peak met on the way."""
-    allowance = MAX_FORWARD_REPEATS * sum(op.cost for op in problem.ops[: problem.pause])
+    allowance = MAX_FORWARD_REPEATS * sum(op.cost for op in problem.ops[: problem.boundary])
     best, stale = lives, 0
     for _ in range(MAX_PASSES):
         if best.peak <= limit or stale > PATIENCE or (schedule := evict(problem, lives, limit)) is None:
             break
         repeats = len(schedule) - len(problem.ops)
-        if problem.extra_cost(schedule) > allowance or repeats > MAX_FORWARD_REPEATS * problem.pause:
+        if problem.extra_cost(schedule) > allowance or repeats > MAX_FORWARD_REPEATS * problem.boundary:
             break
         lives = Lifetimes(problem, schedule)
         best, stale = (lives, 0) if lives.peak < best.peak else (best, stale + 1)

@@ -51,7 +51,7 @@ def test_flash_attention_with_dropout_is_planned(replays_random):
     assert max(op.workspace for op in problem.ops) >= 2 * x.nbytes  # the query's gradient in float32
     schedule = solver.lowest(problem)
     assert Lifetimes(problem, schedule).peak < Lifetimes(problem, list(range(len(problem.ops)))).peak
-    repeats = [model.kernels[index].root for index in schedule[model.pause :] if index < model.pause]
+    repeats = [model.kernels[index].root for index in schedule[model.boundary :] if index < model.boundary]
     assert any("attention" in root.name for root in repeats) == replays_random
 
 

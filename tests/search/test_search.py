@@ -81,10 +81,10 @@ def test_never_worse_than_keeping_everything_or_checkpointing_blocks(problem):
 def test_no_budget_keeps_the_inside_of_a_region(problem, limit):
     regions = problem.segmentations[1]
     problem = dataclasses.replace(
-        problem, banned=frozenset(interior(problem, regions)), segmentations=[regions]
+        problem, must_recompute=frozenset(interior(problem, regions)), segmentations=[regions]
     )
     lives = Lifetimes(problem, solver.cheapest(problem, limit))
-    assert all(lives.death[lives.copies[buffer][0]] <= problem.pause for buffer in problem.banned)
+    assert all(lives.death[lives.copies[buffer][0]] <= problem.boundary for buffer in problem.must_recompute)
 
 
 def optimum(problem, limit):
@@ -93,10 +93,10 @@ def optimum(problem, limit):
     Before each backward operator, any forward operators may run again in their order. `run` says which
     do, and `live` which buffers hold memory at each slot.
     """
-    pause, ops = problem.pause, problem.ops
-    slots = [(index, False) for index in range(pause + 2)]
-    for index in range(pause + 2, len(ops)):
-        slots += [*((repeat, True) for repeat in range(pause) if ops[repeat].recomputable), (index, False)]
+    boundary, ops = problem.boundary, problem.ops
+    slots = [(index, False) for index in range(boundary + 2)]
+    for index in range(boundary + 2, len(ops)):
+        slots += [*((repeat, True) for repeat in range(boundary) if ops[repeat].recomputable), (index, False)]
     count, buffers = len(slots), len(problem.sizes)
 
     def live(slot, buffer):

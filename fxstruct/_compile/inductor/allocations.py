@@ -133,8 +133,8 @@ def forward_timeline(forward: Half) -> Timeline:
 
 
 def read_timeline(forward: Half, backward: Half) -> Timeline:
-    pause = forward.steps
-    offset = pause + 2  # the tangents arrive in a step of their own
+    boundary = forward.steps
+    offset = boundary + 2  # the tangents arrive in a step of their own
     last = offset + backward.steps
     results = set(backward.outputs)
 
@@ -145,22 +145,24 @@ def read_timeline(forward: Half, backward: Half) -> Timeline:
     ends: dict[_Block | None, int] = {}
     for index, (name, block) in enumerate(zip(forward.output_nodes, forward.outputs, strict=True)):
         is_saved = index >= forward.returned
-        ends[block] = max(ends.get(block, pause), end_in_backward(name) if is_saved and name else pause)
+        ends[block] = max(ends.get(block, boundary), end_in_backward(name) if is_saved and name else boundary)
         if not is_saved and block is not None:
-            block.tenants.append((pause, Use.OUTPUT, block.tenants[-1][2]))
+            block.tenants.append((boundary, Use.OUTPUT, block.tenants[-1][2]))
     allocations = _forward_allocations(forward, ends)
     for name, node in backward.inputs.items():
         if torch_aot.is_tangent(node) and isinstance(node.meta.get("val"), torch.Tensor):
             end = end_in_backward(name) if torch_aot.frees_tangents() else last
             origin = Origin("an output's gradient")
-            allocations.append(Allocation(bytes_of(node.meta["val"]), pause + 1, end, Use.TEMPORARY, origin))
+            allocations.append(
+                Allocation(bytes_of(node.meta["val"]), boundary + 1, end, Use.TEMPORARY, origin)
+            )
     for block in dict.fromkeys(backward.blocks.values()):
         if block in results and block.tenants:
             start, _, origin = max(block.tenants, key=lambda tenant: tenant[0])
             block.tenants.append((start, Use.GRADIENT, origin))
         allocations += _tenancies(block, last - offset if block in results else block.end, offset)
     allocations += (a._replace(start=a.start + offset, end=a.end + offset) for a in backward.scratch)
-    return Timeline(allocations, pause, last + 1)
+    return Timeline(allocations, boundary, last + 1)
 
 
 def _forward_allocations(forward: Half, ends: dict[_Block | None, int]) -> list[Allocation]:

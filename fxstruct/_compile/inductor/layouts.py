@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fxstruct._compat import torch_inductor
 from fxstruct._model.cost import tensors_of
 from fxstruct._model.scratch import is_channels_last
-from fxstruct.passes._partition import STORE_KEY
+from fxstruct.passes._partition import MATERIALIZE_KEY
 
 aten = torch.ops.aten
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -35,7 +35,7 @@ def lay_out_convolution_operands(graph: fx.Graph) -> None:
         if not converting or is_channels_last(node.meta["val"].stride()):
             continue
         if _reshapes_a_stored_value(node) and len(converting) == len(node.users):
-            node.all_input_nodes[0].meta[STORE_KEY] = False
+            node.all_input_nodes[0].meta[MATERIALIZE_KEY] = False
             max(node.all_input_nodes).append(node)
             _convert(node, converting, before=node.next)
         elif concatenates or len(converting) > 1:  # such as a recomputed convolution and its backward
@@ -52,7 +52,7 @@ def _reshapes_a_stored_value(node: fx.Node) -> bool:
     if node.target not in (aten.view.default, aten.reshape.default):
         return False
     source = node.all_input_nodes[0]
-    return bool(source.meta.get(STORE_KEY)) and len(source.users) == 1
+    return bool(source.meta.get(MATERIALIZE_KEY)) and len(source.users) == 1
 
 
 def _convert(source: fx.Node, readers: list[fx.Node], before: fx.Node) -> None:

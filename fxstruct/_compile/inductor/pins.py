@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_inductor
-from fxstruct.passes._partition import STORE_KEY
+from fxstruct.passes._partition import MATERIALIZE_KEY
 from fxstruct.passes._prepare import interpose
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 def pin_planned_buffers(graph: fx.Graph) -> None:
     """Inductor would compute each as part of a later reader."""
     for node in list(graph.nodes):
-        if node.meta.get(STORE_KEY) and all(user.op != "output" for user in node.users):
+        if node.meta.get(MATERIALIZE_KEY) and all(user.op != "output" for user in node.users):
             _pin(node)
 
 
