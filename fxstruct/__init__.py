@@ -1,7 +1,6 @@
 """Transparent activation checkpointing that fits training into a byte budget."""
 
 from fxstruct import passes
-from fxstruct._call.calling import keep
 from fxstruct._compile.backend import backend
 from fxstruct._errors import (
     BudgetError,
@@ -14,8 +13,10 @@ from fxstruct._errors import (
 )
 from fxstruct._explain import explain
 from fxstruct._function import Function
-from fxstruct._marking import checkpoint, mark, region, unmark
+from fxstruct._keep import keep
+from fxstruct._marking import mark, unmark
 from fxstruct._parallel import DataParallel, gather, scatter
+from fxstruct._region import checkpoint, region
 from fxstruct._report.plan import Plan
 from fxstruct._structure.walk import register
 from fxstruct._transform import transform

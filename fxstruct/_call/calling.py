@@ -17,19 +17,17 @@ from fxstruct._compat import (
     torch_checkpoint,
     torch_dynamo,
     torch_modes,
-    torch_ops,
-    torch_pytree,
 )
-from fxstruct._errors import OptionError, warn_once
-from fxstruct._regions.label import Region
-from fxstruct._regions.policy import KEEP_BASE_KEY, KeptOps
+from fxstruct._errors import OptionError
+from fxstruct._regions import policy
+from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
+from fxstruct._regions.policy import Contexts, Fate, KeptOps, Policy
 from fxstruct._structure import flatten
-from fxstruct._tape import kernels, recording
+from fxstruct._tape import recording
 
 T = TypeVar("T")
 
-STORED_KEY = "fxstruct.stored"
-REGION_KEY = "fxstruct.region"  # in the metadata of the subgraph that Dynamo made of a region
+IN_STORED_PART = "fxstruct.in_stored_part"  # annotates what Dynamo traces in a submodule that keep= names
 
 _thread = threading.local()
 
@@ -40,25 +38,18 @@ def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwar
     if not torch.is_grad_enabled() or torch_checkpoint.is_exporting():
         return function(*args, **kwargs)
     if region.stored:
-        with fx.traceback.annotate({STORED_KEY: True}):
+        with fx.traceback.annotate({IN_STORED_PART: True}):
             return function(*args, **kwargs)
     return _call_in_graph(region, function, args, kwargs)
 
 
-def keep(tensor: T) -> T:
-    """Inside a region, store `tensor` for backward instead of recomputing it. Returns `tensor`.
-
-        hidden = fxstruct.keep(self.expensive(x))
-
-    It accepts any structure of tensors. Outside a region it does nothing.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        for leaf in torch_pytree.tree_leaves(tensor):
-            if isinstance(leaf, Tensor) and not torch_checkpoint.is_exporting():
-                _keep_in_graph(leaf)
-    else:
-        _keep_eagerly(tensor)
-    return tensor
+def keep(structure: T) -> T:
+    """Have the enclosing region store the tensors of `structure`."""
+    if not torch.compiler.is_dynamo_compiling():
+        _keep_eagerly(structure)
+    elif not torch_checkpoint.is_exporting():
+        torch_checkpoint.comptime(_keep_traced)
+    return structure
 
 
 # Eager mode
@@ -97,13 +88,13 @@ def call_recording(
     if region.stored:
         if (active := recording.current()) is None:
             return function(*args, **kwargs)
-        with active.keeping(kernels.keep_everything):
+        with active.keeping(policy.save_everything):
             return function(*args, **kwargs)
-    keeps: Any = region.kept_ops
+    keeps: Policy | None = region.kept_ops
     if region.context_fn is not None:
         context, _ = region.context_fn()
         if hasattr(context, "policy_fn"):
-            keeps = functools.partial(_policy_saves, context.policy_fn)
+            keeps = policy.from_selective(context.policy_fn)
         else:
             function = functools.partial(_call_within, context, function)
     if torch_checkpoint.is_exporting() or not recording.can_record():
@@ -112,15 +103,10 @@ def call_recording(
         message = (
             f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
         )
-        warn_once(region.warned, "torch.func", message)
+        region.warn("torch.func", message)
         return function(*args, **kwargs)
-    with recording.record(region.name, region.warned, keeps):
+    with recording.record(RegionCall(region), keeps):
         return function(*args, **kwargs)
-
-
-def _policy_saves(policy: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
-    verdict = policy(stock.SelectiveCheckpointContext(is_recompute=False), op, *args, **kwargs)
-    return verdict in (True, stock.CheckpointPolicy.MUST_SAVE, stock.CheckpointPolicy.PREFER_SAVE)
 
 
 def _call_within(context: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -179,7 +165,7 @@ def _claim_operator(context: Any) -> None:
     for node in reversed(context.graph().nodes):  # it is absent if the graph broke
         if node.target is torch_checkpoint.checkpoint_op:
             subgraph, region = torch_checkpoint.subgraph_and_local(context, node, "region")
-            subgraph.meta[REGION_KEY] = region
+            set_calls(subgraph, [RegionCall(region)])
             node.target = run_subgraph
             return
 
@@ -194,7 +180,7 @@ def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
         stale.guard(tracing.tracer.graph)
     if torch_modes.is_tracing():
         return torch_checkpoint.checkpoint_op(subgraph, *args, **options)
-    return call_recording(subgraph.meta[REGION_KEY], subgraph, args, {})
+    return call_recording(calls_of(subgraph)[-1].region, subgraph, args, {})
 
 
 def _take_over(
@@ -210,7 +196,7 @@ def _take_over(
         torch_autograd.push_hooks(*stock_hooks)
 
 
-def _users_contexts(context_fn: Callable[[], Any]) -> Any:
+def _users_contexts(context_fn: Callable[[], Contexts]) -> Any:
     return stock.noop_context_fn() if get_proxy_mode() is None else context_fn()
 
 
@@ -219,20 +205,22 @@ def _tagging_contexts(token: str) -> Any:
         return stock.noop_context_fn()
     kept_ops = KeptOps.from_token(token)
 
-    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> stock.CheckpointPolicy:
-        stored = STORED_KEY in fx.traceback.get_current_meta().get("custom", ())
-        kept = stored or (torch_ops.is_operator(op) and kept_ops(op))
-        return stock.CheckpointPolicy.MUST_SAVE if kept else stock.CheckpointPolicy.PREFER_RECOMPUTE
+    def tag(context: object, op: Any, *args: object, **kwargs: object) -> stock.CheckpointPolicy:
+        stored = IN_STORED_PART in fx.traceback.get_current_meta().get("custom", ())
+        return policy.tag_of(Fate.SAVE if stored else kept_ops(op))
 
-    return stock.create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=True)
+    return stock.create_selective_checkpoint_contexts(tag, allow_cache_entry_mutation=True)
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _keep_traced(context: object) -> None:
+    torch_checkpoint.call_on_tensors(context, "structure", _keep_in_graph)
+
+
 def _keep_in_graph(tensor: Tensor) -> None:
     """Runs while the joint graph is traced, and tags the node that made `tensor`."""
     if mode := get_proxy_mode():
         slot = get_proxy_slot(torch_checkpoint.from_functional(tensor), mode.tracer, None)
         if slot is not None:
-            slot.proxy.node.meta.update({"recompute": stock.CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})
+            policy.set_fate(slot.proxy.node, Fate.SAVE, with_base=True)
     else:
         keep_recorded(tensor)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
-from fxstruct._compat import torch_ops
+from fxstruct._compat import torch_checkpoint, torch_ops
+from fxstruct._regions.policy import Fate, set_fate
 
 aten = torch.ops.aten
 _MAY_BE_ELIDED = (aten.clone.default, aten.copy.default)
@@ -18,18 +18,12 @@ _MAY_BE_ELIDED = (aten.clone.default, aten.copy.default)
 
 def guard(graph: fx.Graph) -> None:
     """Act when the joint `graph` gets its output, since the writes to its inputs are traced last."""
-    if "create_node" in vars(graph):
-        return
-    create_node = graph.create_node
+    torch_checkpoint.before_output(graph, _store_readers_of_written_inputs)
 
-    def create_and_tag(op: str, *args: Any, **kwargs: Any) -> fx.Node:
-        if op == "output":
-            del vars(graph)["create_node"]
-            for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-                _store_readers(write.all_input_nodes[0])
-        return create_node(op, *args, **kwargs)
 
-    vars(graph)["create_node"] = create_and_tag
+def _store_readers_of_written_inputs(graph: fx.Graph) -> None:
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        _store_readers(write.all_input_nodes[0])
 
 
 def _store_readers(source: fx.Node) -> None:
@@ -39,7 +33,7 @@ def _store_readers(source: fx.Node) -> None:
             _store_readers(reader)
         elif "recompute" in reader.meta and not _only_updates(reader):
             for node in (reader, *filter(_is_part, reader.users)):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                set_fate(node, Fate.SAVE)
 
 
 def _is_part(node: fx.Node) -> bool:

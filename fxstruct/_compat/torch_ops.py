@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +17,13 @@ __getattr__ = on_first_use(
     effect_of="torch._higher_order_ops.effects:_get_effect",
 )
 _this = sys.modules[__name__]
+
+if TYPE_CHECKING:
+    import torch._ops
+
+    Operator = torch._ops.OpOverload[..., Any]
+else:
+    Operator = Callable[..., Any]
 
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")
 
@@ -36,7 +43,7 @@ def is_operator(obj: object) -> bool:
     return isinstance(obj, (_this.OpOverload, _this.OpOverloadPacket))
 
 
-def has_effects(op: Any) -> bool:
+def has_effects(op: Operator) -> bool:
     """Whether running `op` a second time could be seen from outside: collectives, prints, streams."""
     if op.namespace in (*_COMMUNICATION, "profiler", "streams") or op is torch.ops.aten.record_stream.default:
         return True

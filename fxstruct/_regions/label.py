@@ -1,12 +1,28 @@
-"""A region, and the label of one call of it."""
+"""A region, and the label of one call of it.
+
+`RegionCall` is the only label. The tracer and `mark_regions` put it on nodes, Dynamo's subgraphs
+carry it, and an eager recording names each of its segments by it.
+"""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from fxstruct._regions.policy import KeptOps
+from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
 
-CALLS_KEY = "fxstruct.calls"  # in a node's metadata: the region calls that it ran in
+from fxstruct._compat import torch_frames
+from fxstruct._errors import warn_once
+from fxstruct._regions.policy import Contexts, KeptOps
+
+CALLS_KEY = "fxstruct.calls"  # in metadata: the region calls that a node or subgraph ran in
+
+
+class Warned(set[Hashable]):
+    """The causes that have been reported. A copy of a model starts afresh."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Warned, ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -16,10 +32,40 @@ class Region:
     name: str
     kept_ops: KeptOps | None = None
     stored: bool = False  # the opposite of a region: a part of one whose results are all kept
-    context_fn: Callable[[], Any] | None = None  # as for torch.utils.checkpoint
-    warned: set[Hashable] = dataclasses.field(default_factory=set)
+    context_fn: Callable[[], Contexts] | None = None  # as for torch.utils.checkpoint
+    warned: set[Hashable] = dataclasses.field(default_factory=Warned)
+    offload: bool = False
+    serves_many_models: bool = False  # as a decorator's does
+
+    def warn(self, cause: Hashable, message: str) -> None:
+        """Warn once for each model."""
+        model = torch_frames.outermost_module() if self.serves_many_models else None
+        warn_once(self.warned if model is None else warned_about(model), cause, message)
+
+
+_warned: dict[object, Warned] = WeakIdKeyDictionary()  # type: ignore[assignment, no-untyped-call]
+
+
+def warned_about(owner: object) -> Warned:
+    """The warnings of whatever has no region of its own to remember them."""
+    try:
+        return _warned.setdefault(owner, Warned())
+    except TypeError:  # it takes no weak reference
+        return _warned.setdefault(type(owner), Warned())
 
 
 @dataclasses.dataclass(eq=False)
 class RegionCall:
+    """Two calls of one region are two labels."""
+
     region: Region
+
+
+def calls_of(labelled: fx.Node | fx.GraphModule) -> tuple[RegionCall, ...]:
+    """The calls that a node, or the body of a checkpoint operator, ran in. The outermost is first."""
+    calls: tuple[RegionCall, ...] = labelled.meta.get(CALLS_KEY, ())
+    return calls
+
+
+def set_calls(labelled: fx.Node | fx.GraphModule, calls: Iterable[RegionCall]) -> None:
+    labelled.meta[CALLS_KEY] = tuple(calls)

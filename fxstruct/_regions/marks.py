@@ -1,12 +1,10 @@
 """Which module gets which region, for a choice of blocks and of what they keep."""
 
-from typing import Any
-
 from torch import nn
 
 from fxstruct._errors import OptionError
-from fxstruct._regions.label import Region
-from fxstruct._regions.policy import Choices, KeptOps, split_choices
+from fxstruct._regions.label import Region, Warned
+from fxstruct._regions.policy import Choices, split_choices
 from fxstruct._regions.selectors import Selector, matching, no_match
 
 
@@ -22,11 +20,12 @@ def kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[
     return found
 
 
-def marks_for(blocks: dict[str, nn.Module], keep: Choices) -> dict[nn.Module, Region]:
+def marks_for(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> dict[nn.Module, Region]:
     """The marks that make `blocks` regions. Raises before anything has been changed."""
-    kept_ops: KeptOps | None
     kept_ops, submodules = split_choices(keep)
     stored = kept_submodules(list(blocks.values()), submodules)
     marks = {module: Region(type(module).__name__, stored=True) for module in stored}
-    warned: set[Any] = set()  # shared, so that like blocks warn once between them
-    return marks | {module: Region(name, kept_ops, warned=warned) for name, module in blocks.items()}
+    warned = Warned()  # shared, so that like blocks warn once between them
+    return marks | {
+        module: Region(name, kept_ops, warned=warned, offload=offload) for name, module in blocks.items()
+    }

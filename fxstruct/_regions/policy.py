@@ -1,18 +1,26 @@
-"""Which operators' results a region stores instead of recomputing."""
+"""The keep policy: whether a result is recomputed, saved or offloaded.
 
+`keep=`, `keep()` and torch's selective policies are all read here, and answer with a `Fate`.
+"""
+
+import enum
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import fx, nn
+from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from fxstruct._compat import torch_ops
 from fxstruct._regions.selectors import Selector, as_list
 
 Choice = Selector | Callable[..., Any]
 Choices = Choice | Iterable[Choice] | None
+Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
 
 KEEP_BASE_KEY = "fxstruct.keep_base"  # in the metadata of a node that was passed to keep()
 
@@ -28,12 +36,83 @@ _COMPOSITES = {
 }
 
 
+class Fate(enum.IntEnum):
+    """What becomes of a result that backward needs. Where two policies differ, the later member wins."""
+
+    RECOMPUTE = 0
+    SAVE = 1
+    OFFLOAD = 2  # saved, in host memory; where nothing can offload, it is saved in place
+
+
+# Asked with an operator, its arguments, its keywords and its result.
+Policy = Callable[[torch_ops.Operator, tuple[object, ...], dict[str, object], object], Fate]
+
+_TAGS = {
+    Fate.RECOMPUTE: CheckpointPolicy.PREFER_RECOMPUTE,
+    Fate.SAVE: CheckpointPolicy.MUST_SAVE,
+    Fate.OFFLOAD: CheckpointPolicy.MUST_CPU_OFFLOAD,
+}
+_FATES: dict[object, Fate] = {
+    True: Fate.SAVE,
+    CheckpointPolicy.MUST_SAVE: Fate.SAVE,
+    CheckpointPolicy.PREFER_SAVE: Fate.SAVE,
+    CheckpointPolicy.MUST_CPU_OFFLOAD: Fate.OFFLOAD,
+    CheckpointPolicy.PREFER_CPU_OFFLOAD: Fate.OFFLOAD,
+}
+_SHOWS_OUTPUT = "op_output" in inspect.signature(SelectiveCheckpointContext).parameters
+
+
+def fate_of(answer: object) -> Fate:
+    """Read what one of torch's selective policies returned."""
+    return _FATES.get(answer, Fate.RECOMPUTE)
+
+
+def tag_of(fate: Fate) -> CheckpointPolicy:
+    return _TAGS[fate]
+
+
+def fate_of_node(node: fx.Node) -> Fate:
+    """What the policy asked for a node of a joint graph."""
+    return fate_of(node.meta.get("recompute"))
+
+
+def set_fate(node: fx.Node, fate: Fate, *, with_base: bool = False) -> None:
+    """Tag a node of a joint graph. `with_base` means the memory that it is a view of, too."""
+    node.meta["recompute"] = tag_of(fate)
+    if with_base:
+        node.meta[KEEP_BASE_KEY] = True
+
+
+def save_everything(*call: object) -> Fate:
+    return Fate.SAVE
+
+
+def from_selective(policy_fn: Callable[..., object]) -> Policy:
+    """A policy for `create_selective_checkpoint_contexts`, as a `Policy`."""
+
+    def policy(op: object, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> Fate:
+        shown = {"op_output": result} if _SHOWS_OUTPUT else {}
+        context = SelectiveCheckpointContext(is_recompute=False, **shown)  # type: ignore[no-untyped-call]
+        return fate_of(policy_fn(context, op, *args, **kwargs))
+
+    return policy
+
+
+def combine(outer: Policy | None, inner: Policy | None) -> Policy | None:
+    """What either keeps is kept."""
+    if outer is None or inner is save_everything:
+        return inner
+    if inner is None or outer is save_everything:
+        return outer
+    return lambda *call: max(outer(*call), inner(*call))
+
+
 def is_attention(name: str) -> bool:
     return name.startswith(("_scaled_dot_product", "_flash_attention", "_efficient_attention"))
 
 
 class KeptOps:
-    """A predicate on ATen operators. It holds names rather than operators, so that it pickles."""
+    """The `Policy` that `keep=` describes. It holds names rather than operators, so that it pickles."""
 
     _by_token: ClassVar["weakref.WeakValueDictionary[str, KeptOps]"] = weakref.WeakValueDictionary()
 
@@ -55,7 +134,10 @@ class KeptOps:
     def from_token(cls, token: str) -> "KeptOps":
         return cls._by_token[token]
 
-    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> bool:
+    def __call__(self, op: torch_ops.Operator, *call: object) -> Fate:
+        return Fate.SAVE if torch_ops.is_operator(op) and self._names(op) else Fate.RECOMPUTE
+
+    def _names(self, op: torch_ops.Operator) -> bool:
         name = op.overloadpacket.__name__
         return (
             name in self.names

@@ -6,7 +6,6 @@ again. Where running it again could differ or be noticed, its results are stored
 
 import contextlib
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_autograd, torch_storage, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
+from fxstruct._regions.policy import save_everything
 from fxstruct._structure import subclass
 from fxstruct._structure.walk import ATOMS
 from fxstruct._tape import randomness
@@ -162,7 +162,7 @@ class FunctionCall:
             self.recorder.segment.warn(
                 f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
             )
-        elif self.recorder.keeps is not keep_everything:
+        elif self.recorder.keeps is not save_everything:
             self._add_step(results, found)
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
@@ -225,7 +225,3 @@ def _share_if_unchanged(tensor: Tensor, operand: Operand, cell: Cell) -> None:
     ):
         value.data = torch_storage.lazy_clone(tensor)
         cell.value = value
-
-
-def keep_everything(op: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
-    return True

@@ -61,7 +61,7 @@ class Recorder(QuietMode):
         self.memory = Memory()
         self.clock = itertools.count()
         self.segment: Any = None
-        self.keeps: Callable[..., bool] | None = None
+        self.keeps: Callable[..., int] | None = None
         self.paused = False
         self.effects = 0
         self.outside_writes: list[Cell] = []
@@ -116,7 +116,7 @@ class Recorder(QuietMode):
 
         step = None
         results = tensors_in(result)
-        if run is not None and reading.ordinary and not (self.keeps and self.keeps(op, *args, **kwargs)):
+        if run is not None and reading.ordinary and not (self.keeps and self.keeps(op, args, kwargs, result)):
             step = Step(next(self.clock), run, reading.args, reading.kwargs, reading.operands, targets)
             for index, tensor in enumerate(results):
                 if type(tensor) is Tensor and is_ordinary(tensor):

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_tensors
 from fxstruct._compat.patches import SharedPatch, intercepting_functions
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._regions import policy
+from fxstruct._regions.label import RegionCall
 from fxstruct._structure import subclass
 from fxstruct._tape import kernels, modes, saved
 from fxstruct._tape.recorder import Recorder
@@ -107,24 +109,21 @@ class Recording:
                 cell.forget()
 
     @contextlib.contextmanager
-    def keeping(self, keeps: Callable[..., bool] | None) -> Iterator[None]:
+    def keeping(self, keeps: policy.Policy | None) -> Iterator[None]:
         """Store the results of the operators that `keeps` accepts, besides those already stored."""
         outer = self.recorder.keeps
         try:
-            if outer is None or keeps is kernels.keep_everything:
-                self.recorder.keeps = keeps
-            elif keeps is not None and outer is not kernels.keep_everything:
-                self.recorder.keeps = lambda *call, **kw: outer(*call, **kw) or keeps(*call, **kw)
+            self.recorder.keeps = policy.combine(outer, keeps)
             yield
         finally:
             self.recorder.keeps = outer
 
     @contextlib.contextmanager
-    def segment(self, name: str, warned: set[Hashable]) -> Iterator[None]:
+    def segment(self, call: RegionCall) -> Iterator[None]:
         recorder = self.recorder
         outer, held = recorder.segment, self.held
         try:
-            recorder.segment, self.held = Segment(name, warned, next(recorder.clock), outer), []
+            recorder.segment, self.held = Segment(call, next(recorder.clock), outer), []
             yield
             with _bookkeeping():
                 for item in self.held:
@@ -210,7 +209,7 @@ def _new_recording() -> Iterator[Recording]:
 
 
 @contextlib.contextmanager
-def record(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) -> Iterator[None]:
+def record(call: RegionCall, keeps: policy.Policy | None) -> Iterator[None]:
     """Drop what the body saves for backward, to be recomputed from its operators."""
     outer = current()
     if outer is not None and not outer.has_the_hooks:
@@ -219,7 +218,7 @@ def record(name: str, warned: set[Hashable], keeps: Callable[..., bool] | None) 
     with (
         contextlib.nullcontext(outer) if outer else _new_recording() as recording,
         recording.keeping(keeps),
-        recording.segment(name, warned),
+        recording.segment(call),
     ):
         yield
 

@@ -6,14 +6,15 @@ garbage collection is involved.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_tensors
-from fxstruct._errors import ReplayError, warn_once
+from fxstruct._errors import ReplayError
+from fxstruct._regions.label import RegionCall
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
 FROM_OUTSIDE = -1
@@ -125,11 +126,11 @@ class Cell:
 class Segment:
     """One call of a region: the tensors that are recomputed together."""
 
-    __slots__ = ("exports", "name", "outer", "saved", "start", "warned")
+    __slots__ = ("call", "exports", "name", "outer", "saved", "start")
 
-    def __init__(self, name: str, warned: set[Hashable], start: int, outer: "Segment | None") -> None:
-        self.name = name
-        self.warned = warned
+    def __init__(self, call: RegionCall, start: int, outer: "Segment | None") -> None:
+        self.name = call.region.name
+        self.call = call
         self.start = start
         self.outer = outer
         self.saved: list[weakref.ref[Any]] = []
@@ -143,7 +144,7 @@ class Segment:
         return segment
 
     def warn(self, cause: str) -> None:
-        warn_once(self.warned, cause, f"region {self.name!r} stores more than usual, because {cause}")
+        self.call.region.warn(cause, f"region {self.name!r} stores more than usual, because {cause}")
 
 
 def tensors_in(result: Any) -> list[Tensor]:
