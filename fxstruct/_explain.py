@@ -1,6 +1,7 @@
 """Planning a step on fake tensors, before any memory is allocated."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,17 +12,18 @@ from torch import Tensor, fx, nn
 
 from fxstruct._budget import Budget, Parsed, parse_budget
 from fxstruct._compat import torch_dynamo, torch_fakes, torch_modules
-from fxstruct._compile.backend import make_compiler
-from fxstruct._compile.graph import Compiler, Graph, Variant
-from fxstruct._compile.planning import Goal, lowest_budget
-from fxstruct._compile.sharing import Call, budget_of, share
+from fxstruct._compile.graph import DynamoGraph
+from fxstruct._compile.lowering import Compiler, make_compiler
+from fxstruct._compile.sharing import GraphCall, budget_of, first_goal, plan_step
+from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error, OptionError, TraceError, reject_unknown
 from fxstruct._marking import mark
-from fxstruct._model.joint import outputs_of
+from fxstruct._model.nodes import outputs_of
+from fxstruct._model.planning import lowest_budget
 from fxstruct._model.sizes import expression
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._report.plan import Plan, combined, infeasible
-from fxstruct._step.gaps import Gap
+from fxstruct._step.eager_code import EagerCode
 from fxstruct._structure import flatten, unflatten
 from fxstruct._structure.state import Reachable, Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
@@ -107,7 +109,7 @@ class _Rehearsal:
 
     def __init__(self, budget: Parsed | None, compiler: Compiler) -> None:
         self.budget, self.compiler = budget, compiler
-        self.calls: list[Call] = []
+        self.calls: list[GraphCall] = []
         self.names: list[dict[sympy.Symbol, sympy.Expr]] = []  # for each call
         self.parameters: set[int] = set()
 
@@ -129,24 +131,21 @@ class _Rehearsal:
             state.restore()
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        graph = Graph(module, inputs, self.compiler, [], runs=False)
-        graph.fit(self._goal(graph, inputs))
+        graph = DynamoGraph(module, inputs, runs=False)
+        variants = Variants(graph, self.compiler, [])
+        is_whole_step = not (graph.ends_in_break or self.calls)
+        variants.fit(first_goal(self.budget, graph.dims_of(inputs), is_whole_step))
         graph.leave_dynamo()
-        return functools.partial(self._call, graph)
+        return functools.partial(self._call, variants)
 
-    def _goal(self, graph: Graph, inputs: Sequence[Any]) -> Goal:
-        dims = graph.dims_of(inputs)
-        if self.budget is not None and (graph.ends_in_break or self.calls):
-            return Goal.leanest(dims)
-        return Goal(self.budget, dims, holds_outputs=False if self.budget == "min" else None)
-
-    def _call(self, graph: Graph, *args: Any) -> Any:
+    def _call(self, variants: Variants, *args: Any) -> Any:
+        graph = variants.graph
         names: dict[sympy.Symbol, sympy.Expr] = {}
         for fake, arg in zip(graph.fakes, args, strict=True):
             for dim, size in getattr(arg, _NAMES, {}).items():
                 if isinstance(symbol := expression(fake.shape[dim]), sympy.Symbol):
                     names[symbol] = size
-        if graph.variants:
+        if variants.compiled:
             new = {
                 id(a): a
                 for a in args
@@ -154,7 +153,9 @@ class _Rehearsal:
             }
             self.parameters.update(new)
             self.calls.append(
-                Call(graph, graph.dims_of(args), sum(p.numel() * p.element_size() for p in new.values()))
+                GraphCall(
+                    variants, graph.dims_of(args), sum(p.numel() * p.element_size() for p in new.values())
+                )
             )
             self.names.append(names)
         outputs = graph.module(*args)
@@ -169,21 +170,19 @@ class _Rehearsal:
     def plan(self) -> Plan:
         if not self.calls:
             raise Error("There is no backward to plan: nothing that the model returns needs a gradient.")
-        variants = {call.key: call.graph.variants[0] for call in self.calls}
-        budget = variants[self.calls[0].key].plan.budget_bytes
-        if self.budget not in (None, "min") and (len(self.calls) > 1 or budget is None):
-            budget, variants = self._share(variants)
+        calls, eager = self.calls, [EagerCode()] * (len(self.calls) + 1)
+        chosen = {call.key: call.variants.compiled[0] for call in calls}
+        budget = chosen[calls[0].key].plan.budget_bytes
+        if self.budget not in (None, "min") and (len(calls) > 1 or budget is None):
+            budget = budget_of(self.budget, calls, eager)
+            chosen = plan_step(calls, eager, budget)
         parts = [
-            (variants[call.key].plan, call.dims, names)
-            for call, names in zip(self.calls, self.names, strict=True)
+            (chosen[call.key].plan, call.dims, names) for call, names in zip(calls, self.names, strict=True)
         ]
         plan = combined(parts, budget)
-        if budget is not None and (lowest := plan._lowest_peak()) > budget:
-            raise infeasible(plan, budget, lowest_budget(self.calls[0].graph.model, lowest))
+        if (
+            budget is not None
+            and (lowest := dataclasses.replace(plan, holds_outputs=False).peak_bytes) > budget
+        ):
+            raise infeasible(plan, budget, lowest_budget(calls[0].variants.model, lowest))
         return plan
-
-    def _share(self, first: dict[Any, Variant]) -> tuple[int, dict[Any, Variant]]:
-        calls, gaps = self.calls, [Gap()] * (len(self.calls) + 1)
-        budget = budget_of(self.budget, calls, gaps)
-        goals = share(calls, gaps, [first[call.key].footprint(call.dims, False) for call in calls], budget)
-        return budget, {key: key[0].variant(goal) for key, goal in goals.items()} if goals else first

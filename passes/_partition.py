@@ -8,8 +8,9 @@ from torch import Tensor, fx
 
 from fxstruct._compat import torch_aot, torch_fakes, torch_pytree
 from fxstruct._model.cost import op_name
-from fxstruct._model.joint import JointGraph, Kernel, Role, is_mutation, is_random
-from fxstruct._model.step import StepModel
+from fxstruct._model.joint import JointGraph
+from fxstruct._model.kernels import Kernel, KernelOrder
+from fxstruct._model.nodes import Role, is_mutation, is_random
 from fxstruct._search.problem import Schedule
 from fxstruct.passes._masks import from_bytes, is_held_as_bytes, to_bytes
 
@@ -20,20 +21,18 @@ RETURNED_KEY = "fxstruct.returned"  # on the forward's output node: how many out
 aten = torch.ops.aten
 
 
-def partition(model: StepModel, schedule: Schedule) -> tuple[fx.GraphModule, fx.GraphModule]:
+def partition(
+    joint: JointGraph, order: KernelOrder, schedule: Schedule
+) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The two halves, in AOTAutograd's calling convention."""
-    joint = model.joint
-    repeated = {
-        kernel.root
-        for index in schedule[model.boundary :]
-        if index < model.boundary and (kernel := model.kernels[index])
-    }
+    repeats = (order.entries[index] for index in schedule[order.boundary :] if index < order.boundary)
+    repeated = {kernel.root for kernel in repeats if isinstance(kernel, Kernel)}
     writer = _Writer(joint, {node for node in repeated if is_random(node)})
     outputs = []
     for index in schedule:
-        if kernel := model.kernels[index]:
+        if isinstance(kernel := order.entries[index], Kernel):
             writer.write(kernel)
-        elif index == model.boundary:
+        elif index == order.boundary:
             outputs += writer.outputs(joint.outputs[: joint.forward_outputs])
             writer.start_backward()
     outputs += writer.outputs(joint.outputs[joint.forward_outputs :])

@@ -8,7 +8,8 @@ from torch import fx
 
 from fxstruct._compat import torch_aot
 from fxstruct._model.cost import flops
-from fxstruct._model.joint import STORE_IF_FREES, downstream
+from fxstruct._model.fusion import STORE_IF_FREES
+from fxstruct._model.nodes import downstream
 from fxstruct._model.sizes import Size, bytes_of
 
 aten = torch.ops.aten

@@ -1,13 +1,14 @@
 """AOTAutograd and its partitioner."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxstruct._compat.lookup import on_first_use
+from fxstruct._compat.patches import SharedPatch
 
 __getattr__ = on_first_use(
     __name__,
@@ -33,7 +34,29 @@ def frees_tangents() -> bool:
     return hasattr(torch.autograd.Function, "boxed_grads_call")
 
 
-FIND_DONATED = "collect_bw_donated_buffer_idxs"
+# On every release, a backward that is compiled ahead may overwrite its saved tensors, and could then never
+# retain its graph.
+NO_DONATED_BUFFERS = SharedPatch(
+    lambda: _this.aot_compiler, "collect_bw_donated_buffer_idxs", lambda _: lambda *args: []
+)
+
+Halves = tuple[fx.GraphModule, fx.GraphModule]
+
+
+def as_partitioner(split: Callable[[fx.GraphModule, int, Sequence[int]], Halves]) -> Callable[..., Halves]:
+    """`split` takes the joint graph, the number of forward's outputs, and which inputs are parameters."""
+
+    def partitioner(
+        module: fx.GraphModule,
+        inputs: object,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Sequence[int] | None = None,
+        **_: object,
+    ) -> Halves:
+        return split(module, num_fwd_outputs, static_lifetime_input_indices or ())
+
+    return partitioner
 
 
 def boxed(function: Any) -> Any:

@@ -1,33 +1,22 @@
 """The entry point for `torch.compile`."""
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
 from fxstruct._budget import Budget, parse_budget
-from fxstruct._compile.eager import EagerCompiler
-from fxstruct._compile.graph import Compiler, Graph, Variant
-from fxstruct._compile.inductor.compiler import InductorCompiler
+from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.ledger import Ledger
-from fxstruct._compile.planning import Goal
-from fxstruct._errors import Error, OptionError, near_matches, reject_unknown
+from fxstruct._compile.lowering import Run, Variant, make_compiler
+from fxstruct._compile.owners import ledger_for
+from fxstruct._compile.variants import Variants
+from fxstruct._errors import Error, OptionError, reject_unknown
+from fxstruct._model.planning import Goal
 from fxstruct._report.plan import Plan
 
-COMPILERS = ("inductor", "eager")
 OPTIONS = ("budget", "compiler")
-
-
-def make_compiler(name: str, mode: str | None = None) -> Compiler:
-    if name not in COMPILERS:
-        raise OptionError(f"There is no compiler {name!r}. {near_matches(str(name), COMPILERS)}")
-    if name == "inductor":
-        return InductorCompiler(mode)
-    if mode is not None:
-        raise OptionError(f'mode={mode!r} tunes Inductor, and has no meaning with compiler="eager".')
-    return EagerCompiler()
 
 
 class Backend:
@@ -35,7 +24,7 @@ class Backend:
 
     __name__ = "fxstruct"
 
-    def __init__(self, budget: Budget | None, compiler: str) -> None:
+    def __init__(self, budget: Budget | None = None, compiler: str = "inductor") -> None:
         make_compiler(compiler)
         self._budget, self._compiler = budget, compiler
         self.plans: list[Plan] = []
@@ -61,21 +50,36 @@ class Backend:
                 raise OptionError(
                     f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
                 )
-            return self._compile(
-                Graph(module, inputs, make_compiler(self._compiler, mode), self.plans), inputs
-            )
+            compiler = make_compiler(self._compiler, mode)
+            return self._compile(Variants(DynamoGraph(module, inputs), compiler, self.plans), inputs)
         except Error as error:
             return functools.partial(_raise, error)
 
-    def _compile(self, graph: Graph, inputs: Sequence[Any]) -> Callable[..., Any]:
-        ledger = self._ledger
-        variant = graph.fit(ledger.first_goal(graph, inputs) if ledger else Goal(None, graph.dims_of(inputs)))
+    def _compile(self, variants: Variants, inputs: Sequence[object]) -> Run:
+        graph, ledger = variants.graph, self._ledger and self._ledger_for(inputs)
+        variant = variants.fit(
+            ledger.first_goal(graph, inputs) if ledger else Goal(None, graph.dims_of(inputs))
+        )
         if not isinstance(variant, Variant):  # it needs no backward
             return variant
         if ledger is None:
             return variant.run
         graph.leave_dynamo()
-        return functools.partial(ledger.run, graph)
+        return functools.partial(self._run, variants)
+
+    def _run(self, variants: Variants, *args: object) -> object:
+        return self._ledger_for(args).run(variants, *args)
+
+    def _ledger_for(self, args: Sequence[object]) -> Ledger:
+        assert self._ledger is not None
+        return self._ledger
+
+
+class _BackendByName(Backend):
+    """Made anew for each graph, so the budget belongs to the model that is running."""
+
+    def _ledger_for(self, args: Sequence[object]) -> Ledger:
+        return ledger_for(super()._ledger_for(args).budget, args)
 
 
 def backend(*, budget: Budget | None = None, compiler: str = "inductor", **unknown: Any) -> Backend:
@@ -94,9 +98,6 @@ def backend(*, budget: Budget | None = None, compiler: str = "inductor", **unkno
     return Backend(budget, compiler)
 
 
-_by_options: "weakref.WeakValueDictionary[str, Ledger]" = weakref.WeakValueDictionary()
-
-
 def compile_by_name(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -107,13 +108,9 @@ def compile_by_name(
     """What `torch.compile(backend="fxstruct")` finds through the package's entry point."""
     try:
         reject_unknown(options or {}, OPTIONS, 'backend="fxstruct"')
-        compile_graph = backend(**options or {})
+        compile_graph = _BackendByName(**options or {})
     except Error as error:
         return functools.partial(_raise, error)
-    if compile_graph._ledger is not None:  # the graphs of one step must share a ledger
-        compile_graph._ledger = _by_options.setdefault(
-            repr(compile_graph._ledger.budget), compile_graph._ledger
-        )
     return compile_graph(module, inputs, **settings)
 
 

@@ -1,130 +1,156 @@
-"""Sharing one budget between all the graph calls of a step, and the eager code between them."""
+"""Sharing one budget between all the graph calls of a step, and the eager code between them.
+
+The backend and `explain` both plan through `first_goal` and `plan_step`.
+"""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 from fxstruct._budget import Parsed
-from fxstruct._compile.graph import Graph
-from fxstruct._compile.planning import Goal, margin, posed
+from fxstruct._compile.lowering import Variant
+from fxstruct._compile.variants import Variants
+from fxstruct._model.planning import Goal, decide, margin
 from fxstruct._model.sizes import Dims
 from fxstruct._model.timeline import Footprint
-from fxstruct._search import solver
-from fxstruct._search.problem import Lifetimes, RestOfStep
-from fxstruct._step.gaps import Gap
+from fxstruct._search.problem import RestOfStep
+from fxstruct._step.eager_code import EagerCode
 
 SHARES = 6  # halvings in the search for how much the earlier graphs may hold
 
+CallKey = tuple[Variants, Hashable]  # calls with one key run one variant
+
 
 @dataclasses.dataclass
-class Call:
+class GraphCall:
     """One call of a graph within a step."""
 
-    graph: Graph
+    variants: Variants
     dims: Dims
     gradients: int  # of the parameters that no earlier call has used
     holds_outputs: bool = False
 
     @property
-    def key(self) -> tuple[Graph, frozenset[Any]]:
-        return self.graph, frozenset(self.dims.items())
+    def key(self) -> CallKey:
+        return self.variants, frozenset(self.dims.items())
 
 
-def surroundings(calls: Sequence[Call], held: Sequence[int], gaps: Sequence[Gap]) -> list[RestOfStep]:
-    """What the rest of the step holds during each call. `gaps` has one more entry than `calls`."""
-    found = []
-    before, after = 0, sum(call.gradients for call in calls) + sum(gap.gradients for gap in gaps)
-    for call, own, gap, next_gap in zip(calls, held, gaps, gaps[1:], strict=False):
-        before += gap.held
-        after -= call.gradients + gap.gradients
-        found.append(RestOfStep(before, before + after + next_gap.peak, before + after))
-        before += own
-    return found
+def first_goal(budget: Parsed | None, dims: Dims, is_whole_step: bool) -> Goal:
+    """The goal for a call in a step that has not been seen to its end."""
+    if budget is not None and not is_whole_step:
+        return Goal.cautious(dims)
+    return Goal(budget, dims, holds_outputs=False if budget == "min" else None)
 
 
-def step_peak(calls: Sequence[Call], footprints: Sequence[Footprint], gaps: Sequence[Gap]) -> int:
-    rest_of_step = surroundings(calls, [footprint.boundary for footprint in footprints], gaps)
-    first = gaps[0].peak + sum(call.gradients for call in calls) + sum(gap.gradients for gap in gaps)
-    return max(
-        first,
-        *(a + b for pair in zip(footprints, rest_of_step, strict=True) for a, b in zip(*pair, strict=True)),
+def plan_step(calls: Sequence[GraphCall], eager: Sequence[EagerCode], budget: int) -> dict[CallKey, Variant]:
+    """A variant for each distinct call, so that the step fits `budget`, or else peaks as low as it can.
+
+    `eager` is the code before, between and after the calls.
+    """
+
+    def peak_with(chosen: Mapping[CallKey, Variant]) -> int:
+        footprints = [chosen[call.key].footprint(call.dims, call.holds_outputs) for call in calls]
+        return step_peak(calls, footprints, eager)
+
+    chosen = {call.key: call.variants.for_goal(Goal.cautious(call.dims)) for call in calls}
+    lowest = [chosen[call.key].footprint(call.dims, False) for call in calls]
+    for key, goal in _share(calls, eager, lowest, budget).items():
+        shared = chosen | {key: key[0].for_goal(goal)}
+        if peak_with(shared) <= max(budget, peak_with(chosen)):
+            chosen = shared
+    if len(calls) == 1 and peak_with(chosen) > budget:
+        chosen = min(({calls[0].key: variant} for variant in calls[0].variants.compiled), key=peak_with)
+    return chosen
+
+
+def step_peak(calls: Sequence[GraphCall], footprints: Sequence[Footprint], eager: Sequence[EagerCode]) -> int:
+    rests = _rests_of_step(calls, [footprint.boundary for footprint in footprints], eager)
+    first = eager[0].peak + sum(call.gradients for call in calls) + sum(code.gradients for code in eager)
+    phases = (
+        own + rest for pair in zip(footprints, rests, strict=True) for own, rest in zip(*pair, strict=True)
     )
+    return max(first, *phases)
 
 
-def baseline_footprint(call: Call) -> Footprint:
-    model = call.graph.model
-    problem = model.problem(call.dims)
-    return (
-        model.timeline(problem, list(range(len(problem.ops))))
-        .holding_outputs(call.holds_outputs)
-        .footprint(call.dims)
-    )
-
-
-def budget_of(budget: Parsed | None, calls: Sequence[Call], gaps: Sequence[Gap]) -> int:
+def budget_of(budget: Parsed | None, calls: Sequence[GraphCall], eager: Sequence[EagerCode]) -> int:
     """The budget in bytes. A share is of the whole step's peak with nothing recomputed."""
     if isinstance(budget, float):
-        return int(budget * step_peak(calls, [baseline_footprint(call) for call in calls], gaps))
+        return int(budget * step_peak(calls, [_baseline_footprint(call) for call in calls], eager))
     assert isinstance(budget, int)
     return budget
 
 
-def share(
-    calls: Sequence[Call], gaps: Sequence[Gap], lean: Sequence[Footprint], budget: int
-) -> dict[Any, Goal] | None:
-    """A goal for each distinct call, so that the step fits `budget`. None if only the leanest plans may.
+def _rests_of_step(
+    calls: Sequence[GraphCall], held: Sequence[int], eager: Sequence[EagerCode]
+) -> list[RestOfStep]:
+    """What the rest of the step holds during each call."""
+    found = []
+    before, after = 0, sum(call.gradients for call in calls) + sum(code.gradients for code in eager)
+    for call, own, code, next_code in zip(calls, held, eager, eager[1:], strict=False):
+        before += code.held
+        after -= call.gradients + code.gradients
+        found.append(RestOfStep(before, before + after + next_code.peak, before + after))
+        before += own
+    return found
+
+
+def _baseline_footprint(call: GraphCall) -> Footprint:
+    model = call.variants.model
+    dims = model.all_dims(call.dims)
+    return model.baseline(dims).holding_outputs(call.holds_outputs).footprint(dims)
+
+
+def _share(
+    calls: Sequence[GraphCall], eager: Sequence[EagerCode], lowest: Sequence[Footprint], budget: int
+) -> dict[CallKey, Goal]:
+    """A goal for each distinct call, so that the step fits `budget`. Empty if only cautious plans may.
 
     Every graph but the last may hold the same share of what it would hold with no recomputation.
     A larger share saves their time and leaves the last less room, so several are tried.
     """
-    baseline = functools.cache(
-        lambda key: baseline_footprint(next(c for c in calls if c.key == key)).boundary
-    )
-    best, low, high = None, 0.0, 1.0
+    distinct = {call.key: call for call in reversed(calls)}
+    most = {key: _baseline_footprint(call).boundary for key, call in distinct.items()}
+    best: dict[CallKey, Goal] = {}
+    best_cost, low, high = math.inf, 0.0, 1.0
     for attempt in range(SHARES if len(calls) > 1 else 1):
         fraction = (low + high) / 2 if attempt else 1.0
         held = [
-            int(least.boundary + fraction * max(0, baseline(c.key) - least.boundary))
-            for c, least in zip(calls, lean, strict=True)
+            int(least.boundary + fraction * max(0, most[call.key] - least.boundary))
+            for call, least in zip(calls, lowest, strict=True)
         ]
-        goals = _goals(calls, gaps, held, budget)
-        # The compiler has shown what the leanest plans take, and the model may promise less.
-        room = zip(lean, surroundings(calls, held, gaps), strict=True)
-        possible = all(own.backward + rest_of_step.backward <= budget for own, rest_of_step in room)
-        cost = _cost(calls, goals, budget) if possible else math.inf
-        if cost < (best[0] if best else math.inf):
-            best, low = (cost, goals), fraction
+        goals = _goals(calls, eager, held, budget)
+        # The compiler has shown what the cautious plans take, and the model may promise less.
+        room = zip(lowest, _rests_of_step(calls, held, eager), strict=True)
+        possible = all(own.backward + rest.backward <= budget for own, rest in room)
+        cost = _cost(calls, goals) if possible else math.inf
+        if cost < best_cost:
+            best, best_cost, low = goals, cost, fraction
         else:
             high = fraction
         if cost == 0:
             break
-    return best[1] if best else None
+    return best
 
 
-def _goals(calls: Sequence[Call], gaps: Sequence[Gap], held: Sequence[int], budget: int) -> dict[Any, Goal]:
-    goals: dict[Any, Goal] = {}
-    for index, (call, rest_of_step) in enumerate(zip(calls, surroundings(calls, held, gaps), strict=True)):
+def _goals(
+    calls: Sequence[GraphCall], eager: Sequence[EagerCode], held: Sequence[int], budget: int
+) -> dict[CallKey, Goal]:
+    goals: dict[CallKey, Goal] = {}
+    for index, (call, rest) in enumerate(zip(calls, _rests_of_step(calls, held, eager), strict=True)):
         if index < len(calls) - 1:  # later calls count on it holding no more than its share
-            room = budget - 2 * margin(call.graph.model, budget)
-            rest_of_step = rest_of_step._replace(boundary=max(rest_of_step.boundary, room - held[index]))
-        earlier = goals.get(call.key, Goal(budget, call.dims, rest_of_step, False))
-        strictest = RestOfStep(*map(max, rest_of_step, earlier.rest_of_step))
+            room = budget - 2 * margin(call.variants.model, budget)
+            rest = rest._replace(boundary=max(rest.boundary, room - held[index]))
+        earlier = goals.get(call.key, Goal(budget, call.dims, rest, False))
+        strictest = RestOfStep(*map(max, rest, earlier.rest_of_step))
         goals[call.key] = Goal(budget, call.dims, strictest, earlier.holds_outputs or call.holds_outputs)
     return goals
 
 
-def _cost(calls: Sequence[Call], goals: dict[Any, Goal], budget: int) -> float:
+def _cost(calls: Sequence[GraphCall], goals: Mapping[CallKey, Goal]) -> float:
     total = 0.0
     for key, goal in goals.items():
-        model = key[0].model
-        problem, limit = (
-            posed(model, goal.dims, goal.rest_of_step, bool(goal.holds_outputs)),
-            budget - margin(model, budget),
-        )
-        schedule = solver.cheapest(problem, limit)
-        if Lifetimes(problem, schedule).peak > limit:
+        decision = decide(key[0].model, goal)
+        if not decision.fits:
             return math.inf
-        total += problem.extra_cost(schedule) * sum(call.key == key for call in calls)
+        total += decision.extra_seconds * sum(call.key == key for call in calls)
     return total

@@ -1,110 +1,100 @@
-"""The memory and cost model: a joint graph as a planning problem, and a schedule as a timeline."""
+"""The model of a step, as plain data: a planning problem at any size, and a schedule as a timeline."""
 
-import heapq
+import dataclasses
 import re
-from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import fx
 
-from fxstruct._compat import torch_aot, torch_ops
 from fxstruct._model import cost
-from fxstruct._model.joint import JointGraph, Kernel, Role, has_effects, is_kept, is_mutation, is_random
-from fxstruct._model.origin import Origin, module_path, origin_of
-from fxstruct._model.scratch import scratch
-from fxstruct._model.sizes import Dims, Size, bytes_of, evaluator
+from fxstruct._model.origin import Origin
+from fxstruct._model.sizes import Dims, Size, evaluator
 from fxstruct._model.timeline import Allocation, Timeline, Use
 from fxstruct._search.problem import Labels, Lifetimes, Op, Problem, Schedule
 from fxstruct._search.segments import interior
 
-_PURE_HIGHER_ORDER = ("flex_attention", "triton_kernel_wrapper_functional", "auto_functionalized_v2")
 _BLOCK_INDEX = re.compile(r"\.\d+\b|^\d+\b")
 
 
+class Effort(NamedTuple):
+    """What an operator's time is made of, beside moving its buffers."""
+
+    flops: Size = 0
+    half: bool = False  # in 16 bits or fewer
+    arithmetic: tuple[Size, ...] = ()  # element-wise work, in additions
+    input_bytes: tuple[Size, ...] = ()  # read from tensors that are not buffers, such as weights
+
+
+class StepOp(NamedTuple):
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    effort: Effort | None = None  # None takes no time
+    recomputable: bool = False
+    workspace: Size = 0
+    in_place: bool = False
+    origin: Origin = Origin("")
+
+
+class Buffer(NamedTuple):
+    size: Size
+    origin: Origin
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class StepModel:
-    """Numbers the kernels and buffers of a joint graph. Sizes stay symbolic until `problem`."""
+    """Numbered operators and buffers, whose sizes may be symbolic. It holds no graph, and pickles.
 
-    def __init__(self, joint: JointGraph, replays_random: bool) -> None:
-        self.joint, self._replays_random = joint, replays_random
-        copies = [Kernel(node, [], [node], [], []) for node in joint.copied]
-        self.boundary = len(copies) + len(joint.forward_kernels)
-        self.outputs, self.gradients = joint.output_buffers(False), joint.output_buffers(True)
-        held_tangents = [] if torch_aot.frees_tangents() else joint.tangents
-        # None stands for the boundary, for the arrival of the tangents, and for the end.
-        self.kernels: list[Kernel | None] = [*copies, *joint.forward_kernels, None, None]
-        self.kernels += [*_free_early(joint), None]
-        self._ends = {
-            self.boundary: (self.outputs, []),
-            self.boundary + 1: ([], joint.tangents),
-            len(self.kernels) - 1: (list(dict.fromkeys([*self.gradients, *held_tangents])), []),
-        }
-        self.buffers = [node for index in range(len(self.kernels)) for node in self._accesses(index)[1]]
-        self._number = {node: number for number, node in enumerate(self.buffers)}
-        self.sizes = [0 if is_mutation(node) else bytes_of(node.meta.get("val")) for node in self.buffers]
-        self.workspaces = [self._workspace(kernel) if kernel else 0 for kernel in self.kernels]
-        devices = Counter(t.device for node in self.buffers for t in cost.tensors_of(node)[:1])
-        self.device = max(devices, key=lambda d: (d.type != "cpu", devices[d]), default=torch.device("cpu"))
-        self._problems: dict[Any, Problem] = {}
+    `ops[boundary]` reads the forward's outputs, the next operator writes their gradients, and the last
+    reads whatever outlives backward.
+    """
 
-    def _workspace(self, kernel: Kernel) -> Size:
-        is_call = self.joint.roles[kernel.root] is Role.LIBRARY and not is_mutation(kernel.root)
-        return scratch(kernel.root, channels_last=self.joint.fuses) if is_call else 0
+    ops: Sequence[StepOp]
+    buffers: Sequence[Buffer]
+    boundary: int
+    outputs: frozenset[int]
+    gradients: frozenset[int]
+    regions: Sequence[tuple[object, ...] | None]  # for each forward operator: its calls, outermost first
+    device: torch.device
+    fuses: bool = False  # a compiler will schedule it, and may allocate a little differently
+    hidden_dims: Dims = dataclasses.field(default_factory=dict)  # sizes that no input shows
+    has_unbounded_sizes: bool = False
+    _latest: dict[object, Problem] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
-    def _accesses(self, index: int) -> tuple[list[fx.Node], list[fx.Node]]:
-        kernel = self.kernels[index]
-        return (kernel.reads, kernel.writes) if kernel else self._ends[index]
+    def all_dims(self, dims: Dims) -> Dims:
+        return {**self.hidden_dims, **dims}
 
     def problem(self, dims: Dims) -> Problem:
+        dims = self.all_dims(dims)
         key = frozenset(dims.items())
-        if key not in self._problems:
-            self._problems = {key: self._problem(evaluator(dims))}
-        return self._problems[key]
+        if (problem := self._latest.get(key)) is None:
+            self._latest.clear()
+            problem = self._latest[key] = self._problem(evaluator(dims))
+        return problem
 
-    def output_numbers(self) -> frozenset[int]:
-        return frozenset(self._number[node] for node in self.outputs)
-
-    def _problem(self, evaluate: Any) -> Problem:
-        sizes = [evaluate(size) for size in self.sizes]
+    def _problem(self, evaluate: Callable[[Size], int]) -> Problem:
+        sizes = [evaluate(buffer.size) for buffer in self.buffers]
         rates = cost.rates_for(self.device)
-        ops = []
-        for index, kernel in enumerate(self.kernels):
-            reads, writes = (tuple(self._number[node] for node in nodes) for nodes in self._accesses(index))
-            if kernel is None or not kernel.fused:
-                ops.append(Op(reads, writes))
-                continue
-            root = kernel.root
-            moved = sum(sizes[buffer] for buffer in reads + writes)
-            if cost.op_name(root) != "embedding":  # a lookup reads only the rows it returns
-                moved += sum(evaluate(bytes_of(node.meta.get("val"))) for node in kernel.inputs)
-            half = any(tensor.element_size() < 4 for tensor in cost.tensors_of(root)[:1])
-            operations = sum(evaluate(cost.arithmetic(node)) for node in kernel.fused)
-            seconds = cost.seconds(rates, evaluate(cost.flops(root)), half, operations, moved)
-            repeatable = index < self.boundary and self._is_repeatable(root)
-            in_place = self.joint.roles[root] is Role.POINTWISE and cost.op_name(root) != "clone"
-            ops.append(Op(reads, writes, seconds, repeatable, evaluate(self.workspaces[index]), in_place))
-        regions = [
-            self.joint.regions.get(kernel.root) if kernel else None
-            for kernel in self.kernels[: self.boundary]
-        ]
-        outermost = [calls[0] if calls else None for calls in regions]
-        must_recompute = frozenset(interior(Problem(ops, sizes, self.boundary), outermost))
-        return Problem(
-            ops, sizes, self.boundary, must_recompute=must_recompute, segmentations=[regions, *self._blocks()]
-        )
 
-    def _is_repeatable(self, node: fx.Node) -> bool:
-        if self.joint.roles[node] is Role.SCALAR or is_kept(node) or has_effects(node):
-            return False
-        if node.meta.get("unbacked_bindings") or cost.op_name(node) == "inductor_seeds":
-            return False
-        if not isinstance(node.target, torch_ops.OpOverload):
-            return cost.op_name(node) in _PURE_HIGHER_ORDER
-        return not is_random(node) or (self._replays_random and node.kwargs.get("generator") is None)
+        def seconds(op: StepOp) -> float:
+            if op.effort is None:
+                return 0.0
+            flops, half, arithmetic, input_bytes = op.effort
+            moved = sum(sizes[buffer] for buffer in op.reads + op.writes) + sum(map(evaluate, input_bytes))
+            return cost.seconds(rates, evaluate(flops), half, sum(map(evaluate, arithmetic)), moved)
+
+        ops = [
+            Op(op.reads, op.writes, seconds(op), op.recomputable, evaluate(op.workspace), op.in_place)
+            for op in self.ops
+        ]
+        outermost = [calls[0] if calls else None for calls in self.regions]
+        inside = frozenset(interior(Problem(ops, sizes, self.boundary), outermost))
+        segmentations = [self.regions, *self._blocks()]
+        return Problem(ops, sizes, self.boundary, must_recompute=inside, segmentations=segmentations)
 
     def _blocks(self) -> list[Labels]:
         """The forward cut at numbered modules: at the stages, at the blocks in them, and so on."""
-        paths = [module_path(kernel.root) if kernel else "" for kernel in self.kernels[: self.boundary]]
+        paths = [op.origin.module for op in self.ops[: self.boundary]]
         prefixes = [[path[: match.end()] for match in _BLOCK_INDEX.finditer(path)] for path in paths]
         levels: list[Labels] = []
         for depth in range(min(2, max(map(len, prefixes), default=0))):
@@ -116,67 +106,26 @@ class StepModel:
             levels.append(labels)
         return levels
 
-    def timeline(self, problem: Problem, schedule: Schedule) -> Timeline:
-        lives = Lifetimes(Problem(problem.ops, problem.sizes, problem.boundary), schedule)
+    def baseline(self, dims: Dims) -> Timeline:
+        """The timeline with nothing recomputed."""
+        return self.timeline(dims, list(range(len(self.ops))))
+
+    def timeline(self, dims: Dims, schedule: Schedule) -> Timeline:
+        lives = Lifetimes(self.problem(dims), schedule)
         overwritten = set(lives.overwritten.values())
-        outputs, gradients = set(self.outputs), set(self.gradients)
         allocations = []
         for copy, buffer in enumerate(lives.buffer):
-            node, birth = self.buffers[buffer], lives.birth[copy]
+            (size, origin), birth = self.buffers[buffer], lives.birth[copy]
             if birth < self.boundary:
-                use = Use.OUTPUT if node in outputs else Use.ACTIVATION
+                use = Use.OUTPUT if buffer in self.outputs else Use.ACTIVATION
             elif schedule[birth] < self.boundary:
                 use = Use.RECOMPUTED
             else:
-                use = Use.GRADIENT if node in gradients else Use.TEMPORARY
-            if self.sizes[buffer] != 0:
+                use = Use.GRADIENT if buffer in self.gradients else Use.TEMPORARY
+            if size != 0:
                 end = lives.death[copy] - (copy in overwritten)
-                allocations.append(Allocation(self.sizes[buffer], birth, end, use, self.origin(node)))
+                allocations.append(Allocation(size, birth, end, use, origin))
         for step, index in enumerate(schedule):
-            if (kernel := self.kernels[index]) and self.workspaces[index] != 0:
-                allocations.append(
-                    Allocation(self.workspaces[index], step, step, Use.TEMPORARY, origin_of(kernel.root))
-                )
+            if (op := self.ops[index]).workspace != 0:
+                allocations.append(Allocation(op.workspace, step, step, Use.TEMPORARY, op.origin))
         return Timeline(allocations, self.boundary, len(schedule))
-
-    def origin(self, node: fx.Node) -> Origin:
-        return Origin("an output's gradient") if node in self.joint.tangents else origin_of(node)
-
-
-def _free_early(joint: JointGraph) -> list[Kernel]:
-    """Backward in autograd's order, but a fusible kernel runs as soon as that frees memory."""
-    kernels = joint.backward_kernels
-    made = {node for kernel in kernels for node in kernel.writes}
-    readers: dict[fx.Node, set[int]] = defaultdict(set)
-    for index, kernel in enumerate(kernels):
-        for node in kernel.reads:
-            readers[node].add(index)
-    pending = set(made)
-    order: dict[int, Kernel] = {}
-
-    def pays(index: int) -> bool:
-        kernel = kernels[index]
-        if joint.roles[kernel.root] not in (Role.POINTWISE, Role.FUSING) or has_effects(kernel.root):
-            return False
-        sources = [node for node in kernel.reads if node in made]
-        if not sources or not pending.isdisjoint(sources):
-            return False
-        size = sum(map(joint.size, kernel.writes))
-        freed = sum(joint.size(node) for node in sources if readers[node] == {index})
-        return freed >= size or 64 * size <= max(map(joint.size, sources))
-
-    for first in range(len(kernels)):
-        queue = [first]
-        while queue:
-            index = heapq.heappop(queue)
-            if index in order or not (index == first or pays(index)):
-                continue
-            kernel = order[index] = kernels[index]
-            pending.difference_update(kernel.writes)
-            for node in kernel.reads:
-                readers[node].discard(index)
-            for node in (*kernel.reads, *kernel.writes):
-                if node in made and len(readers[node]) < 16:
-                    for reader in readers[node]:
-                        heapq.heappush(queue, reader)
-    return list(order.values())

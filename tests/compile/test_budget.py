@@ -1,5 +1,6 @@
 """Budgets, measured at the allocator."""
 
+import functools
 import math
 import pickle
 import re
@@ -18,6 +19,7 @@ from tests.helpers import (
     Output,
     Stack,
     assert_same_training,
+    backward_ops,
     peak,
     rows,
     stateful_layer,
@@ -188,6 +190,27 @@ def test_one_budget_covers_a_block_graph_called_many_times():
     peaks = [peak(model, model, x) for _ in range(3)]
     assert max(peaks) <= 14 * MIB < 0.7 * peak(plain, plain, x)
     assert_same_training(model, model, plain, x)
+
+
+def test_unrelated_models_with_equal_options_have_a_budget_each():
+    models, x = [Stack(), Stack()], rows()
+    for model in models:
+        model.compile(backend="fxstruct", options={"budget": "6MiB", "compiler": "eager"})
+    alone = backward_ops(models[0](x).loss)
+    for _ in range(2):
+        losses = [model(x).loss for model in models]
+        assert [backward_ops(loss)["mm"] for loss in losses] == [alone["mm"]] * 2
+
+
+def test_models_that_feed_each_other_share_equal_budgets():
+    layers, x = [Layer() for _ in range(8)], rows()
+    for layer in layers:
+        layer.compile(backend="fxstruct", options={"budget": "14MiB", "compiler": "eager"})
+
+    def one_step():
+        functools.reduce(lambda hidden, layer: layer(hidden), layers, x).square().mean().backward()
+
+    assert max(peak_bytes(one_step) for _ in range(3)) <= 14 * MIB
 
 
 def test_a_loss_outside_the_graph_is_allowed_for():

@@ -5,9 +5,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fxstruct._model.from_joint import model_of_joint
 from fxstruct._model.joint import JointGraph
+from fxstruct._model.kernels import order_kernels
 from fxstruct._model.sizes import bytes_of
-from fxstruct._model.step import StepModel
 from fxstruct._search import solver
 from fxstruct._search.problem import Lifetimes
 from fxstruct._tape.operators import facts_of
@@ -45,14 +46,15 @@ def test_flash_attention_with_dropout_is_planned(replays_random):
     ):
         node.target = name
     module.graph.eliminate_dead_code()
-    model = StepModel(JointGraph(module, 1, (), False, int), replays_random)
+    joint = JointGraph(module, 1, (), False, int)
+    model = model_of_joint(joint, order_kernels(joint), replays_random)
     problem = model.problem({})
     assert model.device.type == "cuda" and all(size % 512 == 0 for size in problem.sizes)
     assert max(op.workspace for op in problem.ops) >= 2 * x.nbytes  # the query's gradient in float32
     schedule = solver.lowest(problem)
     assert Lifetimes(problem, schedule).peak < Lifetimes(problem, list(range(len(problem.ops)))).peak
-    repeats = [model.kernels[index].root for index in schedule[model.boundary :] if index < model.boundary]
-    assert any("attention" in root.name for root in repeats) == replays_random
+    repeats = [model.ops[index].origin for index in schedule[model.boundary :] if index < model.boundary]
+    assert any("attention" in origin.what for origin in repeats) == replays_random
 
 
 def test_cudnn_kernels_write_more_than_their_schemas_say():

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_aot, torch_inductor
-from fxstruct._model.joint import outputs_of
+from fxstruct._model.nodes import outputs_of
 from fxstruct._model.origin import Origin, origin_of
 from fxstruct._model.scratch import is_channels_last, scratch
 from fxstruct._model.sizes import Size, allocated, bytes_of

@@ -13,7 +13,9 @@ _TAKE_NO_MEMORY = (
 )  # fmt: skip
 
 
-class Gap(NamedTuple):
+class EagerCode(NamedTuple):
+    """The bytes of the eager code between two compiled graphs."""
+
     held: int = 0
     peak: int = 0
     gradients: int = 0
@@ -32,31 +34,31 @@ def compiled_node(outputs: Sequence[Any]) -> Any:
     return None
 
 
-def measure_gaps(nodes: Sequence[Any], thread: int) -> list[Gap]:
-    """The gaps before, between and after the compiled `nodes`, in the backward that `thread` started."""
+def estimate_eager_code(nodes: Sequence[Any], thread: int) -> list[EagerCode]:
+    """The code before, between and after the compiled `nodes`, in the backward that `thread` started."""
     compiled = set(map(torch_engine.sequence_number, nodes))
     sizes: list[list[int]] = [[] for _ in range(len(nodes) + 1)]
     leaves: list[dict[int, int]] = [{} for _ in sizes]
-    for node in _reachable([*nodes, *torch_engine.backward_roots(thread)]):
+    for node in reachable([*nodes, *torch_engine.backward_roots(thread)]):
         number = torch_engine.sequence_number(node)
         if number in compiled or hasattr(node, "variable"):
             continue
-        gap, takes_memory = (
+        place, takes_memory = (
             sum(number > other for other in compiled),
             not node.name().startswith(_TAKE_NO_MEMORY),
         )
         if takes_memory:
-            sizes[gap] += map(_bytes, torch_engine.gradient_layouts(node))
+            sizes[place] += map(_bytes, torch_engine.gradient_layouts(node))
         if takes_memory or torch_autograd.function_of(node) is None:
             weights = (source.variable for source, _ in node.next_functions if hasattr(source, "variable"))
-            leaves[gap] |= {id(weight): weight.numel() * weight.element_size() for weight in weights}
+            leaves[place] |= {id(weight): weight.numel() * weight.element_size() for weight in weights}
     return [
-        Gap(sum(found), sum(found) + TEMPORARIES * max(found, default=0), sum(weights.values()))
+        EagerCode(sum(found), sum(found) + TEMPORARIES * max(found, default=0), sum(weights.values()))
         for found, weights in zip(sizes, leaves, strict=True)
     ]
 
 
-def _reachable(roots: list[Any]) -> Iterator[Any]:
+def reachable(roots: list[Any]) -> Iterator[Any]:
     seen = {None}
     while roots:
         if (node := roots.pop()) not in seen:

@@ -1,0 +1,79 @@
+"""The choice of variants: which compiles one Dynamo graph needs, and which of them serves a goal."""
+
+import dataclasses
+from collections.abc import Hashable
+
+from fxstruct._compile.graph import DynamoGraph
+from fxstruct._compile.lowering import Compiler, Run, Variant, lower
+from fxstruct._errors import logger
+from fxstruct._model.planning import Goal
+from fxstruct._model.sizes import UNKNOWN_SIZE
+from fxstruct._model.step import StepModel
+from fxstruct._report.plan import Plan
+
+MAX_ATTEMPTS = 4
+RETRY_HEADROOM = 0.005  # of the limit, on top of what the last attempt missed by
+
+
+class Variants:
+    """The variants of one graph, oldest first. Their plans are also listed in `plans`, the backend's."""
+
+    def __init__(self, graph: DynamoGraph, compiler: Compiler, plans: list[Plan]) -> None:
+        self.graph, self.compiler, self._plans = graph, compiler, plans
+        self.compiled: list[Variant] = []
+        self.warned: set[Hashable] = set()
+
+    @property
+    def model(self) -> StepModel:
+        """The model by which a step shares its budget out."""
+        return self.compiled[-1].model
+
+    def for_goal(self, goal: Goal) -> Variant:
+        """The variant for `goal`, compiled if no earlier one will do. The lowest peak serves every size."""
+        for variant in self.compiled:
+            own = variant.goal
+            if own == (goal._replace(dims=own.dims) if goal.budget == "min" else goal):
+                return variant
+        compiled = self.fit(goal)
+        assert isinstance(compiled, Variant)
+        return compiled
+
+    def fit(self, goal: Goal) -> Variant | Run:
+        """Compile for `goal`. If the compiler allocates more than the model said, aim lower and retry."""
+        tried: list[Variant] = []
+        headroom = 0
+        for _ in range(MAX_ATTEMPTS):
+            variant = lower(self.graph, self.graph.module, self.compiler, goal, headroom)
+            if not isinstance(variant, Variant):  # it needs no backward
+                return variant
+            tried.append(variant)
+            decision = variant.decision
+            peak = variant.peak(goal.dims, decision.holds_outputs, goal.rest_of_step)
+            logger.debug("modelled peak %d, scheduled peak %d, limit %s", decision.peak, peak, decision.limit)
+            if decision.limit is None or peak <= decision.limit:
+                return self._add(variant)
+            if not decision.fits:
+                break
+            headroom = max(peak - decision.peak, 2 * headroom) + int(decision.limit * RETRY_HEADROOM)
+        return self._add(min(tried, key=lambda variant: variant.peak(goal.dims, False, goal.rest_of_step)))
+
+    def _add(self, variant: Variant) -> Variant:
+        self.compiled.append(variant)
+        self._plans.append(variant.plan)
+        logger.info("planned a graph in %.1f s:\n%s", variant.plan.planning_seconds, variant.plan)
+        return variant
+
+    def revise(self, variant: Variant, **facts: object) -> None:
+        """Replace the variant's plan by one with these fields, here and in the backend's list."""
+        old = variant.plan
+        if any(getattr(old, name) != value for name, value in facts.items()):
+            variant.plan = dataclasses.replace(old, **facts)  # type: ignore[arg-type]
+            self._plans[:] = [variant.plan if plan is old else plan for plan in self._plans]
+
+    def doubt(self, variant: Variant) -> str | None:
+        """Why the variant's plan cannot be vouched for, if that is so."""
+        if variant.model.has_unbounded_sizes:
+            return f"a size depends on data and is taken to be {UNKNOWN_SIZE}. Bound it with torch._check."
+        if self.compiler.uses_cuda_graphs:
+            return "CUDA graphs hold their memory in a pool. Use the default mode."
+        return None

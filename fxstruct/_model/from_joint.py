@@ -1,0 +1,69 @@
+"""The model of the step that a joint graph describes."""
+
+from collections import Counter
+
+import torch
+from torch import fx
+
+from fxstruct._model import cost
+from fxstruct._model.joint import JointGraph
+from fxstruct._model.kernels import Kernel, KernelOrder
+from fxstruct._model.nodes import Role, is_mutation, is_repeatable
+from fxstruct._model.origin import Origin, origin_of
+from fxstruct._model.scratch import scratch
+from fxstruct._model.sizes import bytes_of
+from fxstruct._model.step import Buffer, Effort, StepModel, StepOp
+
+
+def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) -> StepModel:
+    nodes = [node for entry in order.entries for node in entry.writes]
+    number = {node: index for index, node in enumerate(nodes)}
+    ops = []
+    for index, entry in enumerate(order.entries):
+        op = StepOp(tuple(number[node] for node in entry.reads), tuple(number[node] for node in entry.writes))
+        if isinstance(entry, Kernel):
+            op = _described(op, joint, entry, index < order.boundary, replays_random)
+        ops.append(op)
+    forward = (entry for entry in order.entries[: order.boundary] if isinstance(entry, Kernel))
+    devices = Counter(tensor.device for node in nodes for tensor in cost.tensors_of(node)[:1])
+    return StepModel(
+        ops,
+        [_buffer(joint, node) for node in nodes],
+        order.boundary,
+        outputs=frozenset(ops[order.boundary].reads),
+        gradients=frozenset(number[node] for node in order.gradients),
+        regions=[joint.regions.get(kernel.root) for kernel in forward],
+        device=max(devices, key=lambda d: (d.type != "cpu", devices[d]), default=torch.device("cpu")),
+        fuses=joint.fuses,
+    )
+
+
+def _described(op: StepOp, joint: JointGraph, kernel: Kernel, forward: bool, replays_random: bool) -> StepOp:
+    root = kernel.root
+    if not kernel.fused:  # the copy of an input
+        return op._replace(origin=origin_of(root))
+    role = joint.roles[root]
+    is_call = role is Role.LIBRARY and not is_mutation(root)
+    return op._replace(
+        effort=_effort(kernel),
+        recomputable=forward and role is not Role.SCALAR and is_repeatable(root, replays_random),
+        workspace=scratch(root, channels_last=joint.fuses) if is_call else 0,
+        in_place=role is Role.POINTWISE and cost.op_name(root) != "clone",
+        origin=origin_of(root),
+    )
+
+
+def _effort(kernel: Kernel) -> Effort:
+    root = kernel.root
+    inputs = [] if cost.op_name(root) == "embedding" else kernel.inputs  # it reads only the rows it returns
+    return Effort(
+        cost.flops(root),
+        any(tensor.element_size() < 4 for tensor in cost.tensors_of(root)[:1]),
+        tuple(map(cost.arithmetic, kernel.fused)),
+        tuple(bytes_of(node.meta.get("val")) for node in inputs),
+    )
+
+
+def _buffer(joint: JointGraph, node: fx.Node) -> Buffer:
+    origin = Origin("an output's gradient") if node in joint.tangents else origin_of(node)
+    return Buffer(0 if is_mutation(node) else bytes_of(node.meta.get("val")), origin)

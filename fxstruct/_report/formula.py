@@ -1,0 +1,48 @@
+"""A peak as a formula in the dynamic dimensions."""
+
+import itertools
+from collections.abc import Callable
+
+import sympy
+
+from fxstruct._model.sizes import Dims, Size, evaluator
+from fxstruct._model.timeline import Timeline
+
+LARGEST_DIM = 2**31
+
+
+def formula_of(timeline: Timeline, example: Dims) -> sympy.Expr:
+    # The step at which memory peaks moves as sizes change, so several sizes each offer one.
+    scales = itertools.product((0, 1, 4, 32, 4096), repeat=min(len(example), 3))
+    probes = [
+        {symbol: max(1, size * scale[min(i, 2)]) for i, (symbol, size) in enumerate(example.items())}
+        for scale in scales
+    ]
+    peaks = [(dims, timeline.footprint(dims).peak) for dims in (example, *probes)]
+    terms: list[sympy.Expr] = []
+    for dims, peak in peaks:
+        if all(evaluator(dims)(term) < 0.99 * peak for term in terms):
+            terms.append(timeline.formula_at_peak(dims))
+    named = [sympy.expand(_in_plain_sympy(term)) for term in terms]
+    return sympy.Max(*named, evaluate=False) if len(named) > 1 else named[0]
+
+
+def largest_size(fits: Callable[[int], bool]) -> int:
+    """The largest size that `fits`, or 0."""
+    low, high = 0, LARGEST_DIM
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low
+
+
+def _in_plain_sympy(expression: Size) -> Size:
+    """Replace torch's own sympy functions, so that the formula can be solved and lambdified."""
+    if not expression.args:
+        return expression
+    args = [_in_plain_sympy(arg) for arg in expression.args]
+    name = type(expression).__name__
+    if name in ("FloorDiv", "CleanDiv"):
+        return sympy.floor(args[0] / args[1])
+    known = {"Max": sympy.Max, "Min": sympy.Min, "Mod": sympy.Mod, "PythonMod": sympy.Mod}
+    return known.get(name, expression.func)(*args)
