@@ -1,8 +1,7 @@
 """One graph that Dynamo handed over: its inputs, their dynamic sizes, and its tracing context."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor, fx
 
 from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
-from fxstruct._model.joint import REGIONS_KEY
 from fxstruct._model.nodes import outputs_of
 from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, expression
+from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of
 from fxstruct._structure import subclass
 
 
@@ -23,7 +22,8 @@ class DynamoGraph:
     """
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[object], runs: bool = True) -> None:
-        _number_regions(module, (), itertools.count())
+        self.region_calls: list[RegionCall] = []
+        _label_regions(module, (), self.region_calls)
         self.module, self.runs = module, runs
         self._context = torch_dynamo.TracingContext.try_get()
         self.shape_env = self._context.fake_mode.shape_env
@@ -76,11 +76,13 @@ def _is_overlay(value: object) -> bool:
     return isinstance(value, Tensor) and type(value) not in plain and not subclass.is_wrapper(value)
 
 
-def _number_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: Iterator[int]) -> None:
-    """Note on each node how its regions nest. The joint graph keeps only the outermost by itself."""
+def _label_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: list[RegionCall]) -> None:
+    """Collect the region calls, and note their indices on each node where the joint graph will keep them."""
     for node in module.graph.nodes:
         if enclosing:
-            node.meta["custom"] = {**node.meta.get("custom", {}), REGIONS_KEY: enclosing}
+            node.meta["custom"] = {**node.meta.get("custom", {}), CALLS_KEY: enclosing}
         if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
             node.target = torch_checkpoint.checkpoint_op  # the planner needs no guard against stale inputs
-            _number_regions(getattr(module, node.args[0].target), (*enclosing, next(calls)), calls)
+            body = getattr(module, node.args[0].target)
+            calls.append(next(reversed(calls_of(body)), None) or RegionCall(Region("checkpoint")))
+            _label_regions(body, (*enclosing, len(calls) - 1), calls)

@@ -13,6 +13,7 @@ import sympy
 from torch import fx
 
 from fxstruct._compat import torch_aot, torch_fakes
+from fxstruct._compile.double_backward import refusing_double_backward
 from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.inductor.compiler import InductorCompiler
@@ -137,7 +138,7 @@ def lower(
         holds_outputs=not graph.returns_loss,
     )
     guards = [] if graph.in_dynamo else [guard.expr for guard in graph.shape_env.guards[known_guards:]]
-    return Variant(run, goal, model, decision, plan, guards)
+    return Variant(refusing_double_backward(run), goal, model, decision, plan, guards)
 
 
 def _same_operators(first: StepModel, second: StepModel) -> bool:
@@ -174,7 +175,7 @@ def _read(
     hidden = {symbol: size for symbol, size in assumed.items() if symbol not in graph.sources}
     evaluate = evaluator({**dims, **hidden})
     copy_waiting_slices(module.graph, evaluate)
-    joint = JointGraph(module, outputs, parameters, compiler.fuses, evaluate)
+    joint = JointGraph(module, outputs, parameters, compiler.fuses, evaluate, graph.region_calls)
     order = order_kernels(joint)
     model = model_of_joint(joint, order, compiler.replays_random)
     sizes = {buffer.size for buffer in model.buffers}

@@ -101,14 +101,17 @@ def arithmetic(node: fx.Node) -> Size:
     if not results:
         return 0
     tags = getattr(node.target, "tags", ())
-    name = op_name(node)
-    work = _WORK.get(name, 1)
-    if name in _FUSED_RANDOM_WORK or (torch.Tag.nondeterministic_seeded in tags and not is_attention(name)):
-        work = _SERIAL_RANDOM_WORK if results[0].device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
-    elif work == 1 and getattr(node.target, "namespace", "") not in ("aten", "prims", ""):
-        work = _UNKNOWN_WORK
+    namespace = getattr(node.target, "namespace", "")
+    work = work_of(op_name(node), namespace, torch.Tag.nondeterministic_seeded in tags, results[0].device)
     reduced = tensors_of(node.all_input_nodes[0]) if torch.Tag.reduction in tags else None
     return work * elements((reduced or results)[0])
+
+
+def work_of(name: str, namespace: str, is_random: bool, device: torch.device) -> int:
+    """An operator's work for each element, in additions."""
+    if name in _FUSED_RANDOM_WORK or (is_random and not is_attention(name)):
+        return _SERIAL_RANDOM_WORK if device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
+    return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
 
 
 def seconds(rates: Rates, flop_count: int, half: bool, operations: int, moved: int) -> float:

@@ -13,6 +13,7 @@ from fxstruct._model.origin import Origin, origin_of
 from fxstruct._model.scratch import scratch
 from fxstruct._model.sizes import bytes_of
 from fxstruct._model.step import Buffer, Effort, StepModel, StepOp
+from fxstruct._regions.label import RegionCall
 
 
 def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) -> StepModel:
@@ -25,6 +26,8 @@ def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) 
             op = _described(op, joint, entry, index < order.boundary, replays_random)
         ops.append(op)
     forward = (entry for entry in order.entries[: order.boundary] if isinstance(entry, Kernel))
+    labels = (joint.regions.get(kernel.root, ()) for kernel in forward)
+    calls: dict[RegionCall, int] = {}
     devices = Counter(tensor.device for node in nodes for tensor in cost.tensors_of(node)[:1])
     return StepModel(
         ops,
@@ -32,7 +35,7 @@ def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) 
         order.boundary,
         outputs=frozenset(ops[order.boundary].reads),
         gradients=frozenset(number[node] for node in order.gradients),
-        regions=[joint.regions.get(kernel.root) for kernel in forward],
+        regions=[tuple(calls.setdefault(call, len(calls)) for call in own) or None for own in labels],
         device=max(devices, key=lambda d: (d.type != "cpu", devices[d]), default=torch.device("cpu")),
         fuses=joint.fuses,
     )
@@ -66,4 +69,7 @@ def _effort(kernel: Kernel) -> Effort:
 
 def _buffer(joint: JointGraph, node: fx.Node) -> Buffer:
     origin = Origin("an output's gradient") if node in joint.tangents else origin_of(node)
+    if any(tensor.layout is not torch.strided for tensor in cost.tensors_of(node)):
+        # A fake sparse tensor has no entries. The real one is as large as the indices and values it is given.
+        return Buffer(sum(bytes_of(source.meta.get("val")) for source in node.all_input_nodes), origin)
     return Buffer(0 if is_mutation(node) else bytes_of(node.meta.get("val")), origin)

@@ -1,18 +1,15 @@
 """Reading a joint graph: which nodes are forward, in which regions, and which inputs need a copy."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fxstruct._compat import torch_aot
 from fxstruct._model.cost import op_name
 from fxstruct._model.nodes import Role, downstream, has_effects, is_kept, is_mutation, outputs_of, roles_of
 from fxstruct._model.sizes import Size, bytes_of, expression
-from fxstruct._regions.policy import KEEP_BASE_KEY
-
-REGIONS_KEY = "fxstruct.regions"  # in a node's "custom" metadata: its region calls, outermost first
+from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
+from fxstruct._regions.policy import KEEP_BASE_KEY, Fate, set_fate
 
 
 class JointGraph:
@@ -25,6 +22,7 @@ class JointGraph:
         parameters: Collection[int],
         fuses: bool,
         evaluate: Callable[[Size], int],
+        calls: Sequence[RegionCall] = (),
     ) -> None:
         self.module, self.fuses, self._evaluate = module, fuses, evaluate
         self.nodes = [node for node in module.graph.nodes if node.op != "output"]
@@ -35,7 +33,7 @@ class JointGraph:
         self.outputs = outputs_of(module)
         self.forward_outputs = forward_outputs
         self.forward = self._forward_nodes()
-        self.regions = self._regions()
+        self.regions = self._regions(calls)
         primals = [node for node in placeholders if node not in self.tangents]
         self.volatile = self._volatile_inputs(primals, {primals[i] for i in parameters if i < len(primals)})
         self.copied = dict.fromkeys([*self.volatile, *self._converted_inputs()])
@@ -80,18 +78,26 @@ class JointGraph:
                 forward.add(node)
         return forward
 
-    def _regions(self) -> dict[fx.Node, tuple[Any, ...]]:
-        """For each forward node in a region: the calls that enclose it, outermost first."""
-        found: dict[fx.Node, tuple[Any, ...]] = {}
-        latest: dict[int, tuple[Any, ...]] = {}
+    def _regions(self, calls: Sequence[RegionCall]) -> dict[fx.Node, tuple[RegionCall, ...]]:
+        """For each forward node in a region: the calls that enclose it, outermost first.
+
+        Torch copies metadata, so a label travels here as its index in `calls`. Inductor's rewrites drop
+        that, and carry over only torch's own number for the outermost call.
+        """
+        found: dict[fx.Node, tuple[RegionCall, ...]] = {}
+        labels = {
+            node: tuple(calls[index] for index in node.meta.get("custom", {}).get(CALLS_KEY, ()))
+            for node in self.nodes
+            if "ac_graph_id" in node.meta and node in self.forward and self.roles[node] is not Role.INPUT
+        }
+        latest = {node.meta["ac_graph_id"]: own[:1] for node, own in labels.items() if own}
         for node in self.nodes:
-            call = node.meta.get("ac_graph_id")
             if self.roles[node] is Role.PART and node.all_input_nodes[0] in found:
                 found[node] = found[node.all_input_nodes[0]]
-            elif call is not None and node in self.forward and self.roles[node] is not Role.INPUT:
-                # Inductor's rewrites carry the outermost call over, but not the nesting.
-                nesting = node.meta.get("custom", {}).get(REGIONS_KEY)
-                found[node] = latest[call] = (call, *nesting[1:]) if nesting else latest.get(call, (call,))
+            elif node in labels:
+                outermost = node.meta["ac_graph_id"]
+                known = labels[node] or latest.get(outermost) or (RegionCall(Region("checkpoint")),)
+                found[node] = latest[outermost] = known
         return found
 
     def _volatile_inputs(self, primals: list[fx.Node], parameters: set[fx.Node]) -> dict[fx.Node, None]:
@@ -129,4 +135,4 @@ class JointGraph:
             if is_kept(node) and self.roles[node] in (Role.VIEW, Role.PART):
                 source = node.all_input_nodes[0]
                 if self.roles[node] is Role.PART or node.meta.get(KEEP_BASE_KEY):
-                    source.meta.update({"recompute": CheckpointPolicy.MUST_SAVE, KEEP_BASE_KEY: True})
+                    set_fate(source, Fate.SAVE, with_base=True)

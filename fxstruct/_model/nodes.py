@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fxstruct._compat import torch_inductor, torch_ops, torch_pytree
 from fxstruct._model.cost import argument, op_name, tensors_of
-from fxstruct._regions.policy import is_attention
+from fxstruct._regions.policy import Fate, fate_of_node, is_attention
+from fxstruct._regions.repeatable import Repeats, how_it_repeats, is_known_to_repeat
 
-_SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE, CheckpointPolicy.MUST_CPU_OFFLOAD)
 _FUSED_KERNELS = frozenset({
     "var_mean", "var", "any", "prod", "cumsum", "index_put", "_unsafe_index_put", "scatter", "scatter_add",
     "scatter_reduce", "cat", "_low_memory_max_pool_with_offsets", "copy_",
 })  # fmt: skip
-_PURE_HIGHER_ORDER = ("flex_attention", "triton_kernel_wrapper_functional", "auto_functionalized_v2")
+_PURE_HIGHER_ORDER = ("flex_attention", "triton_kernel_wrapper_functional")
 _NEVER_FUSED = frozenset(
     {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "sort", "topk"}
 )
@@ -48,9 +47,12 @@ def downstream(nodes: Iterable[fx.Node], is_source: Callable[[fx.Node], bool]) -
 
 
 def is_random(node: fx.Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    op = node.target
+    if not isinstance(op, torch_ops.OpOverload) or how_it_repeats(op) is not Repeats.FROM_SAME_SEED:
         return False
-    return bool(argument(node, "dropout_p")) if is_attention(op_name(node)) else True
+    return (
+        bool(argument(node, "dropout_p")) if op.namespace == "aten" and is_attention(op_name(node)) else True
+    )
 
 
 def is_mutation(node: fx.Node) -> bool:
@@ -69,7 +71,7 @@ def has_effects(node: fx.Node) -> bool:
 
 
 def is_kept(node: fx.Node) -> bool:
-    return node.meta.get("recompute") in _SAVE
+    return fate_of_node(node) is not Fate.RECOMPUTE
 
 
 def is_repeatable(node: fx.Node, replays_random: bool) -> bool:
@@ -78,8 +80,14 @@ def is_repeatable(node: fx.Node, replays_random: bool) -> bool:
         return False
     if node.meta.get("unbacked_bindings") or op_name(node) == "inductor_seeds":
         return False
+    if op_name(node) == "auto_functionalized_v2":  # a custom operator that writes to copies
+        wrapped = node.args[0]
+        return isinstance(wrapped, torch_ops.OpOverload) and how_it_repeats(wrapped) is Repeats.ALWAYS
     if not isinstance(node.target, torch_ops.OpOverload):
         return op_name(node) in _PURE_HIGHER_ORDER
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    if not is_known_to_repeat(node.target, operands, tensors_of(node)):
+        return False
     return not is_random(node) or (replays_random and node.kwargs.get("generator") is None)
 
 

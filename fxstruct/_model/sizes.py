@@ -37,8 +37,8 @@ def allocated(size: Size, device: torch.device) -> Size:
 
 
 def bytes_of(value: Any) -> Size:
-    """What a new tensor like `value` takes. Anything that is not a tensor takes nothing."""
-    if not isinstance(value, Tensor) or value.device.type == "meta":
+    """What a new tensor like `value` takes. Anything that is not a dense tensor takes nothing."""
+    if not isinstance(value, Tensor) or value.device.type == "meta" or value.layout is not torch.strided:
         return 0
     return allocated(elements(value) * value.element_size(), value.device)
 

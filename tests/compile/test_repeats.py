@@ -1,0 +1,70 @@
+"""What the planner may recompute."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fxstruct
+from tests.helpers import Layer, Stack, backward_ops, rows
+
+
+def at_lowest_peak(function):
+    return torch.compile(function, backend=fxstruct.backend(budget="min", compiler="eager"))
+
+
+@torch.library.custom_op("planner_tests::drop", mutates_args=())
+def drop(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mask = (
+        torch.rand(x.shape, generator=torch.Generator().manual_seed(random.getrandbits(32))) > 0.5
+    ).float()
+    return x * mask, mask
+
+
+drop.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+drop.register_autograd(
+    lambda ctx, grad, _: grad * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)
+
+
+class Drop(nn.Module):
+    def forward(self, x):
+        return drop(x)[0]
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_an_unknown_operator_runs_once(marked):
+    model, x, gradients = Stack(4, lambda: Layer(Drop())), rows(256).requires_grad_(), []
+    for build in (lambda: model, lambda: at_lowest_peak(fxstruct.mark(model) if marked else model)):
+        run = build()
+        random.seed(0)
+        gradients.append(torch.autograd.grad(run(x).loss, x))
+    torch.testing.assert_close(*gradients)
+
+
+class Route(nn.Module):
+    def forward(self, x):
+        return x.gather(1, x.topk(x.shape[1]).indices) * x.argmax(1, keepdim=True).cos()
+
+
+def test_discrete_decisions_are_not_made_again():
+    run = at_lowest_peak(fxstruct.mark(Stack(3, lambda: Layer(Route()))))
+    ops = backward_ops(run(rows(256)).loss)
+    assert ops["addmm"] > 0 and ops["topk"] == ops["argmax"] == 0
+
+
+def test_a_sparse_gradient_is_as_large_as_its_entries():
+    table, backend = nn.Embedding(10**5, 32, sparse=True), fxstruct.backend(budget="1MiB", compiler="eager")
+    torch.compile(lambda ids: table(ids).sin().sum(), backend=backend)(torch.arange(256)).backward()
+    assert table.weight.grad.is_sparse and backend.plans[0].peak_bytes >= 256 * 32 * 4
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_double_backward_names_the_way_out(budget):
+    run = torch.compile(Stack(1), backend=fxstruct.backend(budget=budget, compiler="eager"))
+    x = rows(8).requires_grad_()
+    (gradient,) = torch.autograd.grad(run(x).loss, x, create_graph=True)
+    with pytest.raises(fxstruct.Error, match=r"double backward.*fxstruct\.limit"):
+        gradient.square().sum().backward()
