@@ -6,7 +6,12 @@ BIN := $(VENV)/bin
 # The oldest release that fxstruct supports, and the newest that it has been tested on.
 OTHER_TORCHES ?= 2.11.0 2.16.0
 
-.PHONY: demo test lint test-versions
+# The null CUDA runtime needs a CUDA 13 build of torch, of about 5 GB.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV ?= .venv-cuda
+SIMULATED := tests/cuda/null_runtime/run $(CUDA_VENV)/bin/python
+
+.PHONY: demo test lint test-versions test-cuda gpu gpu-rehearsal
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -21,6 +26,22 @@ lint: $(VENV)/.lint
 
 test-versions:
 	set -e; for torch in $(OTHER_TORCHES); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch; done
+
+test-cuda: $(CUDA_VENV)/.cuda
+	$(SIMULATED) -m pytest tests/cuda -m cuda_memory
+
+# This one installs nothing.
+gpu:
+	$(PYTHON) -m tests.cuda.on_gpu
+
+gpu-rehearsal: $(CUDA_VENV)/.cuda
+	$(SIMULATED) -m tests.cuda.on_gpu --rehearse
+
+# As on a typical GPU machine, fxstruct itself is not installed here.
+$(CUDA_VENV)/.cuda:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft hypothesis matplotlib pytest pytest-xdist
+	touch $@
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

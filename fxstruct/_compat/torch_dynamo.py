@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ __getattr__ = on_first_use(
     TracingContext="torch._guards:TracingContext",
     tracing="torch._guards:tracing",
     compile_lock="torch._dynamo.convert_frame:compile_lock",
+    register_backend="torch._dynamo:register_backend",
     maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
 )
 _this = sys.modules[__name__]
@@ -31,6 +33,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, with its type kept."""
     return cast(Function, torch.compiler.disable(function))
+
+
+def register_unless_installed(name: str, backend: Callable[..., object]) -> None:
+    """A checkout that is not installed has no entry point. Dynamo refuses a name that has both."""
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=name):
+        _this.register_backend(backend, name=name)
 
 
 def hide_from_dynamo(*functions: Any) -> None:

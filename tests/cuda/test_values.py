@@ -1,4 +1,4 @@
-"""What only a GPU has. Tests elsewhere that take `device` run on it too."""
+"""Values, which only a GPU computes. Tests elsewhere that take `device` run on it too."""
 
 import importlib.util
 
@@ -14,12 +14,9 @@ from tests.helpers import (
     Layer,
     Stack,
     assert_same_training,
-    llama,
-    peak,
     rows,
     stateful_layer,
     step,
-    tokens,
     twins,
 )
 from tests.tape.test_kernels import assert_right_and_lean
@@ -33,8 +30,8 @@ ENTRIES = {
 }
 
 
-def marked_twins(layer):
-    model, plain = twins(Stack(3, layer).cuda())
+def marked_twins(layer, depth=3):
+    model, plain = twins(Stack(depth, layer).cuda())
     return fxstruct.mark(model), plain
 
 
@@ -154,19 +151,3 @@ def test_a_captured_step_with_eager_regions():
     graph.replay()
     step(plain, x)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
-
-
-@pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_the_budget_against_max_memory_allocated(compiler):
-    model = llama(
-        4, 1024, hidden_size=256, intermediate_size=1024, num_attention_heads=4, use_cache=False
-    ).cuda()
-    batch = {name: ids.cuda() for name, ids in tokens(16, 1024, 1024).items()}
-    step(model, **batch)  # cuBLAS takes its workspace once, and keeps it
-    budget = peak(model, model, device="cuda", **batch) // 3
-    backend = fxstruct.backend(budget=budget, compiler=compiler)
-    run = torch.compile(model, backend=backend)
-    step(run, **batch)
-    measured = peak(model, run, device="cuda", **batch)
-    assert measured <= budget
-    assert backend.plans[-1].peak_bytes == pytest.approx(measured, rel=0.05)
