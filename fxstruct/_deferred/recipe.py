@@ -1,0 +1,165 @@
+"""What a deferred tensor stands for, and how one more call extends it."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_fakes, torch_pytree, torch_rehearsal, torch_tensors
+from fxstruct._deferred.sources import Source
+from fxstruct._errors import logger
+from fxstruct._tiling import rules
+from fxstruct._tiling.chains import PRODUCTS, widens
+from fxstruct._tiling.function import EagerLauncher, run_program
+from fxstruct._tiling.lowering import Lowering, storage_of
+from fxstruct._tiling.propagate import Tiled, tile_terms
+from fxstruct._tiling.terms import Term, ancestry, leaf
+
+LONGEST = 96  # terms; a chain that never narrows is computed before it grows without bound
+
+_thread = threading.local()
+
+
+@dataclasses.dataclass(eq=False)
+class Policy:
+    """What to defer, and how finely to tile it."""
+
+    wide_bytes: int
+    launcher: EagerLauncher
+    widths: list[int] = dataclasses.field(default_factory=list)  # the bytes of each chain that it started
+    is_active: bool = False  # the forward is still running, and its writes are seen
+
+
+class Recipe(NamedTuple):
+    term: Term
+    wide: frozenset[Term]
+    sources: Mapping[Term, Source]
+    policy: Policy
+
+    def tiled(self) -> Tensor:
+        """Raises `Untileable` for a wide term."""
+        return self.run(tile_terms([self.term], self.wide))[0]
+
+    def whole(self) -> Tensor:
+        """By the very operators of the plain model, and with its autograd graph."""
+        return self.run(tile_terms([self.term], ()))[0]
+
+    def run(self, tiled: Tiled, inputs: Sequence[Tensor] | None = None) -> list[Tensor]:
+        with torch_tensors.no_torch_function(), torch.inference_mode(False), torch.enable_grad():
+            inputs = inputs or [self.sources[term].read(not self.policy.is_active) for term in tiled.inputs]
+            return run_program(tiled.program, inputs, {}, self.policy.launcher)
+
+
+class Outcome(NamedTuple):
+    """One tensor that a call returns or writes."""
+
+    recipe: Recipe
+    same_as: int | None  # the operand that it is
+    view_of: int | None  # the operand whose memory it shares
+
+
+class Rehearsed(NamedTuple):
+    value: Any  # with fakes for tensors
+    outcomes: dict[int, Outcome]  # by the id of a fake
+    written: list[int]  # operands
+
+
+def rehearse(
+    function: Callable[..., Any],
+    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    operands: Sequence[tuple[Tensor, Recipe | Tensor]],
+    policy: Policy,
+) -> Rehearsed | None:
+    """Run a call on fakes. `operands` pairs each of its tensors with a recipe or a real value.
+
+    None says that the call must be made for real, which also raises whatever is wrong with it.
+    """
+    if not hasattr(_thread, "fake_mode"):
+        _thread.fake_mode = torch_fakes.FakeTensorMode()
+    given = [value for _, value in operands]
+    with torch_tensors.no_torch_function(), torch_rehearsal.rehearsing(_thread.fake_mode):
+        fakes = [_fake_like(value) for value in given]
+        terms = [
+            v.term if isinstance(v, Recipe) else leaf(fake) for v, fake in zip(given, fakes, strict=True)
+        ]
+        fake_of = {id(tensor): fake for (tensor, _), fake in zip(operands, fakes, strict=True)}
+        lowering = Lowering(list(zip(fakes, terms, strict=True)))
+        try:
+            value = lowering.run(
+                function, *torch_pytree.tree_map_only(Tensor, lambda t: fake_of[id(t)], arguments)
+            )
+        except Exception as error:
+            logger.debug("%s cannot be deferred: %r", function, error)
+            return None
+        tensors = [t for t in (*torch_pytree.tree_leaves(value), *lowering.written) if isinstance(t, Tensor)]
+        results = [lowering.result(tensor) for tensor in tensors]
+    history = ancestry(results)
+    if not lowering.is_exact or not results or len(history) > LONGEST or any(map(_is_unfit, history)):
+        return None
+    recipes = [value for value in given if isinstance(value, Recipe)]
+    wide = _wide(history, frozenset().union(*(recipe.wide for recipe in recipes)), policy.wide_bytes)
+    if not wide:
+        return None
+    sources = {term: source for recipe in recipes for term, source in recipe.sources.items()}
+    with torch_tensors.no_torch_function():
+        sources |= {
+            t: Source(value) for t, value in zip(terms, given, strict=True) if isinstance(value, Tensor)
+        }
+
+    def outcome(tensor: Tensor, term: Term) -> Outcome:
+        same = next((index for index, fake in enumerate(fakes) if fake is tensor), None)
+        base = next(
+            (index for index, fake in enumerate(fakes) if storage_of(fake) == storage_of(tensor)), None
+        )
+        return Outcome(Recipe(term, wide, sources, policy), same, base)
+
+    outcomes = {id(tensor): outcome(tensor, term) for tensor, term in zip(tensors, results, strict=True)}
+    return Rehearsed(
+        value, outcomes, [i for i, fake in enumerate(fakes) if any(fake is t for t in lowering.written)]
+    )
+
+
+def _fake_like(value: Recipe | Tensor) -> Tensor:
+    example = value.term.example if isinstance(value, Recipe) else value
+    fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+    if not (value.term if isinstance(value, Recipe) else value).requires_grad:
+        return fake
+    with torch.enable_grad():
+        return _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-any-return]
+
+
+class _NotALeaf(torch.autograd.Function):
+    """Makes a fake need a gradient in a way that allows writing to it, whatever its strides."""
+
+    @staticmethod
+    def forward(ctx: Any, fake: Tensor, leaf: Tensor) -> Tensor:
+        ctx.mark_dirty(fake)
+        return fake
+
+
+def _is_unfit(term: Term) -> bool:
+    """Randomness must be drawn when it is asked for, and a move to another device is meant to free this one."""
+    if term.op is None:
+        return False
+    moves = term.name == "_to_copy" and term.example.device != term.operands[0].example.device
+    return (moves and term.elements > 1) or torch.Tag.nondeterministic_seeded in term.op.tags
+
+
+def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> frozenset[Term]:
+    wide = set(known)
+    for term in history:
+        if term in wide or not rules.has_rule(term):
+            continue
+        if wide.isdisjoint(term.operands):
+            is_wide = term.bytes >= wide_bytes and widens(term)
+        else:
+            widest, first = max(t.elements for t in wide), min(wide, key=lambda t: t.number)
+            # What a product has widened, a product narrows for good. An edge's message goes on to be summed.
+            ends = term.name in PRODUCTS and first.name in PRODUCTS
+            is_wide = 2 * term.elements > widest or (term.bytes >= wide_bytes and not ends)
+        if is_wide:
+            wide.add(term)
+    return frozenset(wide)

@@ -1,0 +1,299 @@
+"""The deferred tensor. Row-wise calls extend it, narrowing ones run in tiles, and any other computes it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_dynamo, torch_pytree, torch_rehearsal, torch_tensors
+from fxstruct._deferred.recipe import Outcome, Policy, Recipe, Rehearsed, rehearse
+from fxstruct._deferred.sources import before_write
+from fxstruct._errors import Error
+from fxstruct._tiling.propagate import Untileable, tile_terms
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+# What the wrapper knows by itself.
+_METADATA = frozenset({
+    "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "dtype", "device", "layout",
+    "element_size", "itemsize", "nbytes", "is_contiguous", "is_floating_point", "is_complex", "get_device",
+    "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_sparse_csr", "is_nested", "is_mkldnn",
+    "is_quantized", "is_conj", "is_neg", "is_inference", "names", "requires_grad", "grad_fn", "is_leaf",
+    "output_nr", "retains_grad", "grad", "storage_offset", "_version", "_base", "_is_view", "__len__",
+})  # fmt: skip
+_COPIES_OUT = frozenset({"item", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__"})
+_WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
+_NEEDS_MEMORY = frozenset({"data", "requires_grad_", "detach_", "__set__", "backward", "grad", "as_subclass"})
+
+
+class _View(NamedTuple):
+    """How to take the same view of the base, once that is whole."""
+
+    base: "DeferredTensor"
+    take: Callable[[], Tensor]
+
+
+class DeferredTensor(Tensor):
+    """A tensor that is computed when it is read, and in tiles if the reader narrows it."""
+
+    _fxstruct_opaque = True
+
+    recipe: Recipe | None  # until it is whole
+    _whole: Tensor | None
+    _view: _View | None
+    _aliases: "weakref.WeakValueDictionary[int, DeferredTensor]"
+    _node: object  # its grad_fn. A custom Function that returns the tensor gives it another.
+    _is_bypassed: bool  # some gradient reaches its sources without passing it
+
+    @classmethod
+    @torch_dynamo.never_compiled
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name == "__hash__":
+            return id(args[0])
+        if name in _METADATA and function is not torch.autograd.grad and _is_lazy(args[0] if args else None):
+            with torch_tensors.no_torch_function():
+                return function(*args, **kwargs)
+        if name in _WATCHES_GRADIENT and _only_marks_time(args[-1]) and _is_lazy(args[0]):
+            made = (source.tensor for source in args[0].recipe.sources.values() if not source.is_trained)
+            return next((tensor.register_hook(args[-1]) for tensor in made if tensor.requires_grad), None)
+        watched = args[0] if name in _WATCHES_GRADIENT else kwargs.get("inputs")
+        _refuse_to_watch(args[1] if function is torch.autograd.grad and len(args) > 1 else watched)
+        if name in _COPIES_OUT and _is_lazy(args[0]) and args[0].recipe.term not in args[0].recipe.wide:
+            return function(_narrow_value(args[0]), *args[1:], **kwargs)
+        lazy = [tensor for tensor in _tensors((args, kwargs)) if _is_lazy(tensor)]
+        if (
+            lazy
+            and name not in _NEEDS_MEMORY | _WATCHES_GRADIENT
+            and _may_extend(name, lazy[0].recipe.policy)
+        ):
+            result = defer(function, (args, kwargs), lazy[0].recipe.policy)
+            if result is not NotImplemented:
+                return result
+        return _on_whole(function, (args, kwargs))
+
+    @classmethod
+    @torch_dynamo.never_compiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Reached from C++, below autograd, which has taken the wrapper's own edge."""
+
+        def value(tensor: DeferredTensor) -> Tensor:
+            with torch_rehearsal.above_autograd():
+                return tensor.whole().detach()
+
+        args, kwargs = torch_pytree.tree_map_only(DeferredTensor, value, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def whole(self) -> Tensor:
+        """The tensor itself, computed once."""
+        with torch_tensors.no_torch_function(), torch.inference_mode(False), torch.enable_grad():
+            if self._whole is None:
+                assert self.recipe is not None
+                self._whole = self._view.take() if self._view else self.recipe.whole()
+                self.recipe = self._view = None
+            if self.grad_fn is not self._node:
+                self._whole, self._node = _ValueOf.apply(self, [self._whole]), self.grad_fn
+            return self._whole
+
+
+def _tensors(value: Any) -> list[Any]:
+    return list({id(t): t for t in torch_pytree.tree_leaves(value) if isinstance(t, Tensor)}.values())
+
+
+def _is_lazy(value: object) -> bool:
+    if not isinstance(value, DeferredTensor) or value.recipe is None:
+        return False
+    return value._view is None or _is_lazy(value._view.base)
+
+
+def _is_as_made(tensor: DeferredTensor) -> bool:
+    with torch_tensors.no_torch_function():
+        return _is_lazy(tensor) and tensor.grad_fn is tensor._node
+
+
+def _may_extend(name: str, policy: Policy) -> bool:
+    """A custom Function may hand what it computes to a kernel, and a late clone is meant to keep values."""
+    if torch_rehearsal.is_in_custom_function():
+        return name == "clone"  # DDP's own, of every output
+    return (policy.is_active or name != "clone") and not torch_rehearsal.is_transforming()
+
+
+def _only_marks_time(hook: object) -> bool:
+    """FSDP hooks every output to learn that backward has begun, and never looks at the gradient."""
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+
+
+def _refuse_to_watch(tensors: object) -> None:
+    if any(isinstance(tensor, DeferredTensor) and tensor._is_bypassed for tensor in _tensors(tensors)):
+        raise Error(
+            "This tensor was deferred, and a result has been computed from it in tiles, so its own gradient "
+            "is never whole. Ask for the gradient before the tensor is used, or pass defer=False."
+        )
+
+
+def _narrow_value(view: Any) -> Tensor:
+    try:
+        return view.recipe.tiled()  # type: ignore[no-any-return]
+    except Untileable:
+        return view.whole()  # type: ignore[no-any-return]
+
+
+def _on_whole(function: Callable[..., Any], arguments: Arguments) -> Any:
+    deferred = [tensor for tensor in _tensors(arguments) if isinstance(tensor, DeferredTensor)]
+    if not deferred:  # it is in a container that torch looks into and pytrees do not
+        with torch_tensors.no_torch_function():
+            return function(*arguments[0], **arguments[1])
+    args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, arguments)
+    versions = [torch_tensors.version(tensor.whole()) for tensor in deferred]
+    result = function(*args, **kwargs)
+    for tensor, version in zip(deferred, versions, strict=True):
+        if torch_tensors.version(tensor.whole()) != version and torch.is_grad_enabled():
+            for alias in list(tensor._aliases.values()):
+                with torch_tensors.no_torch_function():
+                    alias._node = _Follows.apply(alias, alias.whole()).grad_fn
+    return result
+
+
+def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) -> Any:
+    """The call's result, with its wide tensors deferred. NotImplemented if it must be made on whole ones."""
+    tensors = _tensors(arguments)
+    values = [
+        (t.recipe if _is_as_made(t) else t.whole()) if isinstance(t, DeferredTensor) else t for t in tensors
+    ]
+    if not all(isinstance(value, Recipe) or _is_plain(value) for value in values):
+        return NotImplemented
+    rehearsed = rehearse(function, arguments, list(zip(tensors, values, strict=True)), policy)
+    if rehearsed is None:
+        return NotImplemented
+    try:
+        results = _carry_out(rehearsed, tensors, function, arguments)
+    except Untileable:
+        return NotImplemented
+    for tensor, value in zip(tensors, values, strict=True):
+        if isinstance(value, Recipe) and torch.is_grad_enabled():
+            tensor._is_bypassed |= any(r is not tensor and r.requires_grad for r in results.values())
+    if not any(isinstance(value, Recipe) for value in values):
+        policy.widths.append(max(term.bytes for o in rehearsed.outcomes.values() for term in o.recipe.wide))
+    return torch_pytree.tree_map_only(Tensor, lambda fake: results[id(fake)], rehearsed.value)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and torch_tensors.is_ordinary(value)
+
+
+def _carry_out(
+    rehearsed: Rehearsed, tensors: Sequence[Any], function: Callable[..., Any], arguments: Arguments
+) -> dict[int, Tensor]:
+    """The tensor for each fake. Raises `Untileable` before it has changed anything."""
+    results: dict[int, Tensor] = {}
+    narrow: dict[int, Outcome] = {}
+    for key, outcome in rehearsed.outcomes.items():
+        recipe, base = outcome.recipe, None if outcome.view_of is None else tensors[outcome.view_of]
+        is_wide, is_written = recipe.term in recipe.wide, outcome.same_as in rehearsed.written
+        if is_written and isinstance(base, DeferredTensor):
+            if not is_wide or not _is_as_made(base) or len(base._aliases) > 1 or len(rehearsed.outcomes) > 1:
+                raise Untileable(recipe.term)
+            results[key] = _make(recipe, base)
+        elif is_written and is_wide:
+            raise Untileable(recipe.term)
+        elif outcome.same_as is not None and not is_written:
+            results[key] = base
+        elif isinstance(base, DeferredTensor) and _is_as_made(base):
+            position = [id(t) for t in torch_pytree.tree_leaves(rehearsed.value)].index(key)
+            take = functools.partial(_take_view, function, arguments, position, torch.is_grad_enabled())
+            results[key] = _make(recipe, view=_View(base, take))
+        elif base is not None and not is_written:
+            raise Untileable(recipe.term)
+        elif is_wide:
+            results[key] = _make(recipe)
+        else:
+            narrow[key] = outcome
+    if narrow:
+        recipe = next(iter(narrow.values())).recipe
+        computed = recipe.run(tile_terms([outcome.recipe.term for outcome in narrow.values()], recipe.wide))
+        for (key, outcome), value in zip(narrow.items(), computed, strict=True):
+            if outcome.same_as is not None:  # such as the target of `index_add_`
+                before_write(tensors[outcome.same_as])
+                value = tensors[outcome.same_as].copy_(value)
+            results[key] = value
+    return results
+
+
+def _take_view(function: Callable[..., Any], arguments: Arguments, position: int, has_grad: bool) -> Tensor:
+    args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, arguments)
+    with torch.set_grad_enabled(has_grad):
+        return torch_pytree.tree_leaves(function(*args, **kwargs))[position]  # type: ignore[no-any-return]
+
+
+def _make(recipe: Recipe, target: DeferredTensor | None = None, view: _View | None = None) -> DeferredTensor:
+    """A deferred tensor for `recipe`: a new one, or `target`, which has been written in place."""
+    inputs = [source.tensor for source in recipe.sources.values()] if recipe.term.requires_grad else []
+    with torch_tensors.no_torch_function():
+        tensor: DeferredTensor = _Defer.apply(target, recipe, *inputs)
+        tensor.recipe, tensor._node = recipe, tensor.grad_fn
+    if target is None:
+        tensor._whole, tensor._view, tensor._is_bypassed = None, view, False
+        tensor._aliases = view.base._aliases if view else weakref.WeakValueDictionary()
+        tensor._aliases[id(tensor)] = tensor
+    return tensor
+
+
+class _Defer(torch.autograd.Function):
+    """The wrapper's own edge, for readers that never ask it: custom Functions and C++."""
+
+    @staticmethod
+    def forward(ctx: Any, target: Tensor | None, recipe: Recipe, *inputs: Tensor) -> Tensor:
+        ctx.recipe = recipe
+        ctx.set_materialize_grads(False)
+        if target is not None:
+            ctx.mark_dirty(target)
+            return target
+        like = recipe.term.example
+        return torch_rehearsal.without_data(DeferredTensor, like)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        recipe: Recipe = ctx.recipe
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        tiled, create_graph = tile_terms([recipe.term], ()), torch.is_grad_enabled()
+        with torch.enable_grad():  # views, so that a source which is made from another does not count twice
+            views = {term: (t := recipe.sources[term].read(False)).view_as(t) for term in tiled.inputs}
+        wanted = {term: view for term, view in views.items() if view.requires_grad}
+        (whole,) = recipe.run(tiled, list(views.values()))
+        found = torch.autograd.grad(
+            whole, [*wanted.values()], gradient, create_graph=create_graph, allow_unused=True
+        )
+        return None, None, *map(dict(zip(wanted, found, strict=True)).get, recipe.sources)
+
+
+class _Follows(torch.autograd.Function):
+    """Points the wrapper's edge at the whole tensor, which has been written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, wrapper: Tensor, whole: Tensor) -> Tensor:
+        ctx.mark_dirty(wrapper)
+        return wrapper
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+class _ValueOf(torch.autograd.Function):
+    """The whole tensor's values on the wrapper's edge."""
+
+    @staticmethod
+    def forward(ctx: Any, wrapper: Tensor, whole: list[Tensor]) -> Tensor:
+        return whole[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -1,0 +1,124 @@
+"""A loop as one node of autograd's graph, and a program of loops as a function."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_modes, torch_sizes
+from fxstruct._errors import Error
+from fxstruct._tiling.loop import Loop
+from fxstruct._tiling.program import Program, Step
+from fxstruct._tiling.splits import Sizes
+from fxstruct._tiling.sweep import run_whole, sweep_forward, sweep_gradients
+from fxstruct._tiling.terms import Arguments
+
+LIVE_TILES = 4  # about how many of its widest value a tile's forward and backward hold at once
+
+
+class Launcher(Protocol):
+    """Runs the tiles of a loop. The results are as for `sweep_forward` and `sweep_gradients`."""
+
+    def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]: ...
+
+    def gradients(
+        self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+    ) -> list[Tensor]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class EagerLauncher:
+    """Runs `tiles` tiles, or more if each would take over `tile_bytes`."""
+
+    tiles: int = 1
+    tile_bytes: int | None = None
+
+    def _count(self, loop: Loop, sizes: Sizes) -> int:
+        whole = LIVE_TILES * int(torch_sizes.evaluate(loop.widest_bytes, sizes))
+        return max(self.tiles, -(-whole // self.tile_bytes)) if self.tile_bytes else self.tiles
+
+    def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
+        return sweep_forward(loop, self._count(loop, sizes), inputs, sizes)
+
+    def gradients(
+        self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+    ) -> list[Tensor]:
+        return sweep_gradients(loop, self._count(loop, sizes), inputs, cotangents, sizes)
+
+
+def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launcher: Launcher) -> list[Tensor]:
+    def call(step: Step, arguments: Arguments) -> Any:
+        if not isinstance(loop := step.op, Loop):
+            return step.op(**arguments)
+        tensors = arguments["inputs"]
+        if any(
+            t.requires_grad and not port.requires_grad for t, port in zip(tensors, loop.inputs, strict=True)
+        ):
+            raise Error(
+                "A tensor needs a gradient that did not when its graph was tiled. "
+                "Set requires_grad before tiling, or tile the graph again."
+            )
+        early = loop.has_early_gradients and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        return _TiledLoop.apply(loop, launcher, sizes, early, *tensors)
+
+    with torch_modes.no_autocast():  # the program holds its casts
+        return program.run(inputs, sizes, call)
+
+
+class _TiledLoop(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call = loop, launcher, sizes
+        if early:
+            (loss,) = (port for port in loop.outputs if port.requires_grad)
+            results = launcher.gradients(
+                loop, inputs, [torch.ones((), dtype=loss.dtype, device=loss.device)], sizes
+            )
+        else:
+            results = launcher.forward(loop, inputs, sizes)
+        outputs = [total.to(port.dtype) for total, port in zip(results, loop.outputs, strict=False)]
+        ctx.save_for_backward(*inputs, *results[len(outputs) :])
+        ctx.mark_non_differentiable(
+            *(t for t, p in zip(outputs, loop.outputs, strict=True) if not p.requires_grad)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        loop, launcher, sizes = ctx.call
+        saved = ctx.saved_tensors
+        inputs, early = saved[: len(loop.inputs)], saved[len(loop.inputs) :]
+        cotangents = [
+            gradient for gradient, port in zip(given, loop.outputs, strict=True) if port.requires_grad
+        ]
+        with torch_modes.no_autocast():
+            if torch.is_grad_enabled():
+                found = _differentiable_gradients(loop, inputs, cotangents, sizes)
+            elif early:
+                found = (gradient * cotangents[0] for gradient in early)
+            else:
+                found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
+            gradients = [next(found).to(port.dtype) if port.requires_grad else None for port in loop.inputs]
+        return None, None, None, None, *gradients
+
+
+def _differentiable_gradients(
+    loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+) -> Iterator[Tensor]:
+    """For `create_graph`. A second backward would hold every tile, so there is only one."""
+    # Views, so that an input which is made from another does not count twice.
+    inputs = [
+        tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(port.requires_grad)
+        for tensor, port in zip(inputs, loop.inputs, strict=True)
+    ]
+    outputs = (
+        t for t, port in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if port.requires_grad
+    )
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    return iter(
+        torch.autograd.grad(list(outputs), wanted, cotangents, create_graph=True, materialize_grads=True)
+    )

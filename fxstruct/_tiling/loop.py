@@ -1,0 +1,56 @@
+"""A loop over tiles, as data: its body, and how each input is cut and each output put together."""
+
+import dataclasses
+import functools
+import hashlib
+
+import sympy
+import torch
+
+from fxstruct._model.sizes import Size
+from fxstruct._tiling.program import Program
+from fxstruct._tiling.splits import ROWS, Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or an output of a loop. With no split, an input is read whole and an output is summed."""
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    layout: tuple[int, ...]  # its dimensions, outermost in memory first
+    split: Split | None
+    requires_grad: bool
+
+    @property
+    def tile_shape(self) -> tuple[Size, ...]:
+        return self.split.tile_shape(self.shape) if self.split else self.shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    body: Program
+    length: Size
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    # Backward is linear in the gradient of a lone scalar, so forward can find each tile's gradients while
+    # the tile is at hand, and backward only scales them.
+    has_early_gradients: bool
+    widest_bytes: Size  # of any value in the body, were it whole
+
+    @functools.cached_property
+    def symbols(self) -> list[sympy.Symbol]:
+        ports = (*self.inputs, *self.outputs)
+        sizes = [self.length, self.widest_bytes, *(size for port in ports for size in port.shape)]
+        sizes += (size for p in ports if p.split for size in (p.split.outer, p.split.inner, p.split.offset))
+        found = self.body.symbols().union(*(getattr(size, "free_symbols", ()) for size in sizes))
+        return sorted(found - {ROWS}, key=str)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for equal loops, in every process."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:24]
+
+    def __str__(self) -> str:
+        return f"loop_{self.key}"

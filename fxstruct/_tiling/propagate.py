@@ -1,0 +1,233 @@
+"""How a split travels along a chain: from what is wanted of its narrow results, back to its inputs."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fxstruct._compat import torch_sizes
+from fxstruct._model.sizes import Size
+from fxstruct._tiling import rules
+from fxstruct._tiling.loop import Loop, Port
+from fxstruct._tiling.program import Input, Program, Value, Writer
+from fxstruct._tiling.splits import SUM, Share, Split, quotient
+from fxstruct._tiling.terms import Term, ancestry, mapped
+
+ENOUGH_ROWS = 64  # an axis this long allows as many tiles as are of use
+
+Wanted = tuple[Term, Share | None]
+
+
+class Untileable(Exception):
+    """No tile of `term` can be computed from tiles of its operands."""
+
+    def __init__(self, term: Term) -> None:
+        super().__init__(term.name)
+        self.term = term
+
+
+class Tiled(NamedTuple):
+    program: Program  # some of its steps are loops
+    inputs: list[Term]
+    rows: int  # of its shortest loop in the example, up to ENOUGH_ROWS
+
+
+def tile_terms(
+    results: Sequence[Term], wide: Collection[Term], given: Collection[Term] = (), early: bool = True
+) -> Tiled:
+    """A program for `results` in which no `wide` term is ever whole. It reads leaves and `given` terms.
+
+    `early` allows early gradients.
+    """
+    chain = _Chain(results, wide, given)
+    needed, loops = set(results), list[_Draft]()
+    for term in reversed(chain.terms):
+        if term not in needed or chain.is_input(term):
+            continue
+        if term in wide:
+            raise Untileable(term)
+        narrows = any(operand in chain.wide for operand in term.operands)
+        is_loss = term in chain.dependent and term.rank == 0 and term.requires_grad
+        if loops and narrows and (joined := loops[-1].joined_by(term)):
+            loops[-1] = joined
+        elif (narrows or is_loss) and (draft := chain.best_draft(term)) and (narrows or chain.suits(draft)):
+            loops.append(draft)
+        elif narrows:
+            raise Untileable(chain.obstacle or term)
+        else:
+            needed.update(term.operands)
+            continue
+        needed.update(source for source, _ in loops[-1].inputs())
+    return _write(results, chain, loops, early)
+
+
+class _Chain:
+    def __init__(self, results: Sequence[Term], wide: Collection[Term], given: Collection[Term]) -> None:
+        self._given = given
+        self.terms = ancestry(results, self.is_input)
+        self.wide = {term for term in self.terms if term in wide and not self.is_input(term)}
+        self.dependent = set(self.wide)
+        for term in self.terms:
+            if not self.is_input(term) and not self.dependent.isdisjoint(term.operands):
+                self.dependent.add(term)
+        shaped = [term for term in self.terms if term in self.dependent]
+        self.lengths = {
+            size: rows
+            for term in shaped
+            for size, example in zip(term.shape, term.example.shape, strict=True)
+            if (rows := torch_sizes.hint(example)) > 1
+        }
+        self._outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in shaped for dim in range(t.rank))
+        self._ways: dict[tuple[Size, Term, Share], rules.Way | None] = {}
+        self.obstacle: Term | None = None  # the first wide term that had no way
+
+    def is_input(self, term: Term) -> bool:
+        return term.op is None or term in self._given
+
+    def splits(self, length: Size, dim: int, size: Size) -> Iterator[Split]:
+        """The places where an axis of `length` may lie within a dimension of `size`."""
+        if (rest := quotient(size, length)) is not None:
+            for outer in dict.fromkeys((rest, *self._outers)):
+                if (inner := quotient(rest, outer)) is not None:
+                    yield Split(dim, outer, inner)
+
+    def share_of(self, term: Term, length: Size) -> Share | None:
+        splits = (split for dim, size in enumerate(term.shape) for split in self.splits(length, dim, size))
+        shares: list[Share] = [*splits, SUM]
+        return next((share for share in shares if self.way(term, share, length)), None)
+
+    def way(self, term: Term, share: Share | None, length: Size) -> rules.Way | None:
+        """How a tile computes its share of `term`. None if it cannot, or had better be handed it."""
+        is_broadcast = term.distinct < term.elements  # as an input it would need a whole gradient
+        if share is None or self.is_input(term) or not (term in self.dependent or is_broadcast):
+            return None
+        key = (length, term, share)
+        if key not in self._ways:
+            options = rules.ways(term, share, lambda dim, size: self.splits(length, dim, size))
+            possible = (w for w in options if all(self._is_within_reach(*o, length) for o in _reads(term, w)))
+            self._ways[key] = None if share is SUM and term in self.wide else next(possible, None)
+            if not rules.has_rule(term) and term in self.wide:
+                self.obstacle = term
+        return self._ways[key]
+
+    def _is_within_reach(self, term: Term, share: Share | None, length: Size) -> bool:
+        return bool(self.way(term, share, length)) or (share is not SUM and term not in self.wide)
+
+    def best_draft(self, term: Term) -> "_Draft | None":
+        """Of the axes that are long enough, the one whose tiles read and add up the least in whole."""
+        shares = ((length, self.share_of(term, length)) for length in self.lengths)
+        drafts = [_Draft(self, length, {term: share}) for length, share in shares if share]
+
+        def preference(draft: _Draft) -> tuple[int, int, int]:
+            rows = self.lengths[draft.length]
+            repeated = sum(source.bytes for source, split in draft.inputs() if split is None)
+            return -min(rows, ENOUGH_ROWS), repeated + 2 * term.bytes * (draft.outputs[term] is SUM), -rows
+
+        return min(drafts, key=preference, default=None)
+
+    def suits(self, draft: "_Draft") -> bool:
+        """Whether a loop that goes on to the loss has as many rows to cut as one that stops early."""
+        rows = self.lengths[draft.length]
+        if self.wide.isdisjoint(term for term, _ in draft.values()):
+            return False
+        narrowing = (t for t in self.terms if t not in self.wide and not self.wide.isdisjoint(t.operands))
+        shorter = (self.best_draft(term) for term in narrowing if not self.is_input(term))
+        return rows >= ENOUGH_ROWS or all(not d or self.lengths[d.length] <= 4 * rows for d in shorter)
+
+
+def _reads(term: Term, way: rules.Way) -> list[Wanted]:
+    return [
+        (operand, way.shares[i] if i < len(way.shares) else None) for i, operand in enumerate(term.operands)
+    ]
+
+
+@dataclasses.dataclass(eq=False)
+class _Draft:
+    """A loop that may still gain outputs."""
+
+    chain: _Chain
+    length: Size
+    outputs: dict[Term, Share]
+
+    def values(self) -> dict[Wanted, rules.Way | None]:
+        """What the body computes and what it is handed, operands first."""
+        found: dict[Wanted, rules.Way | None] = {}
+        pending: list[Wanted] = list(self.outputs.items())
+        while pending:
+            if (wanted := pending.pop()) not in found:
+                way = found[wanted] = self.chain.way(*wanted, self.length)
+                pending += _reads(wanted[0], way) if way else ()
+        return dict(sorted(found.items(), key=lambda item: item[0][0].number))
+
+    def inputs(self) -> list[Wanted]:
+        return [wanted for wanted, way in self.values().items() if way is None]
+
+    def joined_by(self, term: Term) -> "_Draft | None":
+        share = self.chain.share_of(term, self.length)
+        if not share or term in ancestry((source for source, _ in self.inputs()), self.chain.is_input):
+            return None
+        return _Draft(self.chain, self.length, {term: share, **self.outputs})
+
+    def loop(self, early: bool) -> Loop:
+        writer, inputs, values = Writer(), self.inputs(), self.values()
+        written: dict[Wanted, Value] = {wanted: Input(index) for index, wanted in enumerate(inputs)}
+        for (term, share), way in values.items():
+            if way is not None:
+                operands = iter([written[wanted] for wanted in _reads(term, way)])
+                arguments = mapped(
+                    way.arguments or term.arguments,
+                    lambda value: next(operands) if isinstance(value, Term) else value,  # noqa: B023
+                )
+                written[term, share] = writer.write(way.op or term.op, arguments, term.part)
+        computed = [term for (term, _), way in values.items() if way]
+        widest = max(computed, key=lambda term: term.bytes * (not term.is_view))
+        # In float16, gradients underflow unless the loss scale comes first.
+        early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
+        return Loop(
+            body=writer.program([written[wanted] for wanted in self.outputs.items()]),
+            length=self.length,
+            inputs=tuple(_port(*wanted) for wanted in inputs),
+            outputs=tuple(_port(*wanted) for wanted in self.outputs.items()),
+            has_early_gradients=early
+            and [_is_real_scalar(t) for t in self.outputs if t.requires_grad] == [True],
+            widest_bytes=math.prod(widest.shape) * widest.example.element_size(),
+        )
+
+
+def _is_real_scalar(term: Term) -> bool:
+    return term.rank == 0 and term.example.is_floating_point()
+
+
+def _port(term: Term, share: Share | None) -> Port:
+    example = term.example
+    layout = sorted(range(term.rank), key=lambda dim: -torch_sizes.hint(example.stride(dim)))
+    split = share if isinstance(share, Split) else None
+    return Port(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
+
+
+def _write(results: Sequence[Term], chain: _Chain, drafts: Sequence[_Draft], early: bool) -> Tiled:
+    writer, inputs = Writer(), list[Term]()
+    made_by = {term: draft for draft in drafts for term in draft.outputs}
+    values: dict[Term, Value] = {}
+
+    def value_of(term: object) -> object:
+        if not isinstance(term, Term):
+            return term
+        if term in values:
+            return values[term]
+        if chain.is_input(term):
+            values[term] = Input(len(inputs))
+            inputs.append(term)
+        elif draft := made_by.get(term):
+            loop, arguments = draft.loop(early), {"inputs": tuple(value_of(t) for t, _ in draft.inputs())}
+            values.update({t: writer.write(loop, arguments, part) for part, t in enumerate(draft.outputs)})
+        else:
+            values[term] = writer.write(term.op, mapped(term.arguments, value_of), term.part)
+        return values[term]
+
+    for term in results:
+        value_of(term)
+    rows = min([ENOUGH_ROWS, *(chain.lengths[draft.length] for draft in drafts)])
+    return Tiled(writer.program([values[term] for term in results]), inputs, rows)

@@ -1,0 +1,196 @@
+"""Reading an FX graph of any vocabulary as terms, by running it once on fake tensors."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxstruct._compat import torch_checkpoint, torch_fakes, torch_pytree, torch_rehearsal
+from fxstruct._tiling.lowering import Lowering, storage_of
+from fxstruct._tiling.terms import Term, ancestry, leaf
+
+_QUERIES = frozenset({
+    "size", "dim", "ndim", "numel", "shape", "dtype", "device", "sym_size", "sym_numel", "is_floating_point",
+    "_assert_tensor_metadata",
+})  # fmt: skip
+_TORCH_MODULES = ("torch", "_operator", "operator", "builtins")
+
+Home = tuple[fx.Node, int | None] | str  # a node, or one of its results, or the path of a module's tensor
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One node of the graph."""
+
+    node: fx.Node
+    position: int
+    reads: dict[fx.Node, list[Term]]  # the tensors in each input node, as they were at the time
+    has_grad: bool
+    value: Any = None
+    makes: list[Term] = dataclasses.field(default_factory=list)
+    is_movable: bool = False  # its terms can stand in for it, anywhere
+    is_query: bool = False  # it reads no data
+
+    @property
+    def operands(self) -> list[Term]:
+        return [term for terms in self.reads.values() for term in terms]
+
+    @property
+    def name(self) -> str:
+        target = getattr(self.node.target, "overloadpacket", self.node.target)
+        return str(getattr(target, "__name__", target))
+
+
+class Reading(fx.Interpreter):
+    """The calls of one graph, and of the regions in it."""
+
+    def __init__(self, module: fx.GraphModule, fake_mode: Any, in_region: bool = False) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self.owner, self.in_region, self._fake_mode = module, in_region, fake_mode
+        self.calls: list[Call] = []
+        self.regions: list[Reading] = []
+        self.homes: dict[Term, Home] = {}  # where the graph holds a term
+        self.overwritten_at: dict[Term, Call] = {}
+        self.aliased: dict[Term, Call] = {}  # changed by a write that its terms do not show
+        self._terms: dict[int, Term] = {}  # by the id of a fake
+        self._sharing: dict[int, dict[int, Tensor]] = defaultdict(dict)  # the fakes in each storage
+        self._outside: set[int] = set()  # storages that the caller can see
+        self._seen: set[Term] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        reads = {
+            source: [self._terms[id(t)] for t in _tensors(self.env[source])]
+            for source in node.all_input_nodes
+        }
+        call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
+        self.calls.append(call)
+        if node.op.startswith("call_"):
+            self._lower(call)
+        else:
+            call.value = self._faked(super().run_node(node))
+            self._outside.update(map(storage_of, _tensors(call.value)))
+        parts = enumerate(call.value) if isinstance(call.value, (tuple, list)) else [(None, call.value)]
+        for tensor in _tensors(call.value):
+            if id(tensor) not in self._terms:
+                self._set(tensor, leaf(tensor))
+        for part, tensor in parts:
+            if isinstance(tensor, Tensor):
+                self.homes.setdefault(self._terms[id(tensor)], (node, part))
+        return call.value
+
+    def _faked(self, value: Any) -> Any:
+        is_real = isinstance(value, Tensor) and not torch_fakes.is_fake(value)
+        return self._fake_mode.from_tensor(value, static_shapes=True) if is_real else value
+
+    def _set(self, tensor: Tensor, term: Term) -> None:
+        self._terms[id(tensor)] = term
+        self._sharing[storage_of(tensor)][id(tensor)] = tensor
+        self._seen.add(term)
+
+    def _lower(self, call: Call) -> None:
+        node = call.node
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is torch_checkpoint.checkpoint_op:
+            self.regions.append(region := Reading(args[0], self._fake_mode, in_region=True))
+            call.value = region.run(*args[1:])
+            return
+        function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()
+        if node.op == "call_module":
+            function, own = self._with_fake_state(str(node.target))
+        operands = [*_tensors((args, kwargs)), *own]
+        if isinstance(node.target, torch_rehearsal.HigherOrderOperator):
+            call.value = function(args, kwargs)
+            self._note_writes(call, operands if "mutation" in call.name else [], None)
+            return
+        lowering = Lowering([(tensor, self._terms[id(tensor)]) for tensor in operands])
+        if operands:
+            call.value = lowering.run(function, (args, kwargs), {})
+        else:  # it may switch autocast, which a lowering would switch back in part
+            with lowering:
+                call.value = function(args, kwargs)
+        results = {tensor: lowering.result(tensor) for tensor in (*_tensors(call.value), *lowering.written)}
+        call.is_query = not results and (args[1] if node.target is getattr else call.name) in _QUERIES
+        if not self._note_writes(call, lowering.written, lowering) or not self._is_torchs(node):
+            return
+        made = [
+            term for term in ancestry(results.values(), self._seen.__contains__) if term not in self._seen
+        ]
+        is_random = any(term.op and torch.Tag.nondeterministic_seeded in term.op.tags for term in made)
+        unchanged = [t for t in results if id(t) in self._terms and not any(t is w for w in lowering.written)]
+        if not results or not lowering.is_exact or is_random or any(results[t] in made for t in unchanged):
+            self._forget(call, [t for t in unchanged if t.requires_grad != self._terms[id(t)].requires_grad])
+            self._forget(call, lowering.written)
+            return
+        call.is_movable, call.makes = True, made
+        self._seen.update(made)
+        for tensor, term in results.items():
+            self._set(tensor, term)
+        for source, terms in call.reads.items():  # an assignment to an item returns nothing
+            if any(self.env[source] is tensor for tensor in lowering.written) and call.value is None:
+                self.homes[self._terms[id(self.env[source])]] = self.homes[terms[0]]
+
+    def _note_writes(self, call: Call, written: Sequence[Tensor], lowering: Lowering | None) -> bool:
+        """Whether the call's terms show all that it writes. If not, what it writes starts afresh."""
+        storages = set(map(storage_of, written))
+        sharing = [tensor for storage in storages for tensor in self._sharing[storage].values()]
+        self.overwritten_at.update({self._terms[id(tensor)]: call for tensor in sharing})
+        is_shown = lowering is not None and len(sharing) <= 1 and self._outside.isdisjoint(storages)
+        if not is_shown or not self._is_torchs(call.node):
+            self._forget(call, sharing)
+        return is_shown
+
+    def _forget(self, call: Call, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            old, new = self._terms[id(tensor)], leaf(tensor)
+            self.aliased[old] = self.overwritten_at[old] = call
+            self._set(tensor, new)
+            if old in self.homes:
+                self.homes[new] = self.homes[old]
+
+    def _with_fake_state(self, path: str) -> tuple[Any, list[Tensor]]:
+        module = self.owner.get_submodule(path)
+        state = {name: self._faked(t) for name, t in (*module.named_parameters(), *module.named_buffers())}
+        for name, tensor in state.items():
+            if id(tensor) not in self._terms:
+                self._set(tensor, leaf(tensor))
+                self._outside.add(storage_of(tensor))
+                self.homes[self._terms[id(tensor)]] = f"{path}.{name}"
+        return functools.partial(torch.func.functional_call, module, state), list(state.values())
+
+    def _is_torchs(self, node: fx.Node) -> bool:
+        """Anyone else's code may do more than call operators."""
+        if node.op == "call_method":
+            return True
+        owner: object = node.target
+        if node.op == "call_module":
+            module: nn.Module = self.owner.get_submodule(str(node.target))
+            if any(map(torch_rehearsal.has_hooks, module.modules())):
+                return False
+            owner = type(module)
+        return (getattr(owner, "__module__", None) or "torch").partition(".")[0] in _TORCH_MODULES
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [found for found in torch_pytree.tree_leaves(value) if isinstance(found, Tensor)]
+
+
+def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Reading:
+    """`fakes` stand for the graph's placeholders, and are left as they are."""
+
+    def own(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        alias = value.detach().requires_grad_(value.requires_grad)
+        return alias if value.is_leaf else alias.clone()  # which may be written in place
+
+    reading = Reading(module, fake_mode)
+    with torch.set_grad_enabled(torch.is_grad_enabled()), torch_rehearsal.rehearsing(fake_mode):
+        reading.run(*map(own, fakes), enable_io_processing=False)
+    return reading

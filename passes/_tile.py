@@ -1,0 +1,61 @@
+"""Running the wide chains of a graph in tiles."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
+from fxstruct._budget import parse_bytes
+from fxstruct._compat import torch_fakes, torch_pytree, torch_rehearsal
+from fxstruct._errors import OptionError, TraceError
+from fxstruct._tiling.chains import SMALLEST_BYTES, survey
+from fxstruct._tiling.function import EagerLauncher
+from fxstruct._tiling.reading import read
+from fxstruct._tiling.rewriting import rewrite
+
+
+def tile(
+    graph: fx.GraphModule,
+    args: Sequence[object] | None = None,
+    *,
+    tiles: int = 8,
+    wider_than: int | str = SMALLEST_BYTES,
+) -> fx.GraphModule:
+    """Run each chain that widens and narrows again in `tiles` tiles, so that its wide values are never whole.
+
+    `args` are example arguments. A graph from `torch.export` or Dynamo has its own. The result takes other
+    sizes of any dimension that the graph leaves free, and keeps the example's dtypes and autocast.
+    Only chains with a value of at least `wider_than` bytes are tiled.
+    """
+    if not isinstance(graph, fx.GraphModule):
+        raise OptionError(f"tile takes a GraphModule, not a {type(graph).__name__}. Trace the model first.")
+    if not isinstance(tiles, int) or isinstance(tiles, bool) or tiles < 1:
+        raise OptionError(f"tiles={tiles!r} is not a number of tiles. Give a positive int.")
+    smallest_bytes = parse_bytes(wider_than)
+    fakes, fake_mode = _recorded_fakes(graph) if args is None else _fakes_of(graph, args)
+    try:
+        read(graph, fakes, fake_mode)  # the first run finds out which sizes are equal
+        reading = read(graph, fakes, fake_mode)
+    except torch_fakes.data_dependent_errors() as error:
+        raise TraceError(
+            f"tile runs the graph on fake tensors, and it reads a tensor's data in Python ({error}). "
+            "Tile the part of the model that does not."
+        ) from error
+    rewrite(survey(reading, smallest_bytes=smallest_bytes).chains, lambda chain: EagerLauncher(tiles))
+    return graph
+
+
+def _fakes_of(graph: fx.GraphModule, args: Sequence[object]) -> tuple[list[object], object]:
+    if not isinstance(args, (tuple, list)):
+        raise OptionError(f"args must be a tuple of example arguments, not a {type(args).__name__}.")
+    fake_mode = torch_rehearsal.symbolic_fake_mode()
+    flat = graph.graph.process_inputs(*args)
+    return list(torch_pytree.tree_map_only(Tensor, fake_mode.from_tensor, flat)), fake_mode
+
+
+def _recorded_fakes(graph: fx.GraphModule) -> tuple[list[object], object]:
+    metas = [node.meta for node in graph.graph.find_nodes(op="placeholder")]
+    fakes = [meta.get("example_value", meta.get("val")) for meta in metas]
+    modes = [fake.fake_mode for fake in fakes if isinstance(fake, torch_fakes.FakeTensor)]
+    if not modes:
+        raise OptionError("This graph does not record its inputs. Pass examples: tile(graph, (x,)).")
+    return fakes, modes[0]
