@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import sys
 import warnings
 from collections.abc import Hashable, Iterable
 
@@ -46,7 +47,10 @@ def warn_once(seen: set[Hashable], cause: Hashable, message: str) -> None:
     if cause not in seen:
         seen.add(cause)
         logger.info("%s", message)
-        warnings.warn(f"fxstruct: {message}", MemoryUseWarning, stacklevel=3)
+        # With no registry, Python does not hide the same text when it is about another model.
+        frame = sys._getframe(2)
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+        warnings.warn_explicit(f"fxstruct: {message}", MemoryUseWarning, *place)
 
 
 def near_matches(wanted: str, known: Iterable[str]) -> str:

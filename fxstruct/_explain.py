@@ -23,7 +23,6 @@ from fxstruct._model.planning import lowest_budget
 from fxstruct._model.sizes import expression
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._report.plan import Plan, combined, infeasible
-from fxstruct._step.eager_code import EagerCode
 from fxstruct._structure import flatten, unflatten
 from fxstruct._structure.state import Reachable, Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
@@ -170,12 +169,12 @@ class _Rehearsal:
     def plan(self) -> Plan:
         if not self.calls:
             raise Error("There is no backward to plan: nothing that the model returns needs a gradient.")
-        calls, eager = self.calls, [EagerCode()] * (len(self.calls) + 1)
+        calls = self.calls
         chosen = {call.key: call.variants.compiled[0] for call in calls}
         budget = chosen[calls[0].key].plan.budget_bytes
         if self.budget not in (None, "min") and (len(calls) > 1 or budget is None):
-            budget = budget_of(self.budget, calls, eager)
-            chosen = plan_step(calls, eager, budget)
+            budget = budget_of(self.budget, calls)
+            chosen = plan_step(calls, budget)
         parts = [
             (chosen[call.key].plan, call.dims, names) for call, names in zip(calls, self.names, strict=True)
         ]

@@ -1,30 +1,75 @@
 """The engine that runs a backward pass."""
 
+import contextlib
+import functools
 import operator
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fxstruct._compat.lookup import on_first_use
-
-__getattr__ = on_first_use(
-    __name__,
-    "budgets",
-    autograd_engine="torch.autograd:Variable._execution_engine",
-)
-
-
-def backward_roots(thread: int) -> list[Any]:
-    """The nodes that `thread` started the running backward from. The engine itself will not say."""
-    frame: Any = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        frame = frame.f_back
-    outputs = frame.f_locals.get("t_outputs", ()) if frame is not None else ()
-    return [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
-
-
-gradient_layouts: Callable[[Any], Any] = operator.attrgetter("_input_metadata")
+from fxstruct._compat import torch_autograd, torch_dynamo
+from fxstruct._compat.patches import SharedPatch
 
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
+
+# Called with the pass itself, and with whether it retains the graph and whether it builds one.
+Around = Callable[[Callable[[], Any], bool, bool], Any]
+
+
+def around_backward(around: Around) -> SharedPatch:
+    """A context in which every `backward()` and `grad()` runs through `around`, on the caller's thread.
+
+    The engine's own callbacks will not do in any supported release: they may run on a device's thread,
+    and what they change of the thread's state is undone when they return.
+    """
+
+    def replace(run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_backward(
+            roots: Any, gradients: Any, retains: Any, builds: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            return around(lambda: run(roots, gradients, retains, builds, *args, **kwargs), retains, builds)
+
+        torch_dynamo.hide_from_dynamo(run_backward)
+        return run_backward
+
+    return SharedPatch(lambda: torch.autograd, "_engine_run_backward", replace)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@functools.cache
+def _saved_slots(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[object]:
+    """What `node` has saved, as it was packed. No unpack hook runs, so nothing is recomputed."""
+    slots: list[Any] = []
+    for name in _saved_slots(type(node)):
+        with contextlib.suppress(RuntimeError):  # an earlier backward has freed them
+            found = getattr(node, name)
+            slots += found if isinstance(found, tuple) else [found]
+    return [slot.data for slot in slots]
+
+
+def is_weight(value: object) -> bool:
+    base = value._base if isinstance(value, Tensor) else None
+    return isinstance(value, torch.nn.Parameter) or isinstance(base, torch.nn.Parameter)
+
+
+def compiled_node(outputs: Sequence[Any]) -> Any:
+    """The autograd node of the compiled call that returned `outputs`, if there is one."""
+    for output in outputs:
+        node = getattr(output, "grad_fn", None)
+        for _ in range(8):  # AOTAutograd rebuilds views of its outputs outside the node
+            if node is None or not node.next_functions:
+                break
+            if torch_autograd.is_compiled_function(torch_autograd.function_of(node) or object):
+                return node
+            node = node.next_functions[0][0]
+    return None

@@ -4,19 +4,21 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from fxstruct._budget import Budget, parse_budget
+from fxstruct._budget import Budget
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.ledger import Ledger
 from fxstruct._compile.lowering import Run, Variant, make_compiler
-from fxstruct._compile.owners import ledger_for
+from fxstruct._compile.owners import ledger_for, ledger_of_limit
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error, OptionError, reject_unknown
-from fxstruct._model.planning import Goal
 from fxstruct._report.plan import Plan
+from fxstruct._step import running
+from fxstruct._step.allowance import Allowance
 
-OPTIONS = ("budget", "compiler")
+OPTIONS = ("budget", "total", "compiler")
 
 
 class Backend:
@@ -24,17 +26,19 @@ class Backend:
 
     __name__ = "fxstruct"
 
-    def __init__(self, budget: Budget | None = None, compiler: str = "inductor") -> None:
+    def __init__(
+        self, budget: Budget | None = None, compiler: str = "inductor", total: int | str | None = None
+    ) -> None:
         make_compiler(compiler)
-        self._budget, self._compiler = budget, compiler
+        self._budget, self._compiler, self._total = budget, compiler, total
         self.plans: list[Plan] = []
-        self._ledger = None if budget is None else Ledger(parse_budget(budget))
+        self._ledger = Ledger(Allowance(budget, total))
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Backend, (self._budget, self._compiler)
+        return Backend, (self._budget, self._compiler, self._total)
 
     def __call__(
         self,
@@ -56,33 +60,42 @@ class Backend:
             return functools.partial(_raise, error)
 
     def _compile(self, variants: Variants, inputs: Sequence[object]) -> Run:
-        graph, ledger = variants.graph, self._ledger and self._ledger_for(inputs)
-        variant = variants.fit(
-            ledger.first_goal(graph, inputs) if ledger else Goal(None, graph.dims_of(inputs))
-        )
-        if not isinstance(variant, Variant):  # it needs no backward
-            return variant
-        if ledger is None:
-            return variant.run
-        graph.leave_dynamo()
+        variant = variants.fit(self._ledger_for(inputs).first_goal(variants.graph, inputs))
+        if not isinstance(variant, Variant):
+            return functools.partial(self._run_without_backward, variant)
+        variants.graph.leave_dynamo()
         return functools.partial(self._run, variants)
 
     def _run(self, variants: Variants, *args: object) -> object:
         return self._ledger_for(args).run(variants, *args)
 
+    def _run_without_backward(self, run: Run, *args: object) -> object:
+        return (
+            self._ledger_for(args).run_without_backward(run, *args) if torch.is_grad_enabled() else run(*args)
+        )
+
     def _ledger_for(self, args: Sequence[object]) -> Ledger:
-        assert self._ledger is not None
+        step = running.limited_step()
+        return ledger_of_limit(step.allowance) if step else self._own_ledger(args)
+
+    def _own_ledger(self, args: Sequence[object]) -> Ledger:
         return self._ledger
 
 
 class _BackendByName(Backend):
     """Made anew for each graph, so the budget belongs to the model that is running."""
 
-    def _ledger_for(self, args: Sequence[object]) -> Ledger:
-        return ledger_for(super()._ledger_for(args).budget, args)
+    def _own_ledger(self, args: Sequence[object]) -> Ledger:
+        return ledger_for(self._ledger.allowance, args)
 
 
-def backend(*, budget: Budget | None = None, compiler: str = "inductor", **unknown: Any) -> Backend:
+def backend(
+    *,
+    budget: Budget | None = None,
+    total: int | str | None = None,
+    compiler: str = "inductor",
+    **unknown: Any,
+) -> Backend:
     """A backend for `torch.compile` that recomputes marked regions, and more if `budget` needs it.
 
         backend = fxstruct.backend(budget="6GiB")
@@ -91,11 +104,12 @@ def backend(*, budget: Budget | None = None, compiler: str = "inductor", **unkno
         print(backend.plans[-1])
 
     `budget` bounds the bytes live at once in a forward and backward: an int, a size such as "6GiB", a
-    share of the peak without checkpointing, or "min". `compiler` is "inductor", or "eager" to run the
+    share of the peak without checkpointing, or "min". `total` instead bounds every tensor on the device.
+    A limited model brings its own budget. `compiler` is "inductor", or "eager" to run the
     planned graphs without a C++ or Triton toolchain.
     """
     reject_unknown(unknown, OPTIONS, "fxstruct.backend")
-    return Backend(budget, compiler)
+    return Backend(budget, compiler, total)
 
 
 def compile_by_name(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxstruct._compat.torch_engine import compiled_node
 from fxstruct._errors import Error
-from fxstruct._step.eager_code import compiled_node
 
 
 def refusing_double_backward(run: Callable[..., Any]) -> Callable[..., Any]:

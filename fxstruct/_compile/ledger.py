@@ -1,154 +1,264 @@
 """Choosing, for each call of a graph, a variant that keeps the whole step within the budget.
 
 A step is the calls made up to a backward pass. One that has not been seen before runs on cautious
-plans, unless a single graph evidently is all of it. Its backward then shows what the step consists of,
+plans, unless a single graph evidently is all of it. Its measurement then shows what the step consists of,
 and the next like it gets plans that share the budget out.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.autograd.graph import Node
+import torch
+from torch import Tensor, nn
 
-from fxstruct._budget import Parsed
-from fxstruct._compat import torch_dynamo, torch_engine
+from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_modes
 from fxstruct._compile import overruns
+from fxstruct._compile.assignments import Assignment, Assignments
+from fxstruct._compile.calls import Ran, with_surroundings
 from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.lowering import Variant
-from fxstruct._compile.sharing import CallKey, GraphCall, budget_of, first_goal, plan_step, step_peak
+from fxstruct._compile.lowering import Run, Variant
+from fxstruct._compile.sharing import CallKey, GraphCall, first_goal
 from fxstruct._compile.variants import Variants
+from fxstruct._measure.live import activations_behind
+from fxstruct._measure.trace import now
+from fxstruct._measure.watch import Measurement
 from fxstruct._model.planning import Goal
-from fxstruct._model.sizes import Dims
-from fxstruct._step.eager_code import EagerCode, compiled_node, estimate_eager_code
-
-MAX_STEPS = 64  # kinds of step to remember
-
-StepKey = tuple[CallKey, ...]
-
-
-@dataclasses.dataclass
-class _KnownStep:
-    """A kind of step that has run before."""
-
-    calls: list[GraphCall]
-    eager: list[EagerCode]
-    variants: dict[CallKey, Variant] | None = None  # once planned
-    budget: int | None = None
+from fxstruct._regions import policy
+from fxstruct._report.plan import Plan, combined
+from fxstruct._step import running
+from fxstruct._step.allowance import Allowance
+from fxstruct._step.running import Step
+from fxstruct._tape import recording
 
 
 @dataclasses.dataclass(eq=False)
-class _Pending:
-    """A call whose backward is still to come."""
+class _Account:
+    """The graphs' side of one step."""
 
-    call: GraphCall
-    variant: Variant
-    dims: Dims  # the real sizes; the call's are rounded up
-    node: "weakref.ref[Node]"
-    leaves: set[int]
-    thread: int = dataclasses.field(default_factory=threading.get_ident)
+    step: Step
+    assignment: Assignment | None = None
+    ran: list[Ran] = dataclasses.field(default_factory=list)
+    leaves: set[int] = dataclasses.field(default_factory=set)
+    has_strayed: bool = False  # from its assignment
+
+    def plan(self) -> Plan:
+        if len(self.ran) == 1:
+            variant, dims = self.ran[0].variant, self.ran[0].call.dims
+            return dataclasses.replace(variant.plan, dims=variant.model.all_dims(dims))
+        return combined([(entry.variant.plan, entry.call.dims, {}) for entry in self.ran], None)
 
 
 class Ledger:
-    def __init__(self, budget: Parsed) -> None:
-        self.budget = budget
-        self._steps: dict[StepKey, _KnownStep] = {}
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        self._assignments = Assignments()
+        self._latest: dict[CallKey, Variant] = {}
         self._thread = threading.local()
         self._planning = threading.RLock()
 
-    def pending(self) -> list[_Pending]:
+    def _open_account(self) -> _Account | None:
+        account: _Account | None = getattr(self._thread, "account", None)
+        return account if account and account.step.watch.takes_more_calls else None
+
+    def pending(self) -> list[Ran]:
         """This thread's calls in the current step."""
-        pending: list[_Pending] = vars(self._thread).setdefault("pending", [])
-        pending[:] = [entry for entry in pending if entry.node() is not None]
-        return pending
+        account = self._open_account()
+        return [entry for entry in account.ran if entry.node() is not None] if account else []
 
     def first_goal(self, graph: DynamoGraph, args: Sequence[object]) -> Goal:
         """The goal for a call that no known step accounts for."""
+        step = running.limited_step()
+        budget = step.budget if step else self.allowance.for_step(_device_of(args), lambda: _weights(args))[0]
         upstream = any(isinstance(arg, Tensor) and not arg.is_leaf for arg in args)
         is_whole_step = graph.returns_loss and not (graph.ends_in_break or upstream or self.pending())
-        goal = first_goal(self.budget, graph.dims_of(args), is_whole_step)
-        return goal if goal.budget == "min" else goal._replace(dims=graph.rounded(goal.dims))
+        if graph.sources and self._assignments and budget != "min":
+            is_whole_step = False  # sizes vary, and the cautious plan serves them all until one is common
+        return first_goal(budget, graph.dims_of(args), is_whole_step)
 
-    def run(self, variants: Variants, *args: object) -> Any:
-        if torch_dynamo.TracingContext.try_get() is not None:  # DDP calls each piece once on fake tensors
-            return variants.compiled[0].run(*args)
-        pending, dims = self.pending(), variants.graph.dims_of(args)
-        leaves = {id(a): a for a in args if isinstance(a, Tensor) and a.requires_grad and a.is_leaf}
-        new = leaves.keys() - (key for entry in pending for key in entry.leaves)
-        call = GraphCall(variants, variants.graph.rounded(dims), sum(leaves[key].nbytes for key in new))
-        with self._planning:
-            variant = self._choose(call, dims, pending, args)
-        outputs = variant.run(*args)
-        if (node := compiled_node(outputs)) is not None:
-            pending.append(_Pending(call, variant, dims, weakref.ref(node), new))
-            results = [weakref.ref(t) for t in outputs if isinstance(t, Tensor) and t.dim()]
-            node.register_prehook(functools.partial(self._before_backward, pending, pending[-1], results))
+    def run_without_backward(self, run: Run, *args: object) -> Any:
+        """A frozen part has nothing to plan. But one that begins a step may be over the budget by itself."""
+        if (
+            self.allowance.is_unlimited
+            or not _is_training()
+            or running.limited_step()
+            or self._open_account()
+        ):
+            return run(*args)
+        step = Step(self.allowance, _device_of(args), lambda: _weights(args))
+        step.is_lowest = True
+        step.begin(needs_trace=False)
+        with step.calling():
+            outputs = run(*args)
+            measurement = step.watch.measurement()
+        step.check(measurement)
         return outputs
 
-    def _choose(
-        self, call: GraphCall, dims: Dims, pending: list[_Pending], args: Sequence[object]
-    ) -> Variant:
-        variants = call.variants
-        so_far = (*(entry.call.key for entry in pending), call.key)
-        if known := [key for key in self._steps if key[: len(so_far)] == so_far]:
-            variant = self._planned(max(known, key=len))[call.key]
+    def run(self, variants: Variants, *args: object) -> Any:
+        call = GraphCall(variants, variants.graph.dims_of(args), 0)
+        if not _is_training():  # a second run has to save what the first did
+            return self._latest.get(call.key, variants.compiled[0]).run(*args)
+        leaves = {id(a): a for a in args if isinstance(a, Tensor) and a.requires_grad and a.is_leaf}
+        with self._planning:
+            account = self._account_for(call, args)
+        step, new = account.step, leaves.keys() - account.leaves
+        call.gradients = sum(leaves[key].nbytes for key in new)
+        account.leaves |= new
+        with step.calling():
+            with self._planning:
+                variant = self._latest[call.key] = self._choose(account, call, args)
+            start = now()
+            with _left_to_the_graph(step):
+                outputs = variant.run(*args)
+            if (node := torch_engine.compiled_node(outputs)) is not None:
+                accumulates = any(leaf.grad is not None for leaf in leaves.values())
+                entry = Ran(call, variant, weakref.ref(node), accumulates, start, now())
+                account.ran.append(entry)
+                step.planned = account.plan
+                results = [weakref.ref(t) for t in outputs if isinstance(t, Tensor) and t.dim()]
+                node.register_prehook(step.watch.link())
+                node.register_prehook(functools.partial(_before_backward, step, entry, results))
+                node.register_hook(functools.partial(_after_backward, step, entry))
+        return outputs
+
+    def _account_for(self, call: GraphCall, args: Sequence[object]) -> _Account:
+        account: _Account | None = getattr(self._thread, "account", None)
+        limited = running.limited_step()
+        if account and (account.step is limited if limited else account.step.watch.takes_more_calls):
+            return account
+        if account:
+            account.step.watch.close()
+        step = limited or Step(self.allowance, _device_of(args), lambda: _weights(args))
+        account = self._thread.account = _Account(step)
+        step.has_graphs = True
+        step.listeners.append(functools.partial(self._learn, account))
+        if step.budget not in (None, "min"):
+            assert step.budget is not None
+            account.assignment = self._assignments.choose(call, step.budget)
+        if assignment := account.assignment:
+            step.budget_bytes = step.budget if isinstance(step.budget, int) else assignment.budget
+            step.measured_peak = assignment.measured_peak
+        step.is_careful = assignment is None
+        step.is_lowest = assignment is not None and assignment.is_lowest
+        if not limited:
+            step.begin(
+                needs_trace=step.budget not in (None, "min") and not self._assignments.has_measured(call)
+            )
+            if step.budget_bytes is None or not step.resident.between_steps or step.device.type == "cpu":
+                step.watch.adopt(activations_behind(step.device, (a for a in args if isinstance(a, Tensor))))
+            owners = (
+                torch_callers.outermost_caller(),
+                next((a for a in args if isinstance(a, nn.Parameter)), None),
+            )
+            running.note_use(step, *(owner for owner in owners if owner is not None))
+        return account
+
+    def _choose(self, account: _Account, call: GraphCall, args: Sequence[object]) -> Variant:
+        step, assignment, variants, dims = account.step, account.assignment, call.variants, call.dims
+        if step.budget is None:
+            return variants.for_goal(Goal(None, variants.compiled[0].goal.dims))
+        position = len(account.ran)
+        if assignment and assignment.serves(position, variants, dims, step.budget):
+            variant = assignment.variants[position]
         else:
-            variant = variants.for_goal(self.first_goal(variants.graph, args))
+            account.has_strayed = assignment is not None
+            variant = self._unassigned(account, call, args)
         if not variant.accepts(dims):
             variant = variants.compiled[0]  # Dynamo's own guards vouch for this one
-        if isinstance(self.budget, int):
-            variants.revise(variant, budget_bytes=self.budget)
-        overruns.check_call(variants, variant, dims)
+        if isinstance(step.budget, int):
+            variants.revise(variant, budget_bytes=step.budget)
+        elif not account.ran and not assignment and not variant.goal.rest_is_unknown:
+            step.budget_bytes = variant.plan.budget_bytes
+        if step.budget_bytes is not None:
+            overruns.check_call(variants, variant, dims, step.budget_bytes)
         return variant
 
-    def _planned(self, key: StepKey) -> dict[CallKey, Variant]:
-        step = self._steps[key]
-        if step.variants is None:
-            step.budget = budget_of(self.budget, step.calls, step.eager)
-            step.variants = plan_step(step.calls, step.eager, step.budget)
-        return step.variants
+    def _unassigned(self, account: _Account, call: GraphCall, args: Sequence[object]) -> Variant:
+        variants, budget = call.variants, account.step.budget
+        first, is_new = variants.compiled[0], not (account.ran or self._assignments.has_measured(call))
+        if budget == "min":
+            return variants.for_goal(self.first_goal(variants.graph, args))
+        if is_new and (first.goal.budget, first.goal.dims) == (budget, call.dims):
+            return first  # it has just been compiled for this very call
+        variant = variants.for_goal(Goal.cautious(call.dims))
+        if isinstance(budget, int) and variant.footprint(call.dims, False).peak > budget and not account.ran:
+            return variants.for_goal(
+                first_goal(budget, call.dims, True)
+            )  # a plan for its own size may yet fit
+        return variant
 
-    def _before_backward(
-        self, pending: list[_Pending], entry: _Pending, results: "list[weakref.ref[Tensor]]", _: object
-    ) -> None:
-        entry.call.holds_outputs = any(result() is not None for result in results)
-        entry.call.variants.revise(entry.variant, holds_outputs=entry.call.holds_outputs)
-        if entry not in pending:
+    def _learn(self, account: _Account, measurement: Measurement) -> None:
+        step, assignment, trace = account.step, account.assignment, measurement.trace
+        ran = account.ran
+        for entry in ran:
+            step.spans_in_graphs += [(entry.start, entry.end), (entry.backward_start, entry.backward_end)]
+            entry.call.variants.revise(entry.variant, measured_peak_bytes=step.measured_peak)
+        if not ran or step.budget in (None, "min"):
             return
-        entries = [other for other in pending if other.node() is not None]
-        pending.clear()
-        if self.budget == "min":
-            return
-        key = tuple(other.call.key for other in entries)
+        budget, peak = step.budget_bytes, measurement.peak or (trace.peak if trace else 0)
+        is_over = budget is not None and peak > budget
         with self._planning:
-            if key not in self._steps:
-                if len(self._steps) >= MAX_STEPS:
-                    del self._steps[next(iter(self._steps))]
-                eager = estimate_eager_code([other.node() for other in entries], entry.thread)
-                self._steps[key] = _KnownStep([other.call for other in entries], eager)
-            torch_engine.autograd_engine.queue_callback(functools.partial(self._after_backward, entries, key))
+            is_new = not self._assignments.has_measured(ran[0].call)
+            if trace is not None and (is_new or is_over or account.has_strayed or assignment is None):
+                calls = with_surroundings(ran, trace, budget or peak)
+                self._assignments.note(calls)
+                if (
+                    not assignment
+                    and budget
+                    and not is_over
+                    and not any(e.variant.goal.rest_is_unknown for e in ran)
+                ):
+                    self._assignments.add(
+                        Assignment(calls, [e.variant for e in ran], budget, isinstance(step.budget, float))
+                    )
+            if assignment:
+                assignment.measured_peak = step.measured_peak
+                if account.has_strayed or (is_over and not assignment.is_lowest):
+                    self._assignments.withdraw(assignment, peak, is_explained=account.has_strayed)
+        if budget and (is_over or not measurement.peak):
+            calls = [entry.call for entry in ran]
+            if error := overruns.refusal(calls, [(entry.variant, entry.call.dims) for entry in ran], budget):
+                raise error
 
-    def _after_backward(self, entries: list[_Pending], key: StepKey) -> None:
-        """Check the step that has just run, and have the next planned again if this one did not fit."""
-        step, first = self._steps.get(key), entries[0].variant
-        if step is None or (budget := step.budget or first.plan.budget_bytes) is None:
-            return
-        calls = [entry.call for entry in entries]
-        footprints = [entry.variant.footprint(entry.dims, entry.call.holds_outputs) for entry in entries]
-        peak = step_peak(calls, footprints, step.eager)
-        for known, call in zip(step.calls, calls, strict=True):
-            if call.holds_outputs and not known.holds_outputs:
-                known.holds_outputs = True
-                step.variants = step.variants if peak <= budget else None
-        if step.variants is None and len(calls) == 1 and not first.goal.rest_is_unknown and peak <= budget:
-            step.variants = {calls[0].key: first}
-        if peak > budget and (
-            error := overruns.refusal(calls, [(e.variant, e.dims) for e in entries], budget)
-        ):
-            del self._steps[key]
-            raise error
-        overruns.warn_of_eager_code(calls[0].variants.warned, step.eager, peak, budget)
+
+def _is_training() -> bool:
+    """False when DDP tries a piece on fake tensors, and when stock checkpointing runs a block again."""
+    traces = torch_dynamo.TracingContext.try_get() is not None or torch_modes.is_tracing()
+    return torch.is_grad_enabled() and not traces and not torch_engine.in_backward()
+
+
+def _device_of(args: Sequence[object]) -> torch.device:
+    devices = (arg.device for arg in args if isinstance(arg, Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _weights(args: Sequence[object]) -> list[Tensor]:
+    owner = torch_callers.outermost_caller()
+    whole = [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else []
+    return [*whole, *(arg for arg in args if isinstance(arg, nn.Parameter))]
+
+
+@contextlib.contextmanager
+def _left_to_the_graph(step: Step) -> Iterator[None]:
+    """Its plan accounts for its memory, so a limit's recording drops none, and no log counts it."""
+    tape = recording.current() if step.is_limited else None
+    step.watch.log.is_paused = True
+    try:
+        with tape.keeping(policy.save_everything) if tape else contextlib.nullcontext():
+            yield
+    finally:
+        step.watch.log.is_paused = False
+
+
+def _before_backward(step: Step, entry: Ran, results: "list[weakref.ref[Tensor]]", _: object) -> None:
+    entry.call.holds_outputs = any(result() is not None for result in results)
+    entry.call.variants.revise(entry.variant, holds_outputs=entry.call.holds_outputs)
+    entry.backward_start, step.watch.log.is_paused = now(), True
+
+
+def _after_backward(step: Step, entry: Ran, *gradients: object) -> None:
+    entry.backward_end, step.watch.log.is_paused = now(), False

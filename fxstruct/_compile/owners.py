@@ -4,6 +4,7 @@
 graph. So the model is found at each call: it is the outermost module or compiled function that is running.
 """
 
+import copy
 import threading
 import weakref
 from collections.abc import Sequence
@@ -11,24 +12,33 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxstruct._budget import Parsed
 from fxstruct._compat.torch_callers import outermost_caller
 from fxstruct._compile.ledger import Ledger
-from fxstruct._step.eager_code import reachable
+from fxstruct._measure.live import reachable
+from fxstruct._step.allowance import Allowance
 
 _ledgers = WeakIdKeyDictionary()  # for each owner, a ledger for each budget
 _thread = threading.local()
 
 
-def ledger_for(budget: Parsed, args: Sequence[object]) -> Ledger:
+def ledger_of_limit(allowance: Allowance) -> Ledger:
+    """All the graphs of a limited model draw on its one budget."""
+    if allowance.ledger is None:
+        allowance.ledger = Ledger(allowance)
+    assert isinstance(allowance.ledger, Ledger)
+    return allowance.ledger
+
+
+def ledger_for(allowance: Allowance, args: Sequence[object]) -> Ledger:
     """The ledger of the model that is running, or of the model whose results are being carried on with."""
-    key = repr(budget)  # 1 and 1.0 are different budgets
+    key = repr((allowance.budget, allowance.total))  # 1 and 1.0 are different budgets
     own: dict[str, Ledger] = _ledgers.setdefault(outermost_caller() or threading.current_thread(), {})
-    ledger = own.get(key) or own.setdefault(key, Ledger(budget))
+    ledger = own.get(key) or own.setdefault(key, Ledger(copy.copy(allowance)))
     latest: weakref.WeakValueDictionary[str, Ledger] = vars(_thread).setdefault(
         "latest", weakref.WeakValueDictionary()
     )
-    if (previous := latest.get(key, ledger)) is not ledger and _continues(previous, args):
+    previous = latest.get(key, ledger)
+    if previous is not ledger and not allowance.is_unlimited and _continues(previous, args):
         return previous
     latest[key] = ledger
     return ledger

@@ -14,7 +14,6 @@ from fxstruct._model.planning import Goal, decide, margin
 from fxstruct._model.sizes import Dims
 from fxstruct._model.timeline import Footprint
 from fxstruct._search.problem import RestOfStep
-from fxstruct._step.eager_code import EagerCode
 
 SHARES = 6  # halvings in the search for how much the earlier graphs may hold
 
@@ -29,6 +28,8 @@ class GraphCall:
     dims: Dims
     gradients: int  # of the parameters that no earlier call has used
     holds_outputs: bool = False
+    # As measured: what was in use beside this graph, less what the earlier graphs held.
+    surroundings: RestOfStep | None = None
 
     @property
     def key(self) -> CallKey:
@@ -42,19 +43,16 @@ def first_goal(budget: Parsed | None, dims: Dims, is_whole_step: bool) -> Goal:
     return Goal(budget, dims, holds_outputs=False if budget == "min" else None)
 
 
-def plan_step(calls: Sequence[GraphCall], eager: Sequence[EagerCode], budget: int) -> dict[CallKey, Variant]:
-    """A variant for each distinct call, so that the step fits `budget`, or else peaks as low as it can.
-
-    `eager` is the code before, between and after the calls.
-    """
+def plan_step(calls: Sequence[GraphCall], budget: int) -> dict[CallKey, Variant]:
+    """A variant for each distinct call, so that the step fits `budget`, or else peaks as low as it can."""
 
     def peak_with(chosen: Mapping[CallKey, Variant]) -> int:
         footprints = [chosen[call.key].footprint(call.dims, call.holds_outputs) for call in calls]
-        return step_peak(calls, footprints, eager)
+        return step_peak(calls, footprints)
 
     chosen = {call.key: call.variants.for_goal(Goal.cautious(call.dims)) for call in calls}
     lowest = [chosen[call.key].footprint(call.dims, False) for call in calls]
-    for key, goal in _share(calls, eager, lowest, budget).items():
+    for key, goal in _share(calls, lowest, budget).items():
         shared = chosen | {key: key[0].for_goal(goal)}
         if peak_with(shared) <= max(budget, peak_with(chosen)):
             chosen = shared
@@ -63,33 +61,30 @@ def plan_step(calls: Sequence[GraphCall], eager: Sequence[EagerCode], budget: in
     return chosen
 
 
-def step_peak(calls: Sequence[GraphCall], footprints: Sequence[Footprint], eager: Sequence[EagerCode]) -> int:
-    rests = _rests_of_step(calls, [footprint.boundary for footprint in footprints], eager)
-    first = eager[0].peak + sum(call.gradients for call in calls) + sum(code.gradients for code in eager)
+def step_peak(calls: Sequence[GraphCall], footprints: Sequence[Footprint]) -> int:
+    rests = _rests_of_step(calls, [footprint.boundary for footprint in footprints])
     phases = (
         own + rest for pair in zip(footprints, rests, strict=True) for own, rest in zip(*pair, strict=True)
     )
-    return max(first, *phases)
+    return max(phases)
 
 
-def budget_of(budget: Parsed | None, calls: Sequence[GraphCall], eager: Sequence[EagerCode]) -> int:
+def budget_of(budget: Parsed | None, calls: Sequence[GraphCall]) -> int:
     """The budget in bytes. A share is of the whole step's peak with nothing recomputed."""
     if isinstance(budget, float):
-        return int(budget * step_peak(calls, [_baseline_footprint(call) for call in calls], eager))
+        return int(budget * step_peak(calls, [_baseline_footprint(call) for call in calls]))
     assert isinstance(budget, int)
     return budget
 
 
-def _rests_of_step(
-    calls: Sequence[GraphCall], held: Sequence[int], eager: Sequence[EagerCode]
-) -> list[RestOfStep]:
+def _rests_of_step(calls: Sequence[GraphCall], held: Sequence[int]) -> list[RestOfStep]:
     """What the rest of the step holds during each call."""
     found = []
-    before, after = 0, sum(call.gradients for call in calls) + sum(code.gradients for code in eager)
-    for call, own, code, next_code in zip(calls, held, eager, eager[1:], strict=False):
-        before += code.held
-        after -= call.gradients + code.gradients
-        found.append(RestOfStep(before, before + after + next_code.peak, before + after))
+    before, later_gradients = 0, sum(call.gradients for call in calls)
+    for call, own in zip(calls, held, strict=True):
+        later_gradients -= call.gradients
+        around = call.surroundings or RestOfStep(0, later_gradients, later_gradients)
+        found.append(RestOfStep(*(before + size for size in around)))
         before += own
     return found
 
@@ -100,9 +95,7 @@ def _baseline_footprint(call: GraphCall) -> Footprint:
     return model.baseline(dims).holding_outputs(call.holds_outputs).footprint(dims)
 
 
-def _share(
-    calls: Sequence[GraphCall], eager: Sequence[EagerCode], lowest: Sequence[Footprint], budget: int
-) -> dict[CallKey, Goal]:
+def _share(calls: Sequence[GraphCall], lowest: Sequence[Footprint], budget: int) -> dict[CallKey, Goal]:
     """A goal for each distinct call, so that the step fits `budget`. Empty if only cautious plans may.
 
     Every graph but the last may hold the same share of what it would hold with no recomputation.
@@ -118,9 +111,9 @@ def _share(
             int(least.boundary + fraction * max(0, most[call.key] - least.boundary))
             for call, least in zip(calls, lowest, strict=True)
         ]
-        goals = _goals(calls, eager, held, budget)
+        goals = _goals(calls, held, budget)
         # The compiler has shown what the cautious plans take, and the model may promise less.
-        room = zip(lowest, _rests_of_step(calls, held, eager), strict=True)
+        room = zip(lowest, _rests_of_step(calls, held), strict=True)
         possible = all(own.backward + rest.backward <= budget for own, rest in room)
         cost = _cost(calls, goals) if possible else math.inf
         if cost < best_cost:
@@ -132,11 +125,9 @@ def _share(
     return best
 
 
-def _goals(
-    calls: Sequence[GraphCall], eager: Sequence[EagerCode], held: Sequence[int], budget: int
-) -> dict[CallKey, Goal]:
+def _goals(calls: Sequence[GraphCall], held: Sequence[int], budget: int) -> dict[CallKey, Goal]:
     goals: dict[CallKey, Goal] = {}
-    for index, (call, rest) in enumerate(zip(calls, _rests_of_step(calls, held, eager), strict=True)):
+    for index, (call, rest) in enumerate(zip(calls, _rests_of_step(calls, held), strict=True)):
         if index < len(calls) - 1:  # later calls count on it holding no more than its share
             room = budget - 2 * margin(call.variants.model, budget)
             rest = rest._replace(boundary=max(rest.boundary, room - held[index]))

@@ -1,0 +1,101 @@
+"""The allocators' reports of each allocation and release, in every supported release.
+
+Only a profiler receives them, and the CPU allocator keeps no statistics of its own. The legacy profiler
+is local to a thread and to the backward passes that it starts. With operators left out, it is cheap.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fxstruct._compat.lookup import on_first_use
+from fxstruct._compat.patches import SharedPatch
+
+__getattr__ = on_first_use(
+    __name__,
+    "measuring a step",
+    profiler_c="torch._C._profiler:",
+    is_enabled="torch._C._autograd:_profiler_enabled",
+    enable="torch._C._autograd:_enable_profiler_legacy",
+    disable="torch._C._autograd:_disable_profiler_legacy",
+    record_operators="torch._C._autograd:_enable_record_function",
+    kineto_front="torch.autograd.profiler:",
+    legacy_front="torch.autograd.profiler_legacy:",
+)
+_this = sys.modules[__name__]
+
+Reports = list[tuple[float, int]]  # microseconds since the epoch, and bytes gained
+DEVICE_TYPES = ("cpu", "cuda")
+_ERRORS_ONLY = 2
+
+
+def is_taken() -> bool:
+    """Whether a profiler is running. A thread can have only one."""
+    return bool(_this.is_enabled() or _this.kineto_front._is_profiler_enabled)
+
+
+def start() -> None:
+    profiler = _this.profiler_c
+    memory_only = (False, True, False, False, False)
+    _this.enable(
+        profiler.ProfilerConfig(profiler.ProfilerState.CPU, *memory_only, profiler._ExperimentalConfig())
+    )
+    _this.record_operators(False)
+
+
+def stop() -> Callable[[str], Reports]:
+    """Returns a function that gives the reports for one of `DEVICE_TYPES`."""
+    _this.record_operators(True)
+    events = [event for thread in _this.disable() for event in thread]
+
+    def reports(device_type: str) -> Reports:
+        sizes = (e.cpu_memory_usage() if device_type == "cpu" else e.cuda_memory_usage() for e in events)
+        return [(event.start_us(), size) for event, size in zip(events, sizes, strict=True) if size]
+
+    return reports
+
+
+@functools.cache
+def _log_level() -> ctypes.c_int:
+    try:
+        return ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):  # a build that logs through glog
+        return ctypes.c_int()
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """While profiled, the CPU allocator prints a complaint when it frees an older block, as any step does."""
+    level = _log_level()
+    before = level.value
+    level.value = max(before, _ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = min(before, level.value)  # another thread may have been quiet first, and left
+
+
+def before_any_start(notify: Callable[[], None]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A context in which `notify` is called before the user's own profiler starts, on its thread."""
+
+    def notifying(enable: Callable[..., Any]) -> Callable[..., Any]:
+        def enable_profiler(*args: Any, **kwargs: Any) -> Any:
+            notify()
+            return enable(*args, **kwargs)
+
+        return enable_profiler
+
+    kineto = SharedPatch(lambda: _this.kineto_front, "_enable_profiler", notifying)
+    legacy = SharedPatch(lambda: _this.legacy_front, "_enable_profiler_legacy", notifying)
+
+    @contextlib.contextmanager
+    def patched() -> Iterator[None]:
+        with kineto, legacy:
+            yield
+
+    return patched

@@ -1,0 +1,1 @@
+"""What a step really took, on each kind of device."""
