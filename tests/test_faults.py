@@ -17,7 +17,9 @@ from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_lay
 _fault = {}
 
 
-@torch.library.custom_op("fxstruct_tests::fragile", mutates_args=())
+@torch.library.custom_op(
+    "fxstruct_tests::fragile", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
 def fragile(x: torch.Tensor) -> torch.Tensor:
     if _fault:
         torch.rand(1)

@@ -105,7 +105,7 @@ def call_recording(
         )
         region.warn("torch.func", message)
         return function(*args, **kwargs)
-    with recording.record(RegionCall(region), keeps):
+    with recording.record(RegionCall(region), keeps, (*args, *kwargs.values())):
         return function(*args, **kwargs)
 
 

@@ -69,3 +69,29 @@ def intercepting_functions(interceptor: Interceptor) -> Iterator[None]:
             yield
     finally:
         _thread.interceptor = outer
+
+
+def around_hook_bans(begin: Callable[[], None], end: Callable[[], None]) -> tuple[SharedPatch, SharedPatch]:
+    """torch.func's gradient transforms refuse to start under saved-tensor hooks, on every release.
+
+    `begin` is called just before one forbids hooks, and `end` just after it allows them again.
+    """
+
+    def replace_disable(disable: Callable[..., None]) -> Callable[..., None]:
+        def disable_hooks(*args: object) -> None:
+            begin()
+            disable(*args)
+
+        return disable_hooks
+
+    def replace_enable(enable: Callable[[], None]) -> Callable[[], None]:
+        def enable_hooks() -> None:
+            enable()
+            end()
+
+        return enable_hooks
+
+    return (
+        SharedPatch(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_disable", replace_disable),
+        SharedPatch(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_enable", replace_enable),
+    )

@@ -52,16 +52,6 @@ def function_of(node: Any) -> type | None:
 
 raw_saved_tensors: Callable[[Any], Any] = operator.attrgetter("_raw_saved_tensors")
 
-DISABLE_HOOKS, ENABLE_HOOKS = "_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"
-
-
-def shards_parameters() -> bool:
-    """Whether an engine that frees parameters between forward and backward is at work."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
-    return bool(states) or "deepspeed" in sys.modules
-
 
 def is_flat_parameter(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")

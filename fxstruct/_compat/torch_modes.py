@@ -10,6 +10,8 @@ __getattr__ = on_first_use(
     __name__,
     "eager regions",
     no_python_dispatch="torch._C:_DisableTorchDispatch",
+    below_autograd="torch._C:_AutoDispatchBelowADInplaceOrView",
+    mode_count="torch._C:_len_torch_dispatch_stack",
     no_functorch="torch._C:_DisableFuncTorch",
     no_autocast="torch._C:_DisableAutocast",
     functorch_is_active="torch._C:_are_functorch_transforms_active",

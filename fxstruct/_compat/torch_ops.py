@@ -32,11 +32,22 @@ UNDECLARED_WRITES = {
     **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
     **dict.fromkeys((
         "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
-        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts",
+        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts", "batch_norm", "instance_norm",
+        "_batch_norm_impl_index",
     ), ("running_mean", "running_var")),
 }  # fmt: skip
 
 _COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp")
+
+
+WRITES_ANY_ARGUMENT = ("c10d", "symm_mem", "fsdp")  # namespaces whose schemas do not declare their writes
+
+entry_point: Callable[[Operator], Callable[..., Any]] = operator.attrgetter("_op")  # spares a Python frame
+
+
+def is_composite(op: Operator) -> bool:
+    """Autograd decomposes these, but a tensor subclass calls them from below autograd."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def is_operator(obj: object) -> bool:

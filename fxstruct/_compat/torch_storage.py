@@ -1,29 +1,51 @@
-"""Copy-on-write storage."""
+"""Storages: copy-on-write marks, use counts and version counters.
 
+A mark shows whether anything has taken a storage's address. It must not outlive a recording: on 2.13 and
+2.14 resizing a marked storage ruins it, and on every release CUDA ignores `record_stream` for one.
+"""
+
+import functools
 import sys
 import threading
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fxstruct._compat.lookup import on_first_use
+from fxstruct._compat.patches import SharedPatch
 
 __getattr__ = on_first_use(
     __name__,
     "eager regions",
     lazy_clone="torch:_lazy_clone",
     is_copy_on_write="torch._C:_is_cow_tensor",
+    use_count="torch._C:_storage_Use_Count",
 )
 
 _this = sys.modules[__name__]
 _sharing = threading.Lock()  # torch's switch of a storage to copy-on-write is not atomic
 
 
+def mark(tensor: Tensor) -> bool:
+    """Make the storage copy-on-write, with itself as the only owner. False if it cannot be."""
+    try:
+        _this.lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def unmark(storage: torch.UntypedStorage) -> None:
+    """Free of cost unless a lazy copy of it is alive."""
+    storage.data_ptr()
+
+
 def lazy_copy(tensor: Tensor) -> Tensor | None:
     """A copy that costs nothing until either side is written to, if torch owns the memory."""
     if not tensor.untyped_storage().resizable():  # NumPy or a file has the address
         return None
-    if tensor.is_cuda and not _copies_in_order(tensor.device):
+    if tensor.is_cuda and not _copies_in_order(tensor.get_device()):
         return None
     try:
         with _sharing:
@@ -33,10 +55,45 @@ def lazy_copy(tensor: Tensor) -> Tensor | None:
     return copy
 
 
-def _copies_in_order(device: torch.device) -> bool:
+def _copies_in_order(device: int) -> bool:
     """CUDA makes the deferred copy on the current device, and on its default stream.
 
     Graph capture, in which no address may change, is never on that stream.
     """
-    current = torch.cuda.current_stream()
-    return current.device == device and current == torch.cuda.default_stream()
+    return torch._C._cuda_getDevice() == device and not raw_stream(device)
+
+
+def raw_stream(device: int) -> int:
+    """The current CUDA stream's handle. The public way to it takes fifty times as long."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_only_user(tensor: Tensor) -> bool:
+    """Whether no other tensor shares the storage. The Python object of the storage counts as one."""
+    return bool(_this.use_count(tensor.untyped_storage()._cdata) <= 2)
+
+
+@functools.cache
+def _nothing(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares the version counter of `tensor`, and none of its memory."""
+    witness = tensor.detach()
+    witness.data = _nothing(tensor.device)
+    return witness
+
+
+def announcing_resizes(announce: Callable[[torch.UntypedStorage], None]) -> SharedPatch:
+    """`UntypedStorage.resize_`, by which FSDP frees parameters, goes past the dispatcher on every release."""
+
+    def replace(resize: Callable[[torch.UntypedStorage, int], object]) -> Callable[..., object]:
+        def resize_(storage: torch.UntypedStorage, size: int) -> object:
+            announce(storage)
+            return resize(storage, size)
+
+        return resize_
+
+    return SharedPatch(lambda: torch.UntypedStorage, "resize_", replace)

@@ -1,133 +1,358 @@
-"""The recorder's view of memory: what each storage holds, and how to get that back later."""
+"""The recorder's view of memory: what each storage holds, and how to get that back later.
 
+While a recording runs, the storages of its results and of the activations that it reads are marked
+copy-on-write. Whoever asks for an address, as a kernel outside the dispatcher must, clears that mark,
+and so the recorder learns of it. Weights and buffers are never marked, and no mark outlives the recording.
+"""
+
+import collections
+import functools
 import weakref
+from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_storage, torch_tensors
-from fxstruct._tape.values import FROM_OUTSIDE, Cell, Geometry, Operand, Segment, Step, Value, geometry_of
+from fxstruct._regions.policy import Fate
+from fxstruct._tape import held as holding
+from fxstruct._tape import offload
+from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, view_storage
+from fxstruct._tape.held import Held
+from fxstruct._tape.undo import Write
+from fxstruct._tape.values import Operand, Operation, Segment, Slot, Value, View, clock
+
+SMALL_BYTES = 2**12  # a tensor up to this size is always copied, so any later write to it is harmless
+VECTOR_BYTES = 2**18  # and so is a bias or a statistic up to this size
+FROM_OUTSIDE = -1
+MAX_LEAVING = 2  # storages that are on their way to the host, and still take device memory
+
+
+def owner_of(tensor: Tensor) -> Tensor:
+    base = torch_tensors.view_base(tensor)
+    return tensor if base is None else base
 
 
 def is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(torch_tensors.view_base(tensor), nn.Parameter)
 
 
-def mark(tensor: Tensor) -> bool:
-    """Make the storage copy-on-write, with itself as the only owner. False if it cannot be."""
-    try:
-        torch_storage.lazy_clone(tensor)
-    except RuntimeError:
-        return False
-    return True
+class Buffer(weakref.ref[torch.UntypedStorage]):
+    """One storage, followed through the writes to it. It does not keep the storage alive."""
 
+    __slots__ = (
+        "born",
+        "escaped",
+        "is_activation",
+        "kept",
+        "key",
+        "leaving",
+        "marked",
+        "saved",
+        "slot",
+        "value",
+    )
 
-def _copy_now(tensor: Tensor, geometry: Geometry) -> Operand:
-    """Copy just the span of the storage that `tensor` covers."""
-    size, stride, _, dtype = geometry
-    span = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) if tensor.numel() else 0
-    data = tensor.as_strided((span,), (1,)).clone()
-    return Operand(Value(geometry_of(data), data), (size, stride, 0, dtype))
+    key: int
+    born: int  # the order of the operation that made it
+    is_activation: bool
+    value: Value | None  # its contents, if they can be recomputed
+    kept: weakref.ref[Value] | None  # or else its contents as some operation has read them
+    slot: weakref.ref[Slot] | None
+    marked: bool
+    escaped: bool  # someone has its address, and may write at any time
+    saved: bool  # autograd holds it as it is
+    leaving: weakref.ref[offload.HostCopy] | None
+
+    def held(self) -> Held | None:
+        value = self.kept and self.kept()
+        return None if value is None else value.held
+
+    def forget(self) -> None:
+        """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
+        if (slot := self.slot and self.slot()) is not None and slot.value is not None:
+            slot.value.slot = None
+            slot.pinned, slot.value, self.saved = self(), None, True
+        self.value = self.kept = None
+
+    def become(self, value: Value) -> None:
+        """Its contents are `value` now, also for the tensors that were saved before."""
+        self.value, self.kept, self.marked, self.escaped = value, None, True, False
+        if (slot := self.slot and self.slot()) is not None and slot.data is None:
+            if slot.value is not None:
+                slot.value.slot = None
+            slot.value, slot.geometry, slot.pinned, value.slot = value, value.geometry, None, self.slot
+
+    def wait_for_offload(self) -> None:
+        if (copy := self.leaving and self.leaving()) is not None:
+            copy.let_go()
 
 
 class Memory:
-    """The cells of one recording."""
+    """The buffers of one recording."""
 
-    def __init__(self) -> None:
-        self._cells: dict[int, Cell] = {}
-        self._parameters_are_freed = torch_autograd.shards_parameters()
-        self._written_parameters: set[Cell] = set()
+    segment: Segment  # the innermost that is running
 
-    def find(self, tensor: Tensor) -> Cell | None:
-        """The cell of `tensor`'s storage, brought up to date with any unseen access."""
-        storage = tensor.untyped_storage()
-        cell = self._cells.get(id(storage))
-        if cell is None or cell.storage() is not storage:
-            return None
-        value = cell.value
-        if value is not None and value.version is None and not torch_storage.is_copy_on_write(tensor):
-            cell.forget()
-            cell.escaped = not is_parameter(tensor)
-        return cell
+    def __init__(self, inputs: Sequence[object]) -> None:
+        self.buffers: dict[int, Buffer] = {}  # by the id of each storage that is alive
+        self._on_death = functools.partial(_remove, self.buffers)
+        self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
+        self._holders: list[tuple[weakref.ref[Held], Buffer]] = []
+        self._overwritten: list[weakref.ref[Held]] = []
+        self._leaving: collections.deque[offload.HostCopy] = collections.deque()
 
-    def cell(self, tensor: Tensor) -> Cell:
-        found = self.find(tensor)
-        if found is None:
-            storage = tensor.untyped_storage()
-            found = self._cells[id(storage)] = Cell(storage, FROM_OUTSIDE)
-        return found
+    def _add(self, storage: torch.UntypedStorage, born: int, is_activation: bool) -> Buffer:
+        buffer = self.buffers[id(storage)] = Buffer(storage, self._on_death)
+        buffer.key, buffer.born, buffer.is_activation = id(storage), born, is_activation
+        buffer.value = buffer.kept = buffer.slot = buffer.leaving = None
+        buffer.marked = buffer.escaped = buffer.saved = False
+        return buffer
 
-    def read(self, tensor: Tensor, segment: Segment) -> Operand:
-        """An operand that will give what `tensor` holds now, whatever happens to it later."""
-        cell, geometry = self.cell(tensor), geometry_of(tensor)
-        value = cell.value
+    def find(self, tensor: Tensor) -> Buffer | None:
+        """The buffer of `tensor`, brought up to date with any unseen access."""
+        buffer = self.buffers.get(id(tensor.untyped_storage()))
+        if buffer is not None and buffer.marked and not torch_storage.is_copy_on_write(tensor):
+            if (held := buffer.held()) is not None and held.lazy is not None:
+                held.own(held.lazy)
+            buffer.forget()
+            buffer.marked, buffer.escaped = False, True
+        return buffer
+
+    def buffer_of(self, tensor: Tensor) -> Buffer:
+        buffer = self.find(tensor)
+        if buffer is not None:
+            return buffer
+        storage, computed = tensor.untyped_storage(), not owner_of(tensor).is_leaf
+        is_activation = computed or id(storage) in self._inputs
+        buffer = self._add(storage, FROM_OUTSIDE, is_activation and storage.resizable())
+        if computed and self.segment.offloads and (link := self._link_for(storage)):
+            copy = offload.shared_copy(storage, link, torch_tensors.version(tensor))
+            self._stand_in(buffer, tensor, Value(geometry_of(tensor), None), copy)
+        return buffer
+
+    def operand(self, tensor: Tensor, buffer: Buffer, geometry: Geometry) -> Operand:
+        """For a tensor that cannot be recomputed: what it holds now, whatever happens to it later."""
+        value = buffer.kept and buffer.kept()
         if value is None:
-            value = None if cell.escaped else self._snapshot(tensor, cell, geometry)
-            if value is None:
-                return _copy_now(tensor, geometry)
-            cell.value = value
-        elif value.step is not None and value.step.order < segment.start:
-            segment.owner_of(value.step).exports.append(weakref.ref(value))
-        return Operand(value, geometry)
+            owner = tensor
+            if not buffer.is_activation and is_parameter(tensor):
+                # Not the view, which would keep a gathered parameter alive after its engine has freed it.
+                owner = owner_of(tensor)
+            elif buffer.escaped or not (buffer.is_activation or _can_be_watched(tensor)):
+                return Value(geometry, None, held=Held(copy_span(tensor), geometry, is_copy=True))
+            value = Value(geometry if owner is tensor else geometry_of(owner), None)
+            self._hold(buffer, value, owner)
+        held = value.held
+        assert held is not None
+        if held.witness is None and not held.is_copy:
+            held.follow(tensor)
+        if geometry == value.geometry:
+            return value
+        held.many_views = True
+        return View(value, geometry)
 
-    def _snapshot(self, tensor: Tensor, cell: Cell, geometry: Geometry) -> Value | None:
-        parameter = is_parameter(tensor) and cell not in self._written_parameters
-        base = torch_tensors.view_base(tensor)
-        owner = tensor if base is None else base
-        # A copy would keep a gathered parameter alive after FSDP has freed it.
-        freed = parameter and (self._parameters_are_freed or torch_autograd.is_flat_parameter(owner))
-        data = None if freed else torch_storage.lazy_copy(tensor)
-        if data is not None:
-            return Value(geometry, data)
-        if not parameter or (owner.dim() < 2 and not freed) or owner.is_inference():
-            return None
-        watched = Value(geometry_of(owner), owner)
-        watched.version = torch_tensors.version(owner)
-        return watched
+    def _hold(self, buffer: Buffer, value: Value, tensor: Tensor) -> Held:
+        value.held, value.operation = Held(tensor, value.geometry, is_copy=False), None
+        buffer.kept = weakref.ref(value)
+        self._holders.append((weakref.ref(value.held), buffer))
+        return value.held
 
-    def prepare_write(self, tensor: Tensor) -> Cell:
-        """Let any snapshot of `tensor` take its copy now, so that `tensor` keeps its address."""
-        cell = self.cell(tensor)
-        value = cell.value
-        if value is not None and value.data is not None:
-            if value.version is None:
-                value.data.data_ptr()
-            else:
-                copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-                copy.set_(tensor.untyped_storage().clone())
-                value.data, value.geometry, value.version = copy, geometry_of(copy), None
-        if is_parameter(tensor):
-            self._written_parameters.add(cell)
-        return cell
+    def before_reading(self, buffers: list[Buffer]) -> None:
+        """Some kernels ask to write what they only read, which would make a snapshot take its copy."""
+        for buffer in buffers:
+            if buffer.kept is not None and (held := buffer.held()) is not None:
+                held.lazy = None
 
-    def remark(self, tensor: Tensor, value: Value) -> None:
-        """Restore the mark after a call that took the address of `tensor` only to read it."""
-        if value.step is not None:
-            mark(tensor)
-        elif value.version is None and self._cells[id(tensor.untyped_storage())].value is value:
-            value.data, value.geometry = torch_storage.lazy_clone(tensor), geometry_of(tensor)
+    def after_reading(self, buffers: list[Buffer], tensors: list[Tensor]) -> None:
+        for buffer, tensor in zip(buffers, tensors, strict=True):
+            if buffer.value is None:
+                if buffer.is_activation and not buffer.escaped:
+                    self.guard(buffer, tensor)
+            elif not torch_storage.is_copy_on_write(tensor):
+                torch_storage.mark(tensor)
 
-    def add_result(self, tensor: Tensor, step: Step, index: int) -> None:
-        """Note that `step` made `tensor`, unless it is a view of something older."""
+    def guard(self, buffer: Buffer, tensor: Tensor) -> None:
+        """Mark a stored activation, and snapshot it against writes that the dispatcher does not see."""
+        held = buffer.held()
+        if held is not None and not held.is_copy:
+            held.lazy = torch_storage.lazy_copy(held.tensor)
+        buffer.marked = (held is not None and held.lazy is not None) or torch_storage.mark(tensor)
+
+    def prepare_write(self, write: Write) -> Buffer:
+        """Nothing that was read earlier is lost, and the tensor keeps its address and can be resized."""
+        buffer = self.buffer_of(write.target)
+        buffer.wait_for_offload()
+        self._overwritten += map(weakref.ref, holding.protect(write))
+        buffer.kept = None
+        self.unmark(buffer)
+        return buffer
+
+    def unmark(self, buffer: Buffer) -> None:
+        if (held := buffer.held()) is not None:
+            held.lazy = None
+        if buffer.marked and (storage := buffer()) is not None:
+            torch_storage.unmark(storage)
+        buffer.marked = False
+
+    def disown(self, storage: torch.UntypedStorage) -> None:
+        """Something that the tape cannot follow is about to use the storage."""
+        if (buffer := self.buffers.get(id(storage))) is not None:
+            buffer.wait_for_offload()
+            self.unmark(buffer)
+            buffer.forget()
+
+    def add_result(self, tensor: Tensor, operation: Operation | None, index: int) -> Buffer | None:
+        """Note that `operation` made `tensor`, unless it is a view of something older."""
         storage = tensor.untyped_storage()
-        cell = self._cells.get(id(storage))
-        if (cell is None or cell.storage() is not storage) and mark(tensor):
-            self._cells[id(storage)] = Cell(
-                storage, step.order, Value(geometry_of(tensor), None, step, index)
-            )
+        if id(storage) in self.buffers or not torch_storage.mark(tensor):
+            return None
+        buffer = self._add(storage, next(clock) if operation is None else operation.order, True)
+        buffer.marked = True
+        if operation is not None:
+            buffer.value = Value(geometry_of(tensor), operation, index)
+        return buffer
 
-    def rewrite(self, cell: Cell, tensor: Tensor, step: Step, index: int) -> None:
-        """Note that `step` has written the storage of `cell`."""
-        if mark(tensor):
-            cell.value = Value(geometry_of(tensor), None, step, index)
-            cell.escaped, cell.pinned = False, None
+    def rewrite(self, buffer: Buffer, tensor: Tensor, operation: Operation, index: int) -> None:
+        """Note that `operation` has written the storage of `buffer`."""
+        if torch_storage.mark(tensor):
+            buffer.become(Value(geometry_of(tensor), operation, index))
         else:
-            cell.forget()
+            buffer.forget()
+
+    def adopt(self, tensor: Tensor, value: Value) -> None:
+        """A backward inside the region has recomputed `value`. If it is saved again, it is dropped again."""
+        if value.operation is not None and (buffer := self.add_result(tensor, None, 0)) is not None:
+            buffer.value = value
+
+    def store(self, buffer: Buffer, fate: Fate, tensor: Tensor | None = None) -> None:
+        """Have replay start from the present contents of `buffer`, on the device or from the host."""
+        storage, value = buffer(), buffer.value
+        if storage is None or buffer.escaped or (value is not None and is_offloaded(value)):
+            return
+        offloads = fate is Fate.OFFLOAD or self.segment.offloads
+        link = self._link_for(storage) if offloads and buffer.is_activation else None
+        if value is None and (link is None or tensor is None or buffer.kept):
+            return
+        if value is None:
+            assert tensor is not None
+            value = Value(geometry_of(tensor), None)
+        stand_in = view_storage(storage, value.geometry)
+        if buffer.marked and not torch_storage.is_copy_on_write(stand_in):
+            self.find(stand_in)
+        elif link is not None:
+            self._stand_in(buffer, stand_in, value, offload.HostCopy(storage, link))
+        else:
+            buffer.forget()
+            held = self._hold(buffer, value, stand_in)
+            held.many_views, held.witness = True, None  # the stand-in's version counter is not the user's
+            self.guard(buffer, stand_in)
+
+    def _link_for(self, storage: torch.UntypedStorage) -> offload.Link | None:
+        link = offload.link_to(storage.device)
+        if link is None:
+            message = f"offloading changes nothing on {storage.device.type}, whose memory is the host's."
+            self.segment.call.region.warn("offload", message)
+        return link if storage.nbytes() >= offload.WORTH_MOVING_BYTES else None
+
+    def _stand_in(self, buffer: Buffer, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
+        """From now on, to recompute `value` is to fetch `copy`."""
+        self._leaving.append(copy)
+        if len(self._leaving) > MAX_LEAVING:
+            self._leaving.popleft().let_go()
+        if torch_storage.mark(tensor):
+            fetch = Operation(copy, copy.fetch, [value.geometry], {}, [])
+            if value.operation is not None:
+                fetch.order = value.operation.order
+            value.operation, value.index, buffer.leaving = fetch, 0, weakref.ref(copy)
+            buffer.become(value)
+
+    def slot_for(self, buffer: Buffer, value: Value) -> Slot:
+        slot = buffer.slot and buffer.slot()
+        if slot is None or slot.value is not value:
+            slot = Slot(value, buffer)
+            buffer.slot = value.slot = weakref.ref(slot)
+            if self.segment.on_demand and value.operation is not None:
+                value.operation.siblings += (weakref.ref(value),)
+        if slot.segment is not self.segment:
+            slot.segment = self.segment
+            self.segment.slots.append(weakref.ref(slot))
+        slot.users += 1
+        return slot
+
+    def finish_offloads(self) -> None:
+        while self._leaving:
+            self._leaving.popleft().let_go()
 
     def release(self) -> None:
-        """Clear the marks that nothing needs any more, so that survivors are ordinary tensors."""
-        for cell in self._cells.values():
-            if cell.recomputable and (storage := cell.storage()) is not None:
-                storage.data_ptr()
-        self._cells.clear()
-        self._written_parameters.clear()
+        """Clear every mark, and settle how each held tensor waits for backward."""
+        largest = 0
+        for buffer in list(self.buffers.values()):
+            if (storage := buffer()) is None or not buffer.is_activation:
+                continue
+            if buffer.born != FROM_OUTSIDE:
+                largest = max(largest, storage.nbytes())
+            held, value = buffer.held(), buffer.value
+            if held is not None and held.lazy is not None:
+                self.find(held.tensor)
+            elif value is not None and buffer.slot and buffer.slot():
+                self.find(view_storage(storage, value.geometry))
+            self.unmark(buffer)
+            buffer.value = None
+        self.buffers.clear()
+        for reference in self._overwritten:
+            if (held := reference()) is not None and held.witness is not None:
+                held.follow(held.witness)
+        for reference, buffer in self._holders:
+            if (held := reference()) is not None and not held.is_copy:
+                self._settle(held, buffer, largest)
+        self._holders.clear()
+
+    def _settle(self, held: Held, buffer: Buffer, largest_result: int) -> None:
+        """The plain model lets the caller overwrite whatever autograd has not saved."""
+        tensor = held.tensor
+        nbytes, computed = tensor.nbytes, buffer.born != FROM_OUTSIDE or not tensor.is_leaf
+        small = nbytes <= (VECTOR_BYTES if tensor.dim() == 1 and not buffer.saved else SMALL_BYTES)
+        if not isinstance(tensor, nn.Parameter) and not torch_autograd.is_flat_parameter(tensor):
+            # A later in-place operator could lead from the tensor's grad_fn back to this recording.
+            held.tensor = tensor = tensor.detach()
+            if held.witness is not None:
+                held.witness = torch_storage.version_witness(held.witness)
+        if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
+            held.own(tensor)
+        elif small and not (held.many_views and tensor.untyped_storage().nbytes() > VECTOR_BYTES):
+            held.take_copy()
+        elif buffer.is_activation and not buffer.saved:
+            if held.witness is None:
+                held.take_copy()
+            elif not self.segment.on_demand and (computed or nbytes <= largest_result):
+                held.take_spare(self.segment.start)
+
+
+def _is_activation(arg: object) -> TypeGuard[Tensor]:
+    """Whether an argument of a region is data, and no weight."""
+    if (
+        not isinstance(arg, Tensor)
+        or arg.layout is not torch.strided
+        or torch_tensors.defines_dispatch(type(arg))
+    ):
+        return False
+    if torch_tensors.is_functorch_wrapper(arg) or is_parameter(arg):
+        return False
+    owner = owner_of(arg)
+    return not (owner.is_leaf and owner.requires_grad)
+
+
+def _remove(buffers: dict[int, Buffer], buffer: Buffer) -> None:
+    buffers.pop(buffer.key, None)
+    buffer.value = None
+
+
+def _can_be_watched(tensor: Tensor) -> bool:
+    """Kernels write small buffers, and NumPy its own memory, without moving the version."""
+    small = tensor.nbytes <= (VECTOR_BYTES if tensor.dim() == 1 else SMALL_BYTES)
+    return not small and tensor.untyped_storage().resizable()
+
+
+def is_offloaded(value: Value) -> bool:
+    return value.operation is not None and isinstance(value.operation.operator, offload.HostCopy)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxstruct._compat import torch_modes
-from fxstruct._tape.values import tensors_in
+from fxstruct._tape.geometry import tensors_in
 
 
 class QuietMode(torch_modes.TorchDispatchMode):
@@ -26,7 +26,7 @@ class QuietMode(torch_modes.TorchDispatchMode):
 
 
 def _restack(modes: list[Any]) -> None:
-    for _ in torch_modes.dispatch_modes():
+    for _ in range(torch_modes.mode_count()):
         torch_modes.pop_dispatch_mode()
     for mode in modes:
         torch_modes.push_dispatch_mode(mode)
@@ -41,6 +41,15 @@ def stacked(modes: list[Any]) -> Iterator[None]:
         yield
     finally:
         _restack(before)
+
+
+@contextlib.contextmanager
+def pushed(mode: QuietMode) -> Iterator[None]:
+    torch_modes.push_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        torch_modes.pop_dispatch_mode()
 
 
 class _Witness(QuietMode):

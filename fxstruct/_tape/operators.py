@@ -1,56 +1,115 @@
 """What the recorder must know about an operator, worked out once for each."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_ops
-from fxstruct._tape.values import tensors_in
+from fxstruct._compat.torch_ops import Operator
+from fxstruct._regions.policy import is_attention
+from fxstruct._regions.repeatable import Repeats, how_it_repeats, selects
+from fxstruct._tape.geometry import tensors_in
 
 aten = torch.ops.aten
 _RESIZES = (aten.resize_, aten.resize_as_)
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "heaviside")
+# On a GPU these add with atomics, so their last bits differ from run to run.
+_UNSTEADY = (
+    "index_add", "index_put", "_index_put_impl", "index_reduce", "scatter", "scatter_add", "scatter_reduce",
+    "put", "cumsum", "bincount", "histc",
+)  # fmt: skip
 
 
 class Facts(NamedTuple):
-    touches_data: bool  # false for views and for queries of metadata
-    has_effects: bool
-    writes: tuple[tuple[int, str], ...]  # the position and name of each argument that it may write
-    random: bool
+    operator: Operator  # keeps its id taken
+    run: Callable[..., Any]
+    is_view: bool = False  # or a query of metadata
+    may_copy: bool = False  # a view by its schema, such as `to`, that has not been decomposed yet
+    has_effects: bool = False
+    writes_unseen: bool = False  # it may write any argument
+    repeats: Repeats = Repeats.NEVER
+    writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it may write
+    only_writes: bool = False  # it returns nothing new
+    dropout: tuple[int, str] | None = None  # the argument without which it draws nothing
+    heeds_flags: bool = True
+    selects: bool = False
+    rounds: bool = False
+    unsteady: bool = False
 
 
-@functools.cache
-def facts_of(op: Any) -> Facts:
+KNOWN: dict[int, Facts] = {}  # by id, since an operator's hash runs Python
+
+
+def facts_of(op: Operator) -> Facts:
+    return KNOWN.get(id(op)) or KNOWN.setdefault(id(op), _work_out(op))
+
+
+def _work_out(op: Operator) -> Facts:
     if not isinstance(op, torch_ops.OpOverload):  # a higher-order operator
-        return Facts(True, True, (), False)
+        return Facts(op, op, has_effects=True, writes_unseen="mutation" in op.__name__)
     schema, packet = torch_ops.schema(op), op.overloadpacket
+    name, ours = packet.__name__.removesuffix("_"), op.namespace in ("aten", "prims", "prim")
     undeclared = torch_ops.UNDECLARED_WRITES.get(packet.__name__, ())
-    writes = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if argument.is_write or argument.name in undeclared
-    )
+    places = {argument.name: (position, argument.name) for position, argument in enumerate(schema.arguments)}
+    writes = tuple(places[a.name] for a in schema.arguments if a.is_write or a.name in undeclared)
     reshapes = torch.Tag.inplace_view in op.tags and packet not in _RESIZES
     view = op.is_view or reshapes or packet is aten._unsafe_view or op.namespace == "prim"
-    # A custom operator may draw random numbers without carrying the tag.
-    random = torch.Tag.nondeterministic_seeded in op.tags or op.namespace not in ("aten", "prims")
-    return Facts(not view, torch_ops.has_effects(op), writes, random)
+    may_copy = op.is_view and torch_ops.is_composite(op)
+    repeats = how_it_repeats(op)
+    # `set_` may resize the storage that it is given.
+    effects = torch_ops.has_effects(op) or packet is aten.set_ or not (ours or schema.returns or writes)
+    return Facts(
+        op,
+        torch_ops.entry_point(op),
+        is_view=view and not (may_copy or effects),
+        may_copy=may_copy,
+        has_effects=effects,
+        writes_unseen=op.namespace in torch_ops.WRITES_ANY_ARGUMENT,
+        repeats=repeats,
+        writes=() if reshapes else writes,
+        only_writes=bool(writes) and all(result.alias_info for result in schema.returns),
+        dropout=places.get("dropout_p") if is_attention(name) else None,
+        heeds_flags=torch.Tag.pointwise not in op.tags and name not in ("_to_copy", "cat"),
+        selects=selects(op),
+        rounds=name in _ROUNDINGS,
+        unsteady=not ours or name in _UNSTEADY or torch.Tag.nondeterministic_bitwise in op.tags,
+    )
 
 
-def written_tensors(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in facts.writes])
+def argument(place: tuple[int, str], args: Sequence[object], kwargs: dict[str, object]) -> object:
+    position, name = place
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def written_tensors(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
+    return tensors_in([argument(place, args, kwargs) for place in facts.writes])
+
+
+def decides(facts: Facts, operands: list[Tensor], results: list[Tensor]) -> bool:
+    """Whether the call turned real numbers into a discrete choice, which one last bit could flip."""
+    discrete = facts.rounds or not all(t.is_floating_point() or t.is_complex() for t in results)
+    # Where pooling's indices flip, the gradient moves between equal elements. They are large, too.
+    return (
+        discrete
+        and any(operand.is_floating_point() for operand in operands)
+        and (facts.selects or facts.repeats is Repeats.ALWAYS)
+        and "pool" not in facts.operator.__name__
+    )
 
 
 @functools.cache
-def overload_with_generator(op: Any) -> Any:
+def overload_with_generator(op: Operator) -> Operator | None:
     """The overload of a random operator that takes the same arguments and `generator=`, if any."""
 
-    def signature(overload: Any) -> list[tuple[str, str]]:
+    def signature(overload: Operator) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in torch_ops.schema(overload).arguments if a.name != "generator"]
 
     packet = op.overloadpacket
-    for overload in (op, *(getattr(packet, name) for name in packet.overloads())):
+    overloads: list[Operator] = [op, *(getattr(packet, name) for name in packet.overloads())]
+    for overload in overloads:
         takes_one = any(a.name == "generator" and a.kwarg_only for a in torch_ops.schema(overload).arguments)
         if takes_one and signature(overload) == signature(op):
             return overload

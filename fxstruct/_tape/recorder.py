@@ -1,131 +1,258 @@
-"""The dispatch mode that records a region's operators."""
+"""The dispatch mode that records a region's operators. It runs for each one, so it is written for speed."""
 
-import itertools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_fakes, torch_storage, torch_tensors
+from fxstruct._compat import torch_fakes, torch_flags, torch_tensors
+from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
-from fxstruct._tape.memory import Memory
-from fxstruct._tape.modes import QuietMode
-from fxstruct._tape.operators import Facts, facts_of, written_tensors
+from fxstruct._regions.policy import Fate, Policy, save_everything
+from fxstruct._regions.repeatable import Repeats
+from fxstruct._tape import modes
+from fxstruct._tape.geometry import tensors_in
+from fxstruct._tape.guide import Guide
+from fxstruct._tape.memory import SMALL_BYTES, Buffer, Memory
+from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
-from fxstruct._tape.values import Cell, Operand, Segment, Step, tensors_in
+from fxstruct._tape.undo import Write
+from fxstruct._tape.values import Operand, Operation, Value, View, value_of
+
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 
 class Reading:
     """The arguments of one call, with an operand in place of each tensor."""
 
-    __slots__ = ("args", "kwargs", "operands", "ordinary", "tensors")
+    __slots__ = ("args", "buffers", "kwargs", "operands", "ordinary", "tensors", "values")
 
-    def __init__(
-        self, read: Callable[[Tensor], Operand], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, memory: Memory, args: Iterable[object], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []
+        self.buffers: list[Buffer] = []
         self.operands: list[Operand] = []
+        self.values: list[Value] = []
         self.ordinary = True
-        self.args = self._encode(args, read)
+        self.args = self._encode(memory, args)
         self.kwargs = (
-            dict(zip(kwargs, self._encode(kwargs.values(), read), strict=True)) if kwargs else kwargs
+            dict(zip(kwargs, self._encode(memory, kwargs.values()), strict=True)) if kwargs else kwargs
         )
 
-    def _encode(self, items: Any, read: Callable[[Tensor], Operand]) -> Any:
+    def _encode(self, memory: Memory, items: Iterable[Any]) -> list[object]:
         encoded = []
         for item in items:
-            if isinstance(item, Tensor):
-                if is_ordinary(item):
-                    self.tensors.append(item)
-                    item = read(item)
-                    self.operands.append(item)
-                else:
-                    self.ordinary = False
-            elif type(item) in (list, tuple):
-                item = self._encode(item, read)
-            elif isinstance(item, torch.ScriptObject):
+            kind = type(item)
+            if kind in _PLAIN:
+                pass
+            elif kind is list or kind is tuple:
+                item = kind(self._encode(memory, item))
+            elif not isinstance(item, Tensor):
+                self.ordinary &= not isinstance(item, torch.ScriptObject)
+            elif is_ordinary(item):
+                item = self._read(memory, item)
+            else:
                 self.ordinary = False
             encoded.append(item)
-        return encoded if type(items) is list else tuple(encoded)
+        return encoded
+
+    def _read(self, memory: Memory, tensor: Tensor) -> Operand:
+        buffer = memory.buffer_of(tensor)
+        geometry: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        value, operand = buffer.value, None
+        if value is None:
+            operand = memory.operand(tensor, buffer, geometry)
+            value = value_of(operand)
+        else:
+            operand = value if geometry == value.geometry else View(value, geometry)
+            segment, source = memory.segment, value.operation
+            if source is not None and source.order < segment.start:
+                segment.owner_of(source).exports.append(weakref.ref(value))
+        self.tensors.append(tensor)
+        self.buffers.append(buffer)
+        self.operands.append(operand)
+        self.values.append(value)
+        return operand
 
 
-class Recorder(QuietMode):
+class Recorder(modes.QuietMode):
     """Records every operator of a region, and of the regions nested in it.
 
     A result that it does not record is treated like a tensor from outside, which is stored. So
     whatever the recorder does not understand costs memory, and never correctness.
     """
 
-    def __init__(self) -> None:
-        self.memory = Memory()
-        self.clock = itertools.count()
-        self.segment: Any = None
-        self.keeps: Callable[..., int] | None = None
+    def __init__(self, memory: Memory, guide: Guide | None) -> None:
+        self.memory, self.guide = memory, guide
+        self.policy: Policy | None = None
         self.paused = False
         self.effects = 0
-        self.outside_writes: list[Cell] = []
-
-    def read(self, tensor: Tensor) -> Operand:
-        segment: Segment = self.segment
-        return self.memory.read(tensor, segment)
+        self.outside_writes: list[Buffer] | None = None  # collected while a custom Function runs
+        self.any_unsteady = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if kwargs is None:
+            kwargs = {}
         for cls in types:
             if torch_tensors.defines_dispatch(cls):
                 # The subclass runs first, and the operators on its parts come back here.
                 return op(*args, **kwargs) if cls is torch_fakes.FakeTensor else NotImplemented
-        facts = facts_of(op)
+        facts = KNOWN.get(id(op)) or facts_of(op)
         with torch_tensors.no_torch_function():
+            if facts.is_view:
+                return facts.run(*args, **kwargs)
             if facts.has_effects:
-                return self._run_once(op, args, kwargs)
-            if not facts.touches_data or self.paused:
-                return op(*args, **kwargs)
+                return self._run_once(facts, args, kwargs)
+            if self.paused:
+                return facts.run(*args, **kwargs)
+            if facts.may_copy:
+                with modes.pushed(self):
+                    return op.decompose(*args, **kwargs)
             return self._record(op, facts, args, kwargs)
 
-    def _run_once(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A collective may write any argument, later and from another thread."""
-        self.effects += op.namespace != "profiler"
-        for tensor in tensors_in([args, *kwargs.values()]):
-            if is_ordinary(tensor) and self.memory.find(tensor):
-                self.memory.prepare_write(tensor).forget()
-                tensor.data_ptr()
-        return op(*args, **kwargs)
-
-    def _record(self, op: Any, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
-        memory = self.memory
-        reading = Reading(self.read, args, kwargs)
-        written = [t for t in written_tensors(facts, args, kwargs) if is_ordinary(t)] if facts.writes else []
-        cells = [memory.prepare_write(tensor) for tensor in written]
-        run = op
-        if facts.random:
-            result, run = run_random(op, args, kwargs, reading.tensors)
-        else:
-            result = op(*args, **kwargs)
-
-        targets = []
-        if written:
-            by_tensor = dict(zip(map(id, reading.tensors), reading.operands, strict=True))
-            targets = [by_tensor[id(tensor)] for tensor in written]
-        for tensor, operand in zip(reading.tensors, reading.operands, strict=True):
-            if not torch_storage.is_copy_on_write(tensor) and not any(
-                operand.value is t.value for t in targets
-            ):
-                memory.remark(tensor, operand.value)
-
-        step = None
-        results = tensors_in(result)
-        if run is not None and reading.ordinary and not (self.keeps and self.keeps(op, args, kwargs, result)):
-            step = Step(next(self.clock), run, reading.args, reading.kwargs, reading.operands, targets)
-            for index, tensor in enumerate(results):
-                if type(tensor) is Tensor and is_ordinary(tensor):
-                    memory.add_result(tensor, step, index)
-        for index, (cell, tensor) in enumerate(zip(cells, written, strict=True), len(results)):
-            if not cell.recomputable:
-                self.outside_writes.append(cell)
-            if step is not None and cell.recomputable:
-                memory.rewrite(cell, tensor, step, index)
-            else:
-                cell.forget()
+    def _run_once(self, facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """A collective may use any argument, later and from another thread."""
+        memory, op = self.memory, facts.operator
+        self.effects += op.namespace not in ("profiler", "aten")
+        given = [*args, *kwargs.values()]
+        reads = list(filter(is_ordinary, tensors_in(given)))
+        written = (
+            reads if facts.writes_unseen else list(filter(is_ordinary, written_tensors(facts, args, kwargs)))
+        )
+        for tensor in written:
+            memory.prepare_write(Write(tensor))
+        for tensor in reads:
+            memory.find(tensor)
+            memory.disown(tensor.untyped_storage())
+        for storage in given:
+            if isinstance(storage, torch.UntypedStorage):
+                memory.disown(storage)
+        result = facts.run(*args, **kwargs)
+        if self.guide is not None and not self.paused:
+            self.guide.ran(op, args, kwargs, reads, _ordinary(result), written, False)
         return result
+
+    def _record(
+        self, op: Operator, facts: Facts, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
+        memory = self.memory
+        written: Sequence[Tensor] = ()
+        targets: Sequence[tuple[Buffer, bool]] = ()
+        recorded = facts.repeats is not Repeats.NEVER and self.policy is not save_everything
+        if facts.writes:
+            written = _ordinary(written_tensors(facts, args, kwargs))
+            # What is written to a stored tensor is stored with it, so such a write needs no record.
+            recorded &= not facts.only_writes or any(memory.buffer_of(t).value for t in written)
+        if recorded:
+            reading = Reading(memory, args, kwargs)
+            tensors, buffers = reading.tensors, reading.buffers
+        else:
+            tensors = _ordinary([*args, *kwargs.values()])
+            buffers = list(map(memory.buffer_of, tensors))
+        if written:
+            overwritten = [reading.operands[_index(tensors, t)] for t in written] if recorded else []
+            targets = self._prepare_writes(op, args, written, overwritten)
+        memory.before_reading(buffers)
+
+        run: Callable[..., object] | None = facts.run
+        try:
+            if recorded and facts.repeats is Repeats.FROM_SAME_SEED and _draws(facts, args, kwargs):
+                result, run = run_random(op, args, kwargs, tensors)
+            else:
+                result = facts.run(*args, **kwargs)
+        except BaseException:
+            for buffer, _ in targets:
+                buffer.forget()
+            raise
+        memory.after_reading(buffers, tensors)
+
+        results = [result] if type(result) is Tensor else tensors_in(result)
+        operation = None
+        if recorded and run is not None and reading.ordinary:
+            flags = torch_flags.current(facts.heeds_flags)
+            operation = Operation(op, run, reading.args, reading.kwargs, reading.values, (), flags)
+            if written:
+                operation.written = overwritten
+            if (facts.unsteady or facts.selects or self.any_unsteady) and self._is_decision(
+                operation, facts, tensors, results
+            ):
+                operation = None
+        elif facts.repeats is Repeats.NEVER and self.guide is None:
+            self._warn_of_unknown(op, results)
+        fate = Fate.RECOMPUTE if self.policy is None else self.policy(op, tuple(args), kwargs, result)
+        if self.guide is not None:
+            repeatable = operation is not None and not fate and all(known for _, known in targets)
+            answer = self.guide.ran(op, args, kwargs, tensors, _ordinary(results), list(written), repeatable)
+            fate = max(fate, Fate(answer))
+        self.note_results(None if fate else operation, fate, results, written, targets)
+        return result
+
+    def note_results(
+        self,
+        operation: Operation | None,
+        fate: Fate,
+        results: list[Tensor],
+        written: Sequence[Tensor],
+        targets: Sequence[tuple[Buffer, bool]],
+    ) -> None:
+        memory = self.memory
+        for index, tensor in enumerate(results):
+            if type(tensor) is Tensor and is_ordinary(tensor):
+                buffer = memory.add_result(tensor, operation, index)
+                if operation is None and buffer is not None:
+                    memory.store(buffer, fate, tensor)
+        for index, (tensor, (buffer, recomputable)) in enumerate(
+            zip(written, targets, strict=True), len(results)
+        ):
+            if operation is not None and recomputable:
+                memory.rewrite(buffer, tensor, operation, index)
+            else:
+                buffer.forget()
+                if buffer.is_activation and recomputable:
+                    memory.store(buffer, fate, tensor)
+
+    def _prepare_writes(
+        self, op: Operator, args: Sequence[object], written: Sequence[Tensor], operands: list[Operand]
+    ) -> list[tuple[Buffer, bool]]:
+        """Each written buffer, and whether its old contents could be recomputed."""
+        for operand in operands:
+            if (held := value_of(operand).held) is not None:
+                held.take_copy()  # the replay will write to it
+        packet = op.overloadpacket
+        buffers = [self.memory.prepare_write(Write(tensor, packet, args)) for tensor in written]
+        targets = [(buffer, buffer.value is not None) for buffer in buffers]
+        for buffer, recomputable in targets:
+            buffer.value = None
+            if not recomputable and self.outside_writes is not None:
+                self.outside_writes.append(buffer)
+        return targets
+
+    def _is_decision(
+        self, operation: Operation, facts: Facts, operands: list[Tensor], results: list[Tensor]
+    ) -> bool:
+        """Backward has to follow the choices that forward made, so one that could flip is stored."""
+        inherited = any(value.operation is not None and value.operation.unsteady for value in operation.reads)
+        if inherited or facts.unsteady:
+            operation.unsteady = any(result.is_floating_point() for result in results)
+            self.any_unsteady = True
+        return (inherited or facts.selects) and decides(facts, operands, results)
+
+    def _warn_of_unknown(self, op: Operator, results: list[Tensor]) -> None:
+        if self.policy is not save_everything and any(t.nbytes > SMALL_BYTES for t in _ordinary(results)):
+            self.memory.segment.warn(
+                f"nothing shows that {op} gives the same result twice. If it keeps no state, and draws only "
+                "from torch's generators, declare it with tags=(torch.Tag.nondeterministic_seeded,)."
+            )
+
+
+def _draws(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    return facts.dropout is None or bool(argument(facts.dropout, args, kwargs))
+
+
+def _ordinary(found: object) -> list[Tensor]:
+    return list(filter(is_ordinary, tensors_in(found)))
+
+
+def _index(tensors: list[Tensor], wanted: Tensor) -> int:
+    return next(index for index, tensor in enumerate(tensors) if tensor is wanted)

@@ -1,24 +1,32 @@
 """Starting and ending a recording, and the hooks through which autograd takes part in it."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_tensors
-from fxstruct._compat.patches import SharedPatch, intercepting_functions
+from fxstruct._compat import patches, torch_autograd, torch_dynamo, torch_modes, torch_storage, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
+from fxstruct._regions.policy import Fate, Policy
 from fxstruct._structure import subclass
-from fxstruct._tape import kernels, modes, saved
+from fxstruct._tape import held, modes, opaque, saved
+from fxstruct._tape.geometry import geometry_of, tensors_in
+from fxstruct._tape.guide import Guide as Guide
+from fxstruct._tape.memory import Memory, is_parameter
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import Segment, geometry_of, tensors_in
+from fxstruct._tape.values import Segment
 
 _thread = threading.local()
+
+Packed = tuple[
+    Callable[[Any], Tensor], Any, bool
+]  # the user's unpack hook, its argument, whether that is ours
 
 
 def current() -> "Recording | None":
@@ -29,9 +37,11 @@ def current() -> "Recording | None":
 class Recording:
     """The recording of one outermost region."""
 
-    def __init__(self) -> None:
-        self.recorder = Recorder()
-        self.held: list[saved.SavedTensor | saved.SavedWrapper] = []
+    def __init__(self, call: RegionCall, inputs: Sequence[object], guide: Guide | None) -> None:
+        with torch_tensors.no_torch_function():
+            self.memory = Memory(inputs)
+        self.memory.segment = Segment(call, None, on_demand=guide is not None)
+        self.recorder = Recorder(self.memory, guide)
         self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
 
@@ -46,90 +56,98 @@ class Recording:
         else:
             torch_autograd.push_hooks(self.pack_for_user, _unpack_for_user)
 
-    def pack(
-        self, tensor: Tensor, for_function: bool = False
-    ) -> saved.SavedTensor | saved.SavedWrapper | saved.SavedObject:
+    def pack(self, tensor: Tensor, for_function: bool = False) -> saved.Saved:
         with torch_tensors.no_torch_function():
-            self.held.append(saved.save(tensor, self.recorder.segment))
+            handle = saved.save(tensor, self.recorder)
             plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)
             if plain or (subclass.is_wrapper(tensor) and not for_function):
-                return self.held[-1]
-            return saved.SavedObject(tensor, self.held[-1])
+                return handle
+            return saved.SavedObject(tensor, handle)
 
-    def pack_for_user(self, tensor: Tensor) -> tuple[Any, Any, bool]:
+    def pack_for_user(self, tensor: Tensor) -> Packed:
         """Hooks around the region see every saved tensor, as they would in the plain model."""
         pack, unpack = self.users_hooks
         packed = pack(tensor)
         if isinstance(packed, Tensor) and _same_view(packed, tensor):
             return unpack, self.pack(tensor), True
-        self.recorder.segment.warn("saved-tensor hooks around it take its tensors, so none is recomputed.")
+        self.memory.segment.warn("saved-tensor hooks around it take its tensors, so none is recomputed.")
         return unpack, packed, False
 
     def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a custom Function without the hooks, so that what is not dropped stays untouched."""
         recorder, hooked = self.recorder, self.has_the_hooks
         with _bookkeeping():
-            call = kernels.FunctionCall(recorder, function, args, kwargs)
+            trusted = opaque.is_trusted(function)
+            call = (opaque.TrustedCall if trusted else opaque.FunctionCall)(recorder, function, args, kwargs)
         try:
             if hooked:
                 torch_autograd.pop_hooks()
-            recorder.paused = torch_autograd.is_compiled_function(function)
+            recorder.paused = trusted or torch_autograd.is_compiled_function(function)
+            recorder.outside_writes = call.writes
             output = apply(*args, **kwargs)
         finally:
-            recorder.paused = False
+            recorder.paused, recorder.outside_writes = False, None
             if hooked:
                 self.push_hooks()
         with _bookkeeping():
-            node = kernels.node_of(function, output) if hooked and self.users_hooks is None else None
+            node = opaque.node_of(function, output) if hooked and self.users_hooks is None else None
             tensors = node.saved_tensors if node else ()
             call.finish(tensors_in([output, tensors]))
             for tensor, slot in zip(
                 tensors, torch_autograd.raw_saved_tensors(node) if node else (), strict=True
             ):
-                if tensor is not None and self._was_made_here(tensor):
-                    self._take_over(slot, tensor)
+                if tensor is not None and self._takes_over(tensor):
+                    packed = self.pack(tensor, for_function=True)
+                    slot.register_hooks(functools.partial(_packed_already, [packed]), saved.unpack)
         return output
 
-    def _was_made_here(self, tensor: Tensor) -> bool:
+    def _takes_over(self, tensor: Tensor) -> bool:
+        """Whether a tensor that a Function has saved may be dropped, or has to be shown to the guide."""
         if subclass.is_wrapper(tensor):
-            return tensor.grad_fn is not None
-        cell = self.recorder.memory.find(tensor) if is_ordinary(tensor) else None
-        return cell is not None and cell.recomputable
+            return not (tensor.requires_grad and tensor.is_leaf) and any(
+                map(self._takes_over, _innermost(tensor))
+            )
+        if not is_ordinary(tensor):
+            return False
+        buffer = self.memory.buffer_of(tensor)
+        if buffer.value is not None:
+            return True
+        buffer.saved = True
+        return self.recorder.guide is not None and buffer.born >= 0 and not is_parameter(tensor)
 
-    def _take_over(self, slot: Any, tensor: Tensor) -> None:
-        packed = self.pack(tensor, for_function=True)
-        slot.register_hooks(lambda _: packed, saved.unpack)
-
-    def keep(self, tensor: Tensor) -> None:
+    def keep(self, tensor: Tensor, fate: Fate = Fate.SAVE) -> None:
         with _bookkeeping():
-            if subclass.is_wrapper(tensor):
-                for part in tensors_in(list(subclass.inner_tensors(tensor)[0].values())):
-                    self.keep(part)
-            elif is_ordinary(tensor) and (cell := self.recorder.memory.find(tensor)) and cell.recomputable:
-                cell.forget()
+            for part in _innermost(tensor):
+                if is_ordinary(part) and (buffer := self.memory.find(part)) is not None:
+                    self.memory.store(buffer, fate, part)
+
+    def cut(self, fate: Fate = Fate.SAVE) -> None:
+        """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
+        with _bookkeeping():
+            for buffer in list(self.memory.buffers.values()):
+                if buffer.value is not None:
+                    self.memory.store(buffer, fate)
 
     @contextlib.contextmanager
-    def keeping(self, keeps: policy.Policy | None) -> Iterator[None]:
-        """Store the results of the operators that `keeps` accepts, besides those already stored."""
-        outer = self.recorder.keeps
+    def keeping(self, keeps: Policy | None) -> Iterator[None]:
+        """Store the results that `keeps` asks for, besides those already stored."""
+        outer = self.recorder.policy
         try:
-            self.recorder.keeps = policy.combine(outer, keeps)
+            self.recorder.policy = policy.combine(outer, keeps)
             yield
         finally:
-            self.recorder.keeps = outer
+            self.recorder.policy = outer
 
     @contextlib.contextmanager
-    def segment(self, call: RegionCall) -> Iterator[None]:
-        recorder = self.recorder
-        outer, held = recorder.segment, self.held
+    def nested(self, call: RegionCall) -> Iterator[None]:
+        memory = self.memory
+        outer = memory.segment
+        inner = memory.segment = Segment(call, outer)
         try:
-            recorder.segment, self.held = Segment(call, next(recorder.clock), outer), []
+            inner.adopt = memory.adopt
             yield
-            with _bookkeeping():
-                for item in self.held:
-                    item.drop(recorder.memory)
         finally:
-            recorder.segment, self.held = outer, held
+            memory.segment, inner.adopt = outer, None
 
 
 @contextlib.contextmanager
@@ -137,6 +155,18 @@ def _bookkeeping() -> Iterator[None]:
     """Hide fxstruct's own operators from every mode, the recorder included."""
     with modes.stacked([]), torch_tensors.no_torch_function(), torch_modes.no_functorch():
         yield
+
+
+def _innermost(tensor: Tensor) -> list[Tensor]:
+    if not subclass.is_wrapper(tensor):
+        return [tensor]
+    return [
+        t for part in tensors_in(list(subclass.inner_tensors(tensor)[0].values())) for t in _innermost(part)
+    ]
+
+
+def _packed_already(box: list[saved.Saved], tensor: Tensor) -> saved.Saved:
+    return box.pop()
 
 
 def _same_view(first: Tensor, second: Tensor) -> bool:
@@ -150,77 +180,95 @@ def _same_view(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _unpack_for_user(packed: tuple[Any, Any, bool]) -> Any:
+def _unpack_for_user(packed: Packed) -> Tensor:
     unpack, inner, dropped = packed
     return unpack(saved.unpack(inner) if dropped else inner)
 
 
-# torch.func's gradient transforms refuse to start under saved-tensor hooks, so ours step aside.
+def _step_aside() -> None:
+    if (recording := current()) and recording.has_the_hooks:
+        torch_autograd.pop_hooks()
+        recording.suspended = True
+        recording.memory.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
 
 
-def _stepping_aside(disable: Callable[..., None]) -> Callable[..., None]:
-    def disable_hooks(*args: Any) -> None:
-        if (recording := current()) and recording.has_the_hooks:
-            torch_autograd.pop_hooks()
-            recording.suspended = True
-            recording.recorder.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
-        disable(*args)
-
-    return disable_hooks
+def _step_back() -> None:
+    if (recording := current()) and recording.suspended:
+        recording.suspended = False
+        recording.push_hooks()
 
 
-def _stepping_back(enable: Callable[[], None]) -> Callable[[], None]:
-    def enable_hooks() -> None:
-        enable()
-        if (recording := current()) and recording.suspended:
-            recording.suspended = False
-            recording.push_hooks()
-
-    return enable_hooks
+def _before_resize(storage: torch.UntypedStorage) -> None:
+    if recording := current():
+        recording.memory.disown(storage)
+        held.stop_watching(storage)
 
 
-_DISABLE = SharedPatch(lambda: torch_autograd.autograd_c, torch_autograd.DISABLE_HOOKS, _stepping_aside)
-_ENABLE = SharedPatch(lambda: torch_autograd.autograd_c, torch_autograd.ENABLE_HOOKS, _stepping_back)
+_ON_BAN, _AFTER_BAN = patches.around_hook_bans(_step_aside, _step_back)
+_ON_RESIZE = torch_storage.announcing_resizes(_before_resize)
 
 
-@contextlib.contextmanager
-def _new_recording() -> Iterator[Recording]:
+@functools.cache
+def _hide_from_dynamo() -> None:
     torch_dynamo.hide_from_dynamo(
         Recorder.__torch_dispatch__, Recording.pack, Recording.pack_for_user, saved.unpack, _unpack_for_user
     )
-    recording, outer = Recording(), current()
-    # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
-    with (
-        modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
-        intercepting_functions(recording.call_function),
-        _DISABLE,
-        _ENABLE,
-    ):
-        try:
-            _thread.recording = recording
-            recording.push_hooks()
-            yield recording
-        finally:
-            _thread.recording = outer
-            if recording.has_the_hooks:
-                torch_autograd.pop_hooks()
-            recording.recorder.memory.release()
-            recording.recorder.outside_writes.clear()
 
 
 @contextlib.contextmanager
-def record(call: RegionCall, keeps: policy.Policy | None) -> Iterator[None]:
+def _new_recording(call: RegionCall, inputs: Sequence[object], guide: Guide | None) -> Iterator[Recording]:
+    _hide_from_dynamo()
+    recording, outer = Recording(call, inputs, guide), current()
+    memory = recording.memory
+    try:
+        # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
+        with (
+            modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
+            patches.intercepting_functions(recording.call_function),
+            _ON_BAN,
+            _AFTER_BAN,
+            _ON_RESIZE,
+        ):
+            _thread.recording = recording
+            memory.segment.adopt = None if guide else memory.adopt
+            recording.push_hooks()
+            yield recording
+    finally:
+        _thread.recording, memory.segment.adopt = outer, None
+        if recording.has_the_hooks:
+            torch_autograd.pop_hooks()
+        with _bookkeeping():
+            memory.finish_offloads()
+            memory.release()
+
+
+@contextlib.contextmanager
+def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()) -> Iterator[None]:
     """Drop what the body saves for backward, to be recomputed from its operators."""
     outer = current()
-    if outer is not None and not outer.has_the_hooks:
+    if outer is None:
+        with _new_recording(call, inputs, None) as recording:
+            recording.recorder.policy = keeps
+            yield
+    elif not outer.has_the_hooks:
         yield  # other hooks have taken over inside the enclosing region
-        return
-    with (
-        contextlib.nullcontext(outer) if outer else _new_recording() as recording,
-        recording.keeping(keeps),
-        recording.segment(call),
-    ):
-        yield
+    else:
+        with outer.keeping(keeps), contextlib.nullcontext() if outer.recorder.guide else outer.nested(call):
+            yield
+
+
+@contextlib.contextmanager
+def guided(call: RegionCall, guide: Guide, inputs: Sequence[object] = ()) -> Iterator[Recording]:
+    """Record the body as `guide` says, and recompute each tensor only when backward asks for it.
+
+    Inside another recording it is a plain region, and the guide is not consulted.
+    """
+    if (outer := current()) is not None:
+        with record(call, None):
+            yield outer
+    else:
+        with _new_recording(call, inputs, guide) as recording:
+            yield recording
 
 
 def can_record() -> bool:

@@ -1,70 +1,47 @@
 """What a recording is made of.
 
-The tape follows storages, not tensors, so views need no record. Every link points from a result to
-what it was made from. A step therefore lives exactly as long as some saved tensor needs it, and no
-garbage collection is involved.
+The tape follows storages, not tensors, so views need no record. Every strong link points from a result
+to what it was made from. An operation therefore lives exactly as long as some saved tensor needs it, and
+no garbage collection is involved.
 """
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_tensors
-from fxstruct._errors import ReplayError
+from fxstruct._compat.torch_flags import Flags
 from fxstruct._regions.label import RegionCall
+from fxstruct._tape.geometry import Geometry
+from fxstruct._tape.geometry import tensors_in as tensors_in
+from fxstruct._tape.held import Held
 
-Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
-FROM_OUTSIDE = -1
-
-
-def geometry_of(tensor: Tensor) -> Geometry:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype  # type: ignore[return-value]
-
-
-def view_storage(storage: torch.UntypedStorage, geometry: Geometry) -> Tensor:
-    size, stride, offset, dtype = geometry
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+clock = itertools.count()  # orders the operations and segments of all recordings
 
 
 class Value:
-    """The contents of one storage at one moment: held in `data`, or result `index` of `step`."""
+    """The contents of one storage at one moment: `held`, or result `index` of `operation`.
 
-    __slots__ = ("__weakref__", "data", "geometry", "index", "step", "version")
+    As an operand, it stands for the view that `geometry` describes.
+    """
+
+    __slots__ = ("__weakref__", "geometry", "held", "index", "operation", "slot")
 
     def __init__(
-        self, geometry: Geometry, data: Tensor | None = None, step: "Step | None" = None, index: int = 0
+        self, geometry: Geometry, operation: "Operation | None", index: int = 0, held: Held | None = None
     ) -> None:
         self.geometry = geometry
-        self.data = data
-        self.step = step
+        self.operation = operation
         self.index = index
-        self.version: int | None = None  # set if `data` is the user's own tensor and not a copy
-
-    def view(self, data: Tensor, geometry: Geometry) -> Tensor:
-        """`data`, which holds this value, seen through `geometry`."""
-        if geometry == self.geometry:
-            return data
-        if geometry[3] is data.dtype:
-            return data.as_strided(*geometry[:3])
-        return view_storage(data.untyped_storage(), geometry)
-
-    def check_unchanged(self, region: str) -> None:
-        assert self.data is not None
-        freed = self.data.numel() and not self.data.untyped_storage().nbytes()
-        if freed or torch_tensors.version(self.data) != self.version:
-            raise ReplayError(
-                f"Region {region!r} needs a parameter of shape {list(self.geometry[0])} that has been "
-                f"{'freed' if freed else 'modified by an inplace operation'} since forward. "
-                "Change parameters "
-                "after backward, and shard a region as a whole rather than in parts."
-            )
+        self.held = held
+        self.slot: weakref.ref[Slot] | None = None
 
 
-class Operand:
-    """A tensor argument of a step."""
+class View:
+    """An operand that sees a value through another geometry."""
 
     __slots__ = ("geometry", "value")
 
@@ -73,84 +50,111 @@ class Operand:
         self.geometry = geometry
 
 
-class Step:
+Operand = Value | View
+
+
+def value_of(operand: Operand) -> Value:
+    return operand.value if isinstance(operand, View) else operand
+
+
+class Operation:
     """One recorded call. Its results are the tensors it returned, then the ones it wrote to."""
 
-    __slots__ = ("args", "default_dtype", "kwargs", "operands", "order", "run", "written")
+    __slots__ = (
+        "args",
+        "flags",
+        "kwargs",
+        "operator",
+        "order",
+        "reads",
+        "run",
+        "siblings",
+        "unsteady",
+        "written",
+    )
 
     def __init__(
         self,
-        order: int,
+        operator: object,
         run: Callable[..., Any],
-        args: Any,
+        args: Sequence[Any],
         kwargs: dict[str, Any],
-        operands: list[Operand],
-        written: list[Operand],
+        reads: list[Value],
+        written: Sequence[Operand] = (),
+        flags: Flags | None = None,
     ) -> None:
-        self.order = order
+        self.order = next(clock)
+        self.operator = operator
         self.run = run
-        self.args = args
-        self.kwargs = kwargs
-        self.operands = operands
+        self.args, self.kwargs = args, kwargs  # with an operand in place of each tensor
+        self.reads = reads
         self.written = written
-        self.default_dtype = torch.get_default_dtype()
+        self.flags = flags  # None for what is not one of torch's operators
+        self.siblings: tuple[weakref.ref[Value], ...] = ()  # its results that have been saved
+        self.unsteady = False  # its last bits, or those of what it reads, may differ from run to run
 
 
-class Cell:
-    """One storage, followed through the writes to it.
+class Slot:
+    """Where the saved tensors of one storage find their data in backward."""
 
-    A storage with a `value` is marked copy-on-write. Whoever asks for its address, as a kernel
-    outside the dispatcher must, clears that mark, and so the recorder learns that the value is void.
-    """
+    __slots__ = (
+        "__weakref__",
+        "data",
+        "geometry",
+        "home",
+        "pinned",
+        "segment",
+        "stream",
+        "unread",
+        "users",
+        "value",
+    )
 
-    __slots__ = ("born", "escaped", "pinned", "storage", "value")
+    def __init__(self, value: Value, home: Callable[[], torch.UntypedStorage | None]) -> None:
+        self.value: Value | None = value  # the recipe
+        self.geometry = value.geometry
+        self.home = home  # the storage of forward, while something else keeps it alive
+        self.pinned: torch.UntypedStorage | None = None  # the same, once it cannot be recomputed
+        self.data: Tensor | None = None  # the recomputed contents
+        self.stream: torch.Stream | None = None  # on which they were recomputed
+        self.segment: Segment | None = None  # the latest to have saved it
+        self.users = self.unread = 0
 
-    def __init__(self, storage: torch.UntypedStorage, born: int, value: Value | None = None) -> None:
-        self.born = born  # the order of the step that made it
-        self.storage = weakref.ref(storage)
-        self.value = value
-        self.escaped = False  # someone has its address, and may write at any time
-        self.pinned: torch.UntypedStorage | None = None
-
-    @property
-    def recomputable(self) -> bool:
-        return self.value is not None and self.value.step is not None
-
-    def forget(self) -> None:
-        """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
-        if self.recomputable:
-            self.pinned = self.storage()
-        self.value = None
+    def take(self) -> Tensor:
+        """The recomputed contents, safe to read on the current stream."""
+        data, stream = self.data, self.stream
+        assert data is not None
+        if stream is not None and (reader := torch.accelerator.current_stream(stream.device_index)) != stream:
+            reader.wait_stream(stream)
+            data.record_stream(reader)
+        return data
 
 
 class Segment:
     """One call of a region: the tensors that are recomputed together."""
 
-    __slots__ = ("call", "exports", "name", "outer", "saved", "start")
+    __slots__ = ("adopt", "call", "exports", "offloads", "on_demand", "outer", "slots", "start")
 
-    def __init__(self, call: RegionCall, start: int, outer: "Segment | None") -> None:
-        self.name = call.region.name
+    def __init__(self, call: RegionCall, outer: "Segment | None", on_demand: bool = False) -> None:
         self.call = call
-        self.start = start
+        self.start = next(clock)
         self.outer = outer
-        self.saved: list[weakref.ref[Any]] = []
+        self.on_demand = on_demand  # each tensor is recomputed when it is asked for, and not with the rest
+        self.offloads: bool = call.region.offload or (outer is not None and outer.offloads)
+        self.slots: list[weakref.ref[Slot]] = []
         self.exports: list[weakref.ref[Value]] = []  # what the regions nested in it start from
+        self.adopt: Callable[[Tensor, Value], None] | None = None  # while recording: told what is replayed
 
-    def owner_of(self, step: Step) -> "Segment":
-        """The innermost of this and the enclosing segments that `step` ran in."""
+    @property
+    def name(self) -> str:
+        return self.call.region.name
+
+    def owner_of(self, operation: Operation) -> "Segment":
+        """The innermost of this and the enclosing segments that `operation` ran in."""
         segment = self
-        while segment.outer is not None and step.order < segment.start:
+        while segment.outer is not None and operation.order < segment.start:
             segment = segment.outer
         return segment
 
     def warn(self, cause: str) -> None:
         self.call.region.warn(cause, f"region {self.name!r} stores more than usual, because {cause}")
-
-
-def tensors_in(result: Any) -> list[Tensor]:
-    """The tensors in an operator's result or argument, in order."""
-    if isinstance(result, Tensor):
-        return [result]
-    if isinstance(result, (tuple, list)):
-        return [tensor for item in result for tensor in tensors_in(item)]
-    return []

@@ -1,0 +1,179 @@
+"""Holding the tensors that a replay starts from, as they were when forward read them.
+
+The tensor itself is held, with its version. A recorded write to it first saves what it overwrites. A
+write that no recording sees raises in backward, unless a copy was cheap enough to take beforehand.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_storage, torch_tensors
+from fxstruct._errors import ReplayError
+from fxstruct._tape.geometry import Geometry, copy_span, copy_storage, geometry_of, overlap, view_storage
+from fxstruct._tape.undo import Undo, Write
+
+UNDO_UP_TO = 0.25  # of a storage; past that, it is copied whole
+
+
+class _Entry(weakref.ref["Held"]):
+    __slots__ = ("key",)
+    key: int
+
+
+_watching: dict[int, set[_Entry]] = {}  # by the id of a storage, over all recordings
+_spares: weakref.WeakKeyDictionary["Held", int] = weakref.WeakKeyDictionary()  # with when each was read
+
+
+def _leave(entry: _Entry) -> None:
+    if (entries := _watching.get(entry.key)) is not None:
+        entries.discard(entry)
+        if not entries:
+            _watching.pop(entry.key, None)
+
+
+def holders_of(storage: torch.UntypedStorage) -> list["Held"]:
+    found = (entry() for entry in tuple(_watching.get(id(storage), ())))
+    return [held for held in found if held is not None and held.home() is storage]
+
+
+def stop_watching(storage: torch.UntypedStorage) -> None:
+    """An engine frees this storage and fills it again, which is no write to be undone."""
+    _watching.pop(id(storage), None)
+
+
+class Held:
+    """A private copy, or a watch on the user's tensor."""
+
+    __slots__ = (
+        "__weakref__", "geometry", "home", "is_copy", "lazy", "many_views", "tensor", "undo", "version",
+        "witness",
+    )  # fmt: skip
+
+    def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool) -> None:
+        self.tensor, self.geometry, self.is_copy = tensor, geometry, is_copy
+        self.many_views = False  # operands see more of the storage than `geometry` covers
+        self.lazy: Tensor | None = None  # a copy-on-write snapshot, only while forward runs
+        self.undo: tuple[Undo, ...] = ()
+        self.witness: Tensor | None = None  # shares the user's version counter
+        self.version: int | None = None
+        storage = tensor.untyped_storage()
+        self.home = weakref.ref(storage)
+        if not is_copy:
+            self.follow(tensor)
+            entry = _Entry(self, _leave)
+            entry.key = id(storage)
+            _watching.setdefault(entry.key, set()).add(entry)
+
+    def follow(self, witness: Tensor) -> None:
+        """Expect the version that `witness` has now."""
+        if not witness.is_inference():
+            self.witness, self.version = witness, torch_tensors.version(witness)
+
+    def _is_unchanged(self) -> bool:
+        return (
+            self.witness is None
+            or self.version is None
+            or torch_tensors.version(self.witness) == self.version
+        )
+
+    def get(self, region: str) -> Tensor:
+        """The tensor, which is right once `undo` has been applied."""
+        if self.is_copy:
+            return self.tensor
+        tensor, storage = self.tensor, self.home()
+        if storage is not None and storage is not tensor.untyped_storage() and storage.nbytes():
+            tensor = view_storage(
+                storage, self.geometry
+            )  # its `.data` was replaced, and autograd has the old
+        size, stride, _, dtype = self.geometry
+        if (tensor.shape, tensor.stride(), tensor.dtype) != (size, stride, dtype) and self.many_views:
+            problem = "replaced or freed"
+        elif tensor.shape != size or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+            problem = "resized or freed"
+        elif not self._is_unchanged():
+            problem = "modified by an inplace operation"
+        else:
+            return tensor
+        raise ReplayError(
+            f"Region {region!r} recomputes from a tensor of shape {list(size)} that has been {problem} since "
+            "forward. Change weights and large buffers after backward, or give the region a clone. "
+            "Shard a region as a whole rather than in parts."
+        )
+
+    def own(self, copy: Tensor) -> None:
+        self.tensor, self.is_copy = copy, True
+        self.lazy = self.witness = None
+
+    def _copy(self) -> Tensor:
+        return copy_storage(self.tensor) if self.many_views or self.undo else copy_span(self.tensor)
+
+    def take_copy(self) -> None:
+        """Stop depending on the user's tensor. If it has already changed, the error stands."""
+        intact = self.tensor.untyped_storage() is self.home() and self.tensor.untyped_storage().nbytes()
+        if not self.is_copy and intact and self._is_unchanged():
+            with torch.no_grad():
+                copy = self._copy()
+                for undo in reversed(self.undo):
+                    undo.swap(copy.untyped_storage())
+            self.own(copy)
+            self.undo = ()
+
+    def take_spare(self, order: int) -> None:
+        """Copy an input that the caller may yet overwrite. Usually it dies, and the copy takes its place."""
+        storage, witness = self.home(), self.witness
+        if storage is None or witness is None or self.undo:
+            self.take_copy()
+            return
+        if not self._is_unchanged():
+            return
+        for other in holders_of(storage):
+            covers = other.geometry == self.geometry and other.many_views >= self.many_views
+            if other.is_copy and other.witness is not None and other.version == self.version and covers:
+                self.tensor = other.tensor
+                break
+        else:
+            self.tensor = self._copy()
+        self.is_copy, self.witness = True, torch_storage.version_witness(witness)
+        _spares[self] = order
+
+    def _give_up_spare(self) -> None:
+        if self.witness is not None and (storage := self.home()) is not None and self._is_unchanged():
+            self.tensor, self.is_copy = view_storage(storage, self.geometry), False
+
+
+def give_up_spares(until: int) -> None:
+    """Backward has begun, so an input that is still alive and unchanged needs no second copy."""
+    if _spares:
+        for held, order in list(_spares.items()):
+            if order <= until:
+                _spares.pop(held, None)
+                held._give_up_spare()
+
+
+def protect(write: Write) -> list[Held]:
+    """Save what `write` is about to destroy. Returns the holders that go on watching its storage."""
+    storage = write.target.untyped_storage()
+    watching, undo, whole = [], None, None
+    for held in holders_of(storage):
+        held.lazy = None
+        if held.is_copy:
+            held.witness = None  # a spare is now the only one with the old contents
+        elif not held._is_unchanged():
+            continue
+        elif not (held.many_views or write.resizes or overlap(held.geometry, geometry_of(write.target))):
+            watching.append(held)
+        elif write.nbytes + sum(step.nbytes for step in held.undo) <= UNDO_UP_TO * held.tensor.nbytes:
+            undo = undo or Undo(write)
+            held.undo += (undo,)
+            watching.append(held)
+        elif whole is not None and not held.undo:
+            held.own(view_storage(whole, held.geometry))
+        else:
+            shareable = held.many_views and not held.undo
+            held.take_copy()
+            whole = held.tensor.untyped_storage() if shareable and held.is_copy else whole
+    for held in watching:
+        held.version = None  # the write moves it on, after the recorder has returned
+    return watching

@@ -1,0 +1,104 @@
+"""Moving a storage to pinned host memory on a side stream, and fetching it ahead of backward.
+
+To the tape, a fetch is one more way to recompute a value. Host buffers come from torch's caching host
+allocator, which hands one out again only after the copies that use it have finished.
+
+Device memory is allocated and freed on the stream that computes, which always waits for a copy before
+it lets go. So nothing needs `record_stream`, and the peak does not depend on timing.
+"""
+
+import functools
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+
+from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
+
+WORTH_MOVING_BYTES = 2**16
+
+_thread = threading.local()
+
+
+class Link:
+    """The way between one device and the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.side = device, torch.Stream(device)
+
+    def computing(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device)
+
+    def host_buffer(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def copy(self, target: Tensor, source: Tensor) -> torch.Event:
+        """Copy beside the computation, after all that it has been given so far."""
+        self.side.wait_stream(self.computing())
+        with self.side:
+            target.copy_(source, non_blocking=True)
+        return self.side.record_event()
+
+
+@functools.cache
+def link_to(device: torch.device) -> Link | None:
+    """None where the device has no memory apart from the host's, or no streams."""
+    return None if device.type in ("cpu", "meta", "mps") else Link(device)
+
+
+class HostCopy:
+    """The contents that a storage had at one moment."""
+
+    def __init__(self, storage: torch.UntypedStorage, link: Link, version: int | None = None) -> None:
+        self.home, self.version, self._link = weakref.ref(storage), version, link
+        self._arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
+        self._was_fetched = False
+        source = bytes_of(storage)
+        self._host = link.host_buffer(source.numel())
+        self._leaving: tuple[Tensor, torch.Event, torch.Stream] | None
+        self._leaving = source, link.copy(self._host, source), link.computing()
+        self._earlier: weakref.ref[HostCopy] | None = getattr(_thread, "latest", None)
+        _thread.latest = weakref.ref(self)
+
+    def let_go(self) -> None:
+        """From here on, the computation may overwrite or free the storage."""
+        if self._leaving is not None:
+            _, done, stream = self._leaving
+            stream.wait_event(done)
+            self._leaving = None
+
+    def _start_fetching(self) -> tuple[Tensor, torch.Event, torch.Stream]:
+        target = torch.empty_like(self._host, device=self._link.device, pin_memory=False)
+        return target, self._link.copy(target, self._host), self._link.computing()
+
+    def fetch(self, geometry: Geometry) -> Tensor:
+        """A new tensor with the contents. It also sends for the copy that backward will want next."""
+        target, done, stream = self._arriving or self._start_fetching()
+        self._arriving, self._was_fetched = None, True
+        following = self._earlier and self._earlier()
+        while following is not None and (following._was_fetched or following._arriving):
+            following = following._earlier and following._earlier()
+        if following is not None:
+            following._arriving = following._start_fetching()
+        computing = self._link.computing()
+        computing.wait_event(done)
+        if computing != stream:
+            target.record_stream(computing)
+        return view_storage(target.untyped_storage(), geometry)
+
+    def __del__(self) -> None:
+        for transfer in (getattr(self, "_leaving", None), self._arriving):
+            if transfer is not None:
+                transfer[2].wait_event(transfer[1])
+
+
+_shared: weakref.WeakValueDictionary[int, HostCopy] = weakref.WeakValueDictionary()
+
+
+def shared_copy(storage: torch.UntypedStorage, link: Link, version: int) -> HostCopy:
+    """One copy serves all the regions that read the same activation, as a decoder's blocks do."""
+    known = _shared.get(id(storage))
+    if known is None or known.home() is not storage or known.version != version:
+        known = _shared[id(storage)] = HostCopy(storage, link, version)
+    return known

@@ -1,0 +1,288 @@
+"""Custom Functions whose kernels work behind the dispatcher: Triton, C++ extensions, Inductor.
+
+Their operators tell only part of what happened, so the whole `forward` becomes one operation that is run
+again. Where running it again could differ or be noticed, its results are stored instead.
+"""
+
+import collections
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_tensors
+from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._errors import ReplayError
+from fxstruct._regions.policy import Fate, save_everything
+from fxstruct._structure import subclass
+from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
+from fxstruct._structure.walk import ATOMS
+from fxstruct._tape.geometry import copy_storage, tensors_in
+from fxstruct._tape.memory import FROM_OUTSIDE, Buffer, is_parameter
+from fxstruct._tape.recorder import Reading, Recorder
+from fxstruct._tape.values import Operation, clock
+
+SAMPLE_SIZE = 64
+# Comparing a sample stops a GPU's queue. So there a Function is checked at first, and then now and again.
+ALWAYS_CHECKED, THEN_EVERY = 32, 101
+
+_calls: collections.Counter[str] = collections.Counter()
+
+
+def node_of(function: type, output: Any) -> Any:
+    """The `ctx` of the call that returned `output`, if that call is part of a backward graph."""
+    nodes = (tensor.grad_fn for tensor in tensors_in(output))
+    return next((node for node in nodes if torch_autograd.function_of(node) is function), None)
+
+
+def _is_plain(arg: object) -> bool:
+    if type(arg) is list or type(arg) is tuple:
+        return all(map(_is_plain, arg))
+    if isinstance(arg, Tensor):
+        return type(arg) in (Tensor, nn.Parameter) and is_ordinary(arg) and not subclass.attributes(arg)
+    return isinstance(arg, ATOMS)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A few elements, spread over the tensor."""
+    for dim, size in enumerate(tensor.shape):
+        picks = max(2, round(SAMPLE_SIZE ** (1 / tensor.dim())))
+        tensor = torch.ops.aten.slice(tensor, dim, 0, size, max(1, size // picks))
+    return tensor.detach().to(torch.complex64 if tensor.is_complex() else torch.float32, copy=True)
+
+
+class Rerun:
+    """Calls a Function as forward did. The results are its outputs, then the tensors it saved."""
+
+    def __init__(self, function: Any, tensors: list[Tensor], states: GeneratorStates, region: str) -> None:
+        self.function, self.states, self.region = function, states, region
+        self.needs_grad = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+        self.autocast = {
+            kind: torch.get_autocast_dtype(kind)
+            for kind in {"cpu", *(tensor.device.type for tensor in tensors)}
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        }
+        self.flags = torch_flags.current()
+        self.sample: Tensor | None = None
+
+    def __repr__(self) -> str:
+        return str(self.function.__name__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        needs_grad = iter(self.needs_grad)
+
+        def attach(arg: Any) -> Any:
+            if type(arg) in (list, tuple):
+                return type(arg)(map(attach, arg))
+            if not isinstance(arg, Tensor):
+                return arg
+            return _attach(_ANCHOR, [arg]) if next(needs_grad) else arg.detach()
+
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(self.states.rewound())
+            contexts.enter_context(torch_flags.restored(self.flags))
+            contexts.enter_context(torch.enable_grad())
+            contexts.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+            )
+            for kind, dtype in self.autocast.items():
+                contexts.enter_context(torch.autocast(kind, dtype))
+            output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
+        node = node_of(self.function, output)
+        results = [tensor.detach() for tensor in tensors_in([output, node.saved_tensors if node else ()])]
+        if self.sample is not None and not self._resembles(_sample(results[0]), self.sample):
+            raise ReplayError(
+                f"In region {self.region!r}, {self} gave a different result when it was run again, so it "
+                "depends on more than its arguments. Pass its results to fxstruct.keep()."
+            )
+        return results
+
+    @staticmethod
+    def _resembles(sample: Tensor, expected: Tensor) -> bool:
+        """Kernels that sum with atomics may differ by rounding."""
+        if sample.shape != expected.shape:
+            return False
+        scale = expected.nan_to_num(0, 0, 0).abs().mean()
+        return bool(((sample - expected).abs() > 0.01 * (scale + expected.abs())).sum() == 0)
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Attach(torch.autograd.Function):
+    """Makes a tensor need a gradient without making it a leaf, which could not be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0].detach()
+
+
+_attach: Any = _Attach.apply
+
+
+def is_trusted(function: type) -> bool:
+    """One of fxstruct's own Functions that bounds its memory itself, and writes to none of its arguments."""
+    return hasattr(function, "_fxstruct_opaque")
+
+
+class TrustedCall:
+    """One call of such a Function. Its operators are not recorded, and its results are stored."""
+
+    def __init__(
+        self, recorder: Recorder, function: Any, args: Sequence[object], kwargs: dict[str, object]
+    ) -> None:
+        self.recorder, self.function, self.call = recorder, function, (args, kwargs)
+        self.writes: list[Buffer] = []
+        self.tensors = _with_storage(tensors_in([args, *kwargs.values()]))
+        self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
+        recorder.memory.before_reading(self.buffers)
+
+    def finish(self, results: list[Tensor]) -> None:
+        recorder, results, fate = self.recorder, _with_storage(results), Fate.SAVE
+        with torch_modes.below_autograd():
+            recorder.memory.after_reading(self.buffers, self.tensors)
+            if recorder.guide is not None:
+                fate = Fate(recorder.guide.ran(self.function, *self.call, self.tensors, results, [], False))
+            recorder.note_results(None, fate, results, (), ())
+
+
+def _with_storage(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if is_ordinary(tensor) and not subclass.is_wrapper(tensor)]
+
+
+class FunctionCall:
+    """Watches one call of a custom Function, from before it runs until after."""
+
+    def __init__(
+        self, recorder: Recorder, function: Any, args: Sequence[object], kwargs: dict[str, object]
+    ) -> None:
+        self.recorder, self.function, self.call = recorder, function, (args, kwargs)
+        memory = recorder.memory
+        self.plain = _is_plain([args, *kwargs.values()])
+        with torch_modes.below_autograd():
+            self.reading = Reading(memory, *((args, kwargs) if self.plain else ((), {})))
+            for tensor in _with_storage(tensors_in([args, *kwargs.values()])):
+                self._snapshot(memory.buffer_of(tensor), tensor)
+        tensors = self.reading.tensors
+        self.escaped_before = any(buffer.escaped for buffer in self.reading.buffers)
+        self.versions = list(map(_version, tensors))
+        self.start, self.effects = next(clock), recorder.effects
+        self.writes: list[Buffer] = []
+        self.host_randomness = GeneratorStates(HOST_GENERATORS.values())
+        generators = generators_of(tensor.device for tensor in tensors)
+        name = memory.segment.name
+        self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
+
+    def _snapshot(self, buffer: Buffer, tensor: Tensor) -> None:
+        """A kernel may overwrite an activation, and nothing will tell that from reading it."""
+        buffer.wait_for_offload()
+        if buffer.is_activation and buffer.value is None and not buffer.escaped:
+            self.recorder.memory.guard(buffer, tensor)
+            if (held := buffer.held()) is not None and held.lazy is None and not held.is_copy:
+                held.lazy = copy_storage(held.tensor)
+
+    def finish(self, results: list[Tensor]) -> None:
+        """Replace the recorded operators by one operation, if they missed part of the work."""
+        memory = self.recorder.memory
+        found = list(map(memory.find, _with_storage(results)))
+        for tensor in self.reading.tensors:
+            memory.find(tensor)
+        if not any(buffer is None or buffer.escaped for buffer in (*found, *self.reading.buffers)):
+            return
+        if obstacle := self._obstacle(results):
+            memory.segment.warn(
+                f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
+            )
+            self._ask_guide(results, [], repeatable=False)
+        else:
+            self._add_operation(results, found)
+
+    def _obstacle(self, results: list[Tensor]) -> str | None:
+        reading = self.reading
+        if not self.plain or not _is_plain(results) or self.escaped_before or self.rerun is None:
+            return "takes or returns more than plain tensors and numbers."
+        given = set(map(id, reading.buffers))
+        # A write to a tensor that is not a copy would be made twice.
+        watched = (
+            (tensor, version)
+            for tensor, version, buffer, value in zip(
+                reading.tensors, self.versions, reading.buffers, reading.values, strict=True
+            )
+            if not buffer.is_activation
+            and value.held is not None
+            and (is_parameter(tensor) or not value.held.is_copy)
+        )
+        if (
+            self.recorder.effects != self.effects
+            or any(buffer.born < self.start and id(buffer) not in given for buffer in self.writes)
+            or any(_version(tensor) != version for tensor, version in watched)
+        ):
+            return "has side effects."
+        if self.host_randomness.moved():
+            return "draws from Python's or NumPy's generator."
+        return None
+
+    def _ask_guide(self, results: list[Tensor], written: list[Tensor], repeatable: bool) -> Fate:
+        guide = self.recorder.guide
+        if guide is None:
+            return Fate.RECOMPUTE
+        reads, results = self.reading.tensors, _with_storage(results)
+        return Fate(guide.ran(self.function, *self.call, reads, results, written, repeatable))
+
+    def _add_operation(self, results: list[Tensor], found: list[Buffer | None]) -> None:
+        recorder, reading, rerun = self.recorder, self.reading, self.rerun
+        memory = recorder.memory
+        assert rerun is not None
+        touched, written = [], []
+        for index, (buffer, value) in enumerate(zip(reading.buffers, reading.values, strict=True)):
+            if (
+                buffer.is_activation
+                and value is not buffer.value
+                and value is not (buffer.kept and buffer.kept())
+            ):
+                touched.append(index)
+            elif value.held is not None and value.held.is_copy:
+                written.append(index)  # for all we know; the replay must not spoil the copy
+        operands = [reading.operands[index] for index in (*touched, *written)]
+        operation = Operation(rerun, rerun, reading.args, reading.kwargs, reading.values, operands)
+        operation.unsteady = recorder.any_unsteady = True
+        stored = recorder.policy is save_everything
+        fate = self._ask_guide(results, [reading.tensors[index] for index in touched], not stored)
+        fate = max(fate, Fate(stored))
+        made = [
+            (index, tensor, home) for index, (tensor, home) in enumerate(zip(results, found, strict=True))
+        ]
+        made = [
+            (index, tensor, home) for index, tensor, home in made if home is None or home.born > self.start
+        ]
+        for index, tensor, home in made:
+            # An integer result may be a decision that a last bit could flip.
+            exact = not fate and (tensor.is_floating_point() or tensor.is_complex())
+            if home is None:
+                home = memory.add_result(tensor, operation if exact else None, index)
+            elif exact:
+                memory.rewrite(home, tensor, operation, index)
+            else:
+                home.escaped = False
+            if home is not None and not exact:
+                memory.store(home, fate, tensor)
+        for index, position in enumerate(touched, len(results)):
+            tensor, buffer = reading.tensors[position], reading.buffers[position]
+            if fate or (buffer.born == FROM_OUTSIDE and buffer.saved):
+                buffer.escaped = False
+            else:
+                memory.rewrite(buffer, tensor, operation, index)
+        if results and not fate and _is_checked(self.function, results[0]):
+            rerun.sample = _sample(results[0])
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_tensors.version(tensor)
+
+
+def _is_checked(function: type, result: Tensor) -> bool:
+    _calls[function.__qualname__] += 1
+    count = _calls[function.__qualname__]
+    return result.is_cpu or count <= ALWAYS_CHECKED or not count % THEN_EVERY
