@@ -1,17 +1,18 @@
 """Memory that a library kernel takes for itself while it runs, which no graph shows.
 
-The CPU rules were fitted to the allocator's record of single calls. The GPU rules are allowances.
+The CPU rules were fitted to the allocator's record of single calls.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_ops
+from fxstruct._model.bounds import larger
 from fxstruct._model.cost import argument, op_name, tensors_of
+from fxstruct._model.scratch_cuda import cuda_scratch
 from fxstruct._model.sizes import Size, bytes_of, elements, evaluator, expression
 from fxstruct._regions.policy import is_attention
 
@@ -24,10 +25,6 @@ _EITHER_LAYOUT = ("group_norm", "upsample", "pool2d", "pool3d")
 
 def is_channels_last(strides: Sequence[Any]) -> bool:
     return len(strides) > 3 and expression(strides[1]) == 1 and expression(strides[-1]) != 1
-
-
-def _larger(*sizes: Size) -> Size:
-    return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
 
 
 def scratch(node: fx.Node, channels_last: bool = False) -> Size:
@@ -53,10 +50,12 @@ def _working_memory(node: fx.Node, channels_last: bool) -> Size:
     if not results or getattr(node.target, "namespace", None) != "aten":
         return 0
     cpu = results[0].device.type == "cpu"
-    if name in ("convolution", "convolution_backward"):
-        return _convolution(node, cpu, channels_last)
-    if is_attention(name):
-        return _attention(node, cpu)
+    if not cpu and (size := cuda_scratch(node)) != 0:
+        return size
+    if cpu and name in ("convolution", "convolution_backward"):
+        return _convolution(node, channels_last)
+    if cpu and is_attention(name):
+        return _attention(node)
     if name == "_safe_softmax":
         return elements(results[0])
     if cpu and name in ("native_batch_norm_backward", "native_dropout", "native_dropout_backward"):
@@ -99,13 +98,11 @@ def _padded(size: Size, channels: Any) -> Size:
     return padded // count if isinstance(padded, int) else padded / count
 
 
-def _convolution(node: fx.Node, cpu: bool, converted: bool) -> Size:
+def _convolution(node: fx.Node, converted: bool) -> Size:
     backward = op_name(node) == "convolution_backward"
     source, weight = argument(node, "input"), argument(node, "weight")
     result = argument(node, "grad_output") if backward else tensors_of(node)[0]
     source_size, weight_size, result_size = map(bytes_of, (source, weight, result))
-    if not cpu:
-        return source_size + weight_size + result_size
     converted = converted and source.dim() == 4
     channels_last = converted or any(is_channels_last(tensor.stride()) for tensor in (source, weight))
     operands = (source, weight, result) if backward else (source, weight)
@@ -125,18 +122,16 @@ def _convolution(node: fx.Node, cpu: bool, converted: bool) -> Size:
     blocked_result = _padded(result_size, result.shape[1])
     if backward:
         scatters = groups == 1 and any(step != 1 for step in argument(node, "stride"))
-        return size + _larger(
+        return size + larger(
             blocked_source + blocked_result, weight_size, 2 * blocked_source if scatters else 0
         )
     while_running = blocked_source + weight_size + blocked_result - result_size
-    return size + _larger(while_running, blocked_result * (2 if transposed else 1))
+    return size + larger(while_running, blocked_result * (2 if transposed else 1))
 
 
-def _attention(node: fx.Node, cpu: bool) -> Size:
+def _attention(node: fx.Node) -> Size:
     query, key = argument(node, "query"), argument(node, "key")
     backward = "backward" in op_name(node)
-    if not cpu:
-        return 4 * elements(query) if backward else 0  # the query's gradient is summed in float32
     queries, keys = expression(query.shape[-2]), expression(key.shape[-2])
     rows = 256 if not isinstance(queries, int) or queries >= 768 else 64 if queries >= 192 else 32
     columns = min(keys, 512) if isinstance(keys, int) else 512
