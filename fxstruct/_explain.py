@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._budget import Budget, Parsed, parse_budget
+from fxstruct._budget import Budget, Parsed, parse_budget, parse_bytes
 from fxstruct._compat import torch_dynamo, torch_fakes, torch_modules
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, make_compiler
@@ -19,14 +20,20 @@ from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error, OptionError, TraceError, reject_unknown
 from fxstruct._marking import mark
 from fxstruct._model.nodes import outputs_of
+from fxstruct._model.optimizers import OptimizerLike
 from fxstruct._model.planning import lowest_budget
-from fxstruct._model.sizes import expression
+from fxstruct._model.resident import resident_of
+from fxstruct._model.sizes import Size, bytes_of, evaluator, expression
 from fxstruct._regions.selectors import Selectors, select
+from fxstruct._report.formula import largest_size
 from fxstruct._report.plan import Plan, combined, infeasible
+from fxstruct._report.progress import progress
 from fxstruct._structure import flatten, unflatten
 from fxstruct._structure.state import Reachable, Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
 
+OPTIONS = ("regions", "budget", "dynamic_shapes", "compiler", "total", "optimizer")
+OUTGROWN = 4  # times its budget: where a plan is taken to have given way to the lowest
 _NAMES = "_fxstruct_sizes"  # on a fake tensor: its dynamic sizes in the user's names, by dimension
 
 
@@ -39,6 +46,8 @@ def explain(
     budget: Budget | None = None,
     dynamic_shapes: Any = None,
     compiler: str = "inductor",
+    total: int | str | None = None,
+    optimizer: OptimizerLike | None = None,
     **unknown: Any,
 ) -> Plan:
     """The plan that the backend would make for one training step, worked out on fake tensors.
@@ -49,11 +58,16 @@ def explain(
     Nothing is allocated and the model is left unchanged, so it may be on the meta device. It is then
     planned for the GPU if there is one. `dynamic_shapes` is as for `torch.export`, and its `Dim`
     names become the symbols of `plan.peak_formula`.
+
+    `total` bounds every tensor on the device, in place of `budget`. `optimizer` is an optimizer, a function
+    from parameters to one, such as its class, or the size of its state.
     """
-    reject_unknown(unknown, ("regions", "budget", "dynamic_shapes", "compiler"), "explain")
+    reject_unknown(unknown, OPTIONS, "explain")
+    if budget is not None and total is not None:
+        raise OptionError("Give explain a budget, which is what a step adds, or a total, but not both.")
     args, kwargs = example_inputs(model, args, kwargs, "explain")
     model = torch_modules.uncompiled(model)
-    rehearsal = _Rehearsal(None if budget is None else parse_budget(budget), make_compiler(compiler))
+    parsed, lowering = None if budget is None else parse_budget(budget), make_compiler(compiler)
     chosen = [] if regions is None else list(select(model, regions).values())
     fakes = _Fakes(model, args, kwargs)
     twin, chosen = copy.deepcopy((model, chosen), fakes.memo)
@@ -67,8 +81,23 @@ def explain(
         if dynamic.tensor.shape[dynamic.dim] < 2:
             raise OptionError(f"{dynamic.size} is dynamic, so give it a size of at least 2 in the example.")
         _name_size(dynamic.tensor, dynamic.dim, dynamic.size)
-    rehearsal.run(twin, args, kwargs, fakes.mode)
-    return rehearsal.plan()
+    resident = resident_of(model, optimizer, fakes.device)
+    batch = [fakes.memo[id(tensor)] for tensor in tensors]
+    if total is not None:
+        parsed = resident.left_of(parse_bytes(total), sum(map(bytes_of, batch)))
+    rehearsal = _Rehearsal(parsed, lowering)
+    with progress("tracing the model"):
+        rehearsal.run(twin, args, kwargs, fakes.mode)
+        plan = rehearsal.plan()
+        lowest = rehearsal.lowest(plan) if total is not None and plan.dims else None
+    return dataclasses.replace(
+        plan, resident=resident, input_bytes=sum(map(_named_bytes, batch)), lowest=lowest
+    )
+
+
+def _named_bytes(tensor: Tensor) -> Size:
+    names = getattr(tensor, _NAMES, {})
+    return math.prod(names.get(dim, size) for dim, size in enumerate(tensor.shape)) * tensor.element_size()
 
 
 def _name_size(tensor: Tensor, dim: int, size: sympy.Expr) -> None:
@@ -89,7 +118,7 @@ class _Fakes:
             if torch.cuda.is_available()
             else torch.device("cpu")
         )
-        device = next((tensor.device for tensor in tensors if not tensor.is_meta), default)
+        self.device = device = next((tensor.device for tensor in tensors if not tensor.is_meta), default)
         self.memo: dict[int, Any] = {id(tensor): self._fake(tensor, device) for tensor in tensors}
 
     def _fake(self, tensor: Tensor, device: torch.device) -> Any:
@@ -165,6 +194,22 @@ class _Rehearsal:
                 if isinstance(size := expression(size), sympy.Expr) and size.free_symbols <= names.keys():
                     _name_size(output, dim, size.xreplace(names))
         return outputs
+
+    def lowest(self, fitted: Plan) -> Plan:
+        """The plan that the backend falls back on once the sizes have outgrown `fitted`."""
+
+        def fits(factor: int) -> bool:
+            dims = {symbol: size * factor for symbol, size in fitted.dims.items()}
+            return evaluator(dims)(formula) <= OUTGROWN * (fitted.budget_bytes or 0)
+
+        formula = fitted.peak_formula
+        factor = max(1, largest_size(fits)) if formula.free_symbols else 1
+        parts = []
+        for call, names in zip(self.calls, self.names, strict=True):
+            dims = {symbol: size * (factor if symbol in names else 1) for symbol, size in call.dims.items()}
+            variant = call.variants.for_goal(first_goal("min", dims, len(self.calls) == 1))
+            parts.append((variant.plan, call.dims, names))
+        return combined(parts, None)
 
     def plan(self) -> Plan:
         if not self.calls:

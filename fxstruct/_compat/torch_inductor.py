@@ -22,7 +22,6 @@ __getattr__ = on_first_use(
     inductor_lowering="torch._inductor.lowering:",
     GraphLowering="torch._inductor.graph:GraphLowering",
     InductorChoices="torch._inductor.choices:InductorChoices",
-    CustomPartitionerFn="torch._inductor.custom_graph_pass:CustomPartitionerFn",
 )
 _this = sys.modules[__name__]
 

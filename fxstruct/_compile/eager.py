@@ -10,14 +10,20 @@ from fxstruct._model.timeline import Timeline
 
 
 class EagerCompiler:
+    name = "eager"
     fuses = False
     replays_random = True
     uses_cuda_graphs = False
 
     def compile(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        partition: Callable[..., Any],
+        run: bool,
+        key: Callable[[], str] | None = None,
     ) -> tuple[Callable[..., Any], Timeline | None]:
-        """Returns no timeline, because the graphs run exactly as the planner modelled them."""
+        """Returns no timeline, because the graphs run exactly as modelled. Nothing is cached."""
         compile_graph = torch_aot.aot_autograd(
             fw_compiler=_runner,
             bw_compiler=_runner,

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
 from fxstruct._model.nodes import outputs_of
-from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, expression
+from fxstruct._model.sizes import UNKNOWN_SIZE, expression
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of
 from fxstruct._structure import subclass
 
@@ -26,7 +26,8 @@ class DynamoGraph:
         _label_regions(module, (), self.region_calls)
         self.module, self.runs = module, runs
         self._context = torch_dynamo.TracingContext.try_get()
-        self.shape_env = self._context.fake_mode.shape_env
+        self.fake_mode = self._context.fake_mode
+        self.shape_env = self.fake_mode.shape_env
         self.fakes = torch_fakes.as_fakes(self._context, inputs)
         self.inputs: Sequence[object] = inputs if runs else self.fakes
         self.in_dynamo = True
@@ -39,6 +40,7 @@ class DynamoGraph:
         self.has_overlays = any(map(_is_overlay, inputs))
         results = [getattr(node, "meta", {}).get("example_value") for node in outputs_of(module)]
         self.returns_loss = any(isinstance(t, Tensor) and t.requires_grad and t.dim() == 0 for t in results)
+        self.may_need_backward = any(isinstance(t, Tensor) and t.requires_grad for t in results)
         reason = getattr(module, "compile_subgraph_reason", None)
         self.ends_in_break = bool(getattr(reason, "graph_break", False))
 
@@ -52,15 +54,6 @@ class DynamoGraph:
 
     def dims_of(self, args: Sequence[object]) -> dict[sympy.Symbol, int]:
         return {symbol: _size_of(args[index], dim) for symbol, (index, dim) in self.sources.items()}
-
-    def rounded(self, dims: Dims) -> Dims:
-        """Sizes share a plan with their neighbours: they are rounded up to 4, 6, 8, 12, 16, 24 and so on."""
-
-        def bucket(size: int) -> int:
-            power = 1 << max(size - 1, 0).bit_length()
-            return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
-
-        return {symbol: bucket(size) for symbol, size in dims.items()}
 
 
 def _size_of(value: object, dim: int | None) -> int:

@@ -6,26 +6,30 @@ The module is a Dynamo graph's own, or a rewrite of it that takes the same input
 import contextlib
 import dataclasses
 import time
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 from torch import fx
 
-from fxstruct._compat import torch_aot, torch_fakes
+from fxstruct._compat import torch_aot, torch_caches, torch_fakes
+from fxstruct._compile import cache
+from fxstruct._compile.cache import decided as decided
 from fxstruct._compile.double_backward import refusing_double_backward
 from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.inductor.compiler import InductorCompiler
+from fxstruct._compile.inductor.compiler import InductorCompiler, PartlyCached
 from fxstruct._errors import OptionError, near_matches
 from fxstruct._model.from_joint import model_of_joint
 from fxstruct._model.joint import JointGraph
 from fxstruct._model.kernels import KernelOrder, order_kernels
-from fxstruct._model.planning import Decision, Goal, decide
+from fxstruct._model.planning import Decision, Goal
 from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, evaluator
 from fxstruct._model.step import StepModel
-from fxstruct._model.timeline import Footprint
+from fxstruct._model.timeline import Footprint, Timeline
 from fxstruct._report.plan import Plan, plan_for
+from fxstruct._report.progress import progress
 from fxstruct._search.problem import RestOfStep
 from fxstruct.passes._partition import partition
 from fxstruct.passes._prepare import copy_waiting_slices, simplify
@@ -86,17 +90,37 @@ class _Studied(BaseException):
 
 def study(graph: DynamoGraph, module: fx.GraphModule, compiler: Compiler, goal: Goal) -> Study | None:
     """Trace `module` and plan it, and generate no code. None if it needs no backward."""
+    is_closed = torch_caches.shows_all_its_code(module)
+    key = cache.module_key(graph, module, goal, "study", compiler.name) if is_closed else None
+    if isinstance(known := cache.load(key), Study):
+        return known
     found: list[Study] = []
 
     def stop_at(joint: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
         start = time.perf_counter()
         *_, model = _read(graph, joint, outputs, parameters, compiler, goal.dims)
-        found.append(Study(model, decide(model, goal), time.perf_counter() - start))
+        found.append(Study(model, decided(model, goal), time.perf_counter() - start))
         raise _Studied
 
-    with _compiling(graph), contextlib.suppress(_Studied):
+    with progress("tracing backward"), _compiling(graph, cached=False), contextlib.suppress(_Studied):
         compiler.compile(module, graph.inputs, torch_aot.as_partitioner(stop_at), run=False)
-    return found[0] if found else None
+    cache.store(key, result := found[0] if found else None)
+    return result
+
+
+class _Record(NamedTuple):
+    """What a compile found out that torch's caches do not hold.
+
+    They hold its code under `token`, which is random, so that a hit can only be this very plan's code.
+    """
+
+    token: str
+    study: Study | None = None  # None if the module needs no backward
+    scheduled: Timeline | None = None
+
+    @staticmethod
+    def blank() -> "_Record":
+        return _Record(uuid.uuid4().hex)
 
 
 def lower(
@@ -111,48 +135,82 @@ def lower(
 
     `studied`, a study of the same module at the same sizes, gives the decision and saves the search.
     """
-    found: list[Study] = []
+    facts = (compiler.name, headroom, studied and studied.decision.schedule)
+    key = cache.module_key(graph, module, goal, *facts) if graph.runs and compiler.fuses else None
+    known, known_guards = cache.load(key), len(graph.shape_env.guards)
 
-    def split(module: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
-        start = time.perf_counter()
-        joint, order, model = _read(graph, module, outputs, parameters, compiler, goal.dims)
-        if studied is not None and _same_operators(studied.model, model):
-            found.append(studied)
-        else:
-            found.append(Study(model, decide(model, goal, headroom), time.perf_counter() - start))
-        return partition(joint, order, found[-1].decision.schedule)
+    def plan(model: StepModel) -> Decision:
+        if studied is not None and studied.model.problem(goal.dims) == model.problem(goal.dims):
+            return studied.decision
+        return decided(model, goal, headroom)
 
-    known_guards = len(graph.shape_env.guards)
-    with _compiling(graph):
-        run, scheduled = compiler.compile(module, graph.inputs, torch_aot.as_partitioner(split), graph.runs)
+    with progress("compiling" if graph.runs else "tracing backward"), _compiling(graph, cached=bool(key)):
+        start = known if isinstance(known, _Record) else _Record.blank()
+        try:
+            run, record = _compile(graph, module, compiler, goal.dims, plan, start, bool(key))
+        except PartlyCached:
+            run, record = _compile(graph, module, compiler, goal.dims, plan, _Record.blank(), True)
+    if record is not known:
+        cache.store(key, record)
     if graph.has_overlays:
         run = torch_aot.without_alias_checks(run)
-    if not found:
+    if record.study is None:
         return run
-    model, decision, seconds = found[-1]
-    plan = plan_for(model, decision)
-    plan = dataclasses.replace(
-        plan,
-        timeline=scheduled or plan.timeline,
-        planning_seconds=seconds,
+    model, decision, seconds = record.study
+    modelled = plan_for(model, decision)
+    report = dataclasses.replace(
+        modelled,
+        timeline=record.scheduled or modelled.timeline,
+        planning_seconds=seconds + (studied.seconds if studied else 0),
         holds_outputs=not graph.returns_loss,
     )
     guards = [] if graph.in_dynamo else [guard.expr for guard in graph.shape_env.guards[known_guards:]]
-    return Variant(refusing_double_backward(run), goal, model, decision, plan, guards)
+    return Variant(refusing_double_backward(run), goal, model, decision, report, guards)
 
 
-def _same_operators(first: StepModel, second: StepModel) -> bool:
-    """Whether a schedule of one is a schedule of the other."""
-    accesses = [[(op.reads, op.writes, op.recomputable) for op in model.ops] for model in (first, second)]
-    return accesses[0] == accesses[1]
+def _compile(
+    graph: DynamoGraph,
+    module: fx.GraphModule,
+    compiler: Compiler,
+    dims: Dims,
+    plan: Callable[[StepModel], Decision],
+    known: _Record,
+    cached: bool,
+) -> tuple[Run, _Record]:
+    """Returns `known` itself if torch's caches held all that it stands for."""
+    record = known
+
+    def split(module: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
+        nonlocal record
+        start = time.perf_counter()
+        joint, order, model = _read(graph, module, outputs, parameters, compiler, dims)
+        found = Study(model, plan(model), time.perf_counter() - start)
+        if known.study is None:
+            record = _Record(known.token, found)
+        elif not _plans_alike(known.study, found):
+            record = _Record.blank()._replace(study=found)
+        return partition(joint, order, found.decision.schedule)
+
+    partitioner, key = torch_aot.as_partitioner(split), (lambda: record.token) if cached else None
+    run, scheduled = compiler.compile(module, graph.inputs, partitioner, graph.runs, key)
+    if scheduled is None or scheduled == record.scheduled:
+        return run, record
+    # A token must never stand for two schedules.
+    token = record.token if record.scheduled is None else _Record.blank().token
+    return run, _Record(token, record.study, scheduled)
+
+
+def _plans_alike(first: Study, second: Study) -> bool:
+    same_model = (first.model.ops, first.model.buffers) == (second.model.ops, second.model.buffers)
+    return same_model and first.decision == second.decision
 
 
 @contextlib.contextmanager
-def _compiling(graph: DynamoGraph) -> Iterator[None]:
+def _compiling(graph: DynamoGraph, cached: bool) -> Iterator[None]:
     settings = {
-        "enable_autograd_cache": False,  # a hit would skip the planner
         "enable_remote_autograd_cache": False,
         "force_non_lazy_backward_lowering": True,  # its allocations decide whether the plan stands
+        **({} if cached else {"enable_autograd_cache": False}),  # a hit would skip the planner
     }
     with torch_aot.functorch_config.patch(settings), torch_aot.NO_DONATED_BUFFERS, graph.tracing():
         yield

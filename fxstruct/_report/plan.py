@@ -10,9 +10,9 @@ import sympy
 
 from fxstruct._budget import format_bytes, parse_bytes
 from fxstruct._errors import BudgetError, OptionError, near_matches
-from fxstruct._model.planning import Decision
+from fxstruct._model.planning import GPU_MARGIN, Decision
 from fxstruct._model.resident import Resident
-from fxstruct._model.sizes import Dims, evaluator
+from fxstruct._model.sizes import Dims, Size, evaluator
 from fxstruct._model.step import StepModel
 from fxstruct._model.timeline import Timeline, nested
 from fxstruct._report import text
@@ -45,7 +45,11 @@ class Plan:
     measured_peak_bytes: int | None = None
     tiled: tuple[str, ...] = ()  # a line for each chain that runs in tiles
     deferred: tuple[str, ...] = ()  # a line for each output that is computed only if it is read
+    obstacle: str | None = None  # why the widest tensor is not tiled
     resident: Resident = Resident()  # noqa: RUF009
+    input_bytes: Size = 0  # the batch, where `resident` does not count it
+    device_type: str = "cpu"
+    lowest: "Plan | None" = None  # the same step at the lowest peak, for `largest`
 
     @property
     def _after(self) -> Timeline:
@@ -67,20 +71,27 @@ class Plan:
 
     @property
     def total_bytes(self) -> int:
-        """`peak_bytes` with the weights, an earlier batch's gradients and the optimizer's state."""
-        return self.resident.total_with(self.peak_bytes)
+        """`peak_bytes` with the weights, the batch, accumulated gradients and the optimizer's state."""
+        return self.resident.total_with(self.peak_bytes) + evaluator(self.dims)(self.input_bytes)
 
     @property
     def peak_formula(self) -> sympy.Expr:
         """`peak_bytes` in terms of the dynamic dimensions, for this plan at any size."""
         return formula_of(self._after, self.dims)
 
-    def largest(self, dim: str, *, within: int | str) -> int:
-        """The largest size of `dim` at which this plan peaks within `within`, or 0 if none does.
+    def largest(self, dim: str, *, within: int | str | None = None, total: int | str | None = None) -> int:
+        """The largest size of `dim` that fits, or 0 if none does. Other sizes stay as in the example.
 
-        Other dynamic dimensions stay at the sizes of the example.
+        `within` bounds this plan's peak. `total` bounds every tensor on the device, and is answered by the
+        plan with the lowest peak where that is known, as the backend plans again for a larger size.
         """
-        limit, formula = parse_bytes(within), self.peak_formula
+        if within is not None and total is None:
+            limit, formula = parse_bytes(within), self.peak_formula
+        elif total is not None and within is None:
+            limit, formula = self._room_in(parse_bytes(total)), (self.lowest or self).peak_formula
+            formula += self.input_bytes
+        else:
+            raise OptionError('largest takes either within=, a budget, or total=, as in total="24GiB".')
         symbol = next((symbol for symbol in self.dims if symbol.name == dim), None)
         if symbol is None or symbol not in formula.free_symbols:
             known = sorted(symbol.name for symbol in formula.free_symbols)
@@ -89,10 +100,22 @@ class Plan:
             raise OptionError(f"The peak does not depend on a dimension {dim!r}. {hint}")
         return largest_size(lambda size: evaluator({**self.dims, symbol: size})(formula) <= limit)
 
+    def _room_in(self, total: int) -> int:
+        if not self.resident.between_steps:
+            raise OptionError("This plan does not know the model's weights. Ask fxstruct.explain for one.")
+        room = self.resident.left_of(total)
+        return room if self.device_type == "cpu" else int(room * (1 - GPU_MARGIN))
+
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory over the step, before and after, against the budget. Needs matplotlib."""
         before, after = [(line.memory(self.dims), line.boundary) for line in (self._before, self._after)]
-        draw(path, before, after, self.budget_bytes)
+        draw(path, before, after, self.budget_bytes, self._bands())
+
+    def _bands(self) -> dict[str, int]:
+        weights, gradients, optimizer, _ = self.resident
+        bands = {"weights": weights, "gradients": gradients, "optimizer state": optimizer}
+        bands["batch"] = evaluator(self.dims)(self.input_bytes)
+        return {name: size for name, size in bands.items() if size}
 
     def __repr__(self) -> str:
         peak, before = format_bytes(self.peak_bytes), format_bytes(self.baseline_peak_bytes)
@@ -109,6 +132,7 @@ class Plan:
             f"Extra time   about {self.work.extra / max(self.work.base, 1e-12):.0%}",
             *text.labelled("Tiled", self.tiled),
             *text.labelled("Deferred", self.deferred),
+            *text.total_lines(self._bands(), self.peak_bytes, self.resident.update),
             "",
             *text.module_lines(self._after, self.dims, self.work.recomputed),
             "",
@@ -126,7 +150,14 @@ def plan_for(model: StepModel, decision: Decision) -> Plan:
             op = model.ops[index]
             recomputed[op.origin.module] += sum(problem.sizes[buffer] for buffer in op.writes)
     work = Work(sum(op.cost for op in problem.ops), decision.extra_seconds, recomputed)
-    return Plan(model.timeline(dims, schedule), model.baseline(dims), dims, work, decision.budget)
+    return Plan(
+        model.timeline(dims, schedule),
+        model.baseline(dims),
+        dims,
+        work,
+        decision.budget,
+        device_type=model.device.type,
+    )
 
 
 def combined(
@@ -151,9 +182,11 @@ def combined(
         Work(sum(plan.work.base for plan in plans), sum(plan.work.extra for plan in plans), recomputed),
         budget,
         planning_seconds=sum(plan.planning_seconds for plan in set(plans)),
+        device_type=plans[-1].device_type,
         holds_outputs=plans[-1].holds_outputs,
         tiled=tuple(dict.fromkeys(line for plan in plans for line in plan.tiled)),
         deferred=tuple(dict.fromkeys(line for plan in plans for line in plan.deferred)),
+        obstacle=max(plans, key=lambda plan: plan.peak_bytes).obstacle,
     )
 
 
@@ -161,6 +194,7 @@ def infeasible(plan: Plan, budget: int, lowest: int) -> BudgetError:
     lines = [
         f"A budget of {format_bytes(budget)} cannot be met. The lowest peak found is {format_bytes(lowest)} "
         f'({lowest} bytes). Raise the budget, use budget="min", or use a smaller batch.',
+        *filter(None, [plan.obstacle]),
         *text.peak_lines(plan.timeline.holding_outputs(plan.holds_outputs), plan.dims),
     ]
     return BudgetError("\n".join(lines), budget, lowest)

@@ -12,6 +12,22 @@ ROWS = 8
 FLOOR_SHARE = 0.5
 
 
+def total_lines(bands: Mapping[str, int], step: int, update: int) -> list[str]:
+    """Every tensor on the device, if the weights are known."""
+    if "weights" not in bands:
+        return []
+    rows = [(name, format_bytes(size), "") for name, size in bands.items()]
+    if "optimizer state" not in bands:
+        rows.append(("optimizer state", "-", "none is counted"))
+    rows.append(
+        ("activations", format_bytes(step), "the step's peak, with its temporaries and new gradients")
+    )
+    if update > step:
+        rows.append(("optimizer's step", format_bytes(update), "in place of those; fused=True needs none"))
+    total = format_bytes(sum(bands.values()) + max(step, update))
+    return ["", *table([("on the device", "", ""), *rows, ("total", total, "")], "<><")]
+
+
 def module_lines(timeline: Timeline, dims: Dims, recomputed_bytes: Mapping[str, int]) -> list[str]:
     """What each kind of module keeps and recomputes."""
     evaluate = evaluator(dims)

@@ -1,3 +1,6 @@
+import functools
+import sys
+
 import pytest
 import sympy
 import torch
@@ -7,6 +10,8 @@ from torch.export import Dim
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._marking import is_region
+from fxstruct._model.resident import resident_of
+from fxstruct._report import progress
 from tests.compile.test_budget import Broken
 from tests.helpers import Stack, llama, peak, rows, step, tokens
 
@@ -84,6 +89,8 @@ def test_budgets_are_met_or_refused():
     ("arguments", "message"),
     [
         ({"args": rows(4)}, "as a tuple"),
+        ({"args": (rows(4),), "budget": 0.5, "total": "1GiB"}, "not both"),
+        ({"args": (rows(4),), "optimizer": "adam"}, "torch.optim.AdamW"),
         ({"args": (rows(4),), "dynamic_shapes": {"y": {0: Dim("n")}}}, "'y', which is not an input"),
         ({"args": (rows(1),), "dynamic_shapes": {"x": {0: Dim("n")}}}, "at least 2"),
     ],
@@ -91,3 +98,61 @@ def test_budgets_are_met_or_refused():
 def test_bad_examples_are_explained(arguments, message):
     with pytest.raises(fxstruct.Error, match=message):
         fxstruct.explain(Stack(1), **arguments)
+
+
+OPTIMIZERS = {
+    "adam": torch.optim.AdamW,
+    "fused adam": functools.partial(torch.optim.AdamW, fused=True, amsgrad=True),
+    "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+    "factored": torch.optim.Adafactor,
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_optimizers_state_is_found_without_allocating_it(name):
+    model, device = Stack(2), torch.device("cpu")
+    model.layers[0].requires_grad_(False)
+    optimizer = OPTIMIZERS[name](model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    found = [resident_of(model, given, device) for given in (optimizer, OPTIMIZERS[name])]
+    assert not optimizer.state and all(parameter.grad is None for parameter in model.parameters())
+    step(model, rows(4))
+    optimizer.step()
+    state = sum(t.nbytes for own in optimizer.state.values() for t in own.values() if t.dim())
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert found[0] == found[1] and found[0][:3] == (weights, weights // 2, state)
+    assert found[0].update == pytest.approx(peak_bytes(optimizer.step), rel=0.3, abs=1024)
+
+
+def test_a_total_counts_everything(tmp_path):
+    with torch.device("meta"):
+        model = Stack(3)
+    options = {"optimizer": torch.optim.AdamW, "dynamic_shapes": ({0: Dim("batch")},), "compiler": "eager"}
+    plan = fxstruct.explain(model, (rows(512),), total="8MiB", **options)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert plan.total_bytes == plan.peak_bytes + 4 * weights + rows(512).nbytes <= 8 * 2**20
+    assert all(row in str(plan) for row in ("weights", "gradients", "optimizer state", "activations"))
+    plan.plot(tmp_path / "plan.png")
+
+    largest = plan.largest("batch", total="8MiB")
+    assert largest > plan.largest("batch", within=plan.budget_bytes)  # it is planned again as it grows
+    options["dynamic_shapes"] = None
+    assert fxstruct.explain(model, (rows(int(0.99 * largest)),), total="8MiB", **options)
+    with pytest.raises(fxstruct.BudgetError):
+        fxstruct.explain(model, (rows(int(1.1 * largest)),), total="8MiB", **options)
+    with pytest.raises(fxstruct.BudgetError, match=r"weights \(\d.*optimizer state \(\d"):
+        plan.largest("batch", total=3 * weights)
+    with pytest.raises(fxstruct.OptionError, match="either"):
+        plan.largest("batch")
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_slow_work_shows_progress(on_terminal, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
+    with caplog.at_level("INFO", "fxstruct"):
+        fxstruct.explain(Stack(1), (rows(4),), compiler="eager")
+    assert ["tracing the model" in text for text in (capsys.readouterr().err, caplog.text)] == [
+        on_terminal,
+        not on_terminal,
+    ]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxstruct._compat import torch_aot, torch_dynamo, torch_inductor
+from fxstruct._compat import torch_aot, torch_caches, torch_dynamo, torch_inductor
 from fxstruct._compile.inductor import pins
 from fxstruct._compile.inductor.allocations import Half, read_timeline
 from fxstruct._compile.inductor.layouts import lay_out_convolution_operands
@@ -26,6 +26,7 @@ class InductorCompiler:
     fuses = True
 
     def __init__(self, mode: str | None = None) -> None:
+        self.name = f"inductor {mode}"
         self.settings = torch_inductor.inductor_mode_options(mode) if mode else {}
         self.uses_cuda_graphs = bool(
             self.settings.get("triton.cudagraphs", torch_inductor.inductor_config.triton.cudagraphs)
@@ -33,19 +34,36 @@ class InductorCompiler:
         self.replays_random = not self.uses_cuda_graphs  # a captured graph cannot set the generator's state
 
     def compile(
-        self, graph: fx.GraphModule, inputs: Sequence[Any], partition: Callable[..., Any], run: bool
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        partition: Callable[..., Any],
+        run: bool,
+        key: Callable[[], str] | None = None,
     ) -> tuple[Callable[..., Any], Timeline | None]:
-        """Returns the allocations that Inductor really scheduled. Without `run`, builds no kernel."""
-        halves: list[Half] = []
+        """Also returns the allocations that Inductor really scheduled. Without `run`, builds no kernel.
+
+        `key` names the plan in torch's caches, which are bypassed without one. A hit hides the schedule.
+        """
+        halves: list[Half | None] = []  # None for one that the cache served
         settings = self.settings | {
-            "custom_partitioner_fn": _partitioner_class()(partition),
+            "custom_partitioner_fn": torch_caches.keyed(partition, key or str),
             # Otherwise 16-bit values are rounded only where they are stored, which depends on the plan.
             "emulate_precision_casts": True,
+            "fx_graph_remote_cache": False,  # plans are kept only on this machine
+            **({} if key else {"fx_graph_cache": False}),
         }
-        inner = functools.partial(_compile_half, halves, run)
+        inner = functools.partial(_compile_half, halves, run, key or str)
         compiled = torch_inductor.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
         compiled = torch_dynamo.with_random_values_as_traced(graph, inputs, compiled)
-        return compiled, read_timeline(*halves) if len(halves) == 2 else None
+        read = [half for half in halves if half is not None]
+        if 0 < len(read) < len(halves):
+            raise PartlyCached
+        return compiled, read_timeline(*read) if len(read) == 2 else None
+
+
+class PartlyCached(Exception):
+    """The cache held one half. The other was scheduled without knowing its allocations, and is unfit."""
 
 
 class _Scheduled(BaseException):
@@ -53,16 +71,20 @@ class _Scheduled(BaseException):
 
 
 def _compile_half(
-    halves: list[Half], run: bool, graph: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
+    halves: list[Half | None],
+    run: bool,
+    key: Callable[[], str],
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    **kwargs: Any,
 ) -> Any:
     if kwargs.get("is_inference"):
-        # There is no plan to keep, so the cache may serve it, and the partitioner cannot be in its key.
-        with torch_inductor.inductor_config.patch(custom_partitioner_fn=None):
-            return torch_inductor.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
+        return torch_inductor.compile_fx_inner(graph, inputs, **kwargs) if run else _placeholder()
     half = Half(graph, kwargs.get("is_backward", False))
     if not run and (not halves if half.backward else len(graph.graph.nodes) > MAX_REHEARSED_NODES):
         return _placeholder()
     stages: dict[str, int] = {}
+    hits = torch_caches.graph_hits()
 
     def before_fusion(nodes: list[Any]) -> list[Any]:
         stage = 0
@@ -76,7 +98,7 @@ def _compile_half(
         lowering = torch_inductor.inductor_state.graph
         if half.lowering is None:  # later ones are the bodies of control flow
             half.lowering = lowering
-            reuse_below_the_peak(lowering, [*halves[:1], half])
+            reuse_below_the_peak(lowering, [*filter(None, halves[:1]), half])
             if not run:
                 wrapper = lowering.wrapper_code
                 wrapper.generate = functools.partial(_stop_after, wrapper.generate)
@@ -86,15 +108,14 @@ def _compile_half(
 
     config = torch_inductor.inductor_config
     settings = {
-        **torch_inductor.scheduler_hooks(before_fusion, after_fusion),
-        "post_grad_custom_pre_pass": _chained(config.post_grad_custom_pre_pass, pins.pin_products),
+        **torch_inductor.scheduler_hooks(
+            *(torch_caches.keyed(hook, key) for hook in (before_fusion, after_fusion))
+        ),
+        "post_grad_custom_pre_pass": _chained(key, config.post_grad_custom_pre_pass, pins.pin_products),
         "post_grad_custom_post_pass": _chained(
-            config.post_grad_custom_post_pass, lay_out_convolution_operands, pins.pin_planned_buffers
+            key, config.post_grad_custom_post_pass, lay_out_convolution_operands, pins.pin_planned_buffers
         ),
         "reorder_for_peak_memory": False,
-        # The plan is not part of this cache's key, and a hit would hide the schedule. Kernels stay cached.
-        "fx_graph_cache": False,
-        "fx_graph_remote_cache": False,
     }
     with config.patch(settings), torch_inductor.inductor_state.set_choices_handler(_choices_class()(stages)):
         try:
@@ -102,20 +123,25 @@ def _compile_half(
         except _Scheduled:
             compiled = _placeholder()
             torch_inductor.report_output_strides(half.lowering)
+    was_cached = half.lowering is None and torch_caches.graph_hits() > hits
     half.read()
     half.lowering = None
-    halves.append(half)
+    halves.append(None if was_cached else half)
     return compiled
 
 
-def _chained(users_passes: Any, *passes: Callable[[fx.Graph], None]) -> Callable[[fx.Graph], None]:
-    users = users_passes if isinstance(users_passes, (list, tuple)) else [users_passes]
+def _chained(key: Callable[[], str], users_passes: object, *passes: Callable[[fx.Graph], None]) -> object:
+    users = [*filter(None, users_passes if isinstance(users_passes, (list, tuple)) else [users_passes])]
 
     def run(graph: fx.Graph) -> None:
-        for graph_pass in (*filter(None, users), *passes):
+        for graph_pass in (*users, *passes):
             graph_pass(graph)
 
-    return run
+    def uuid() -> str | None:
+        theirs = [graph_pass.uuid() if hasattr(graph_pass, "uuid") else None for graph_pass in users]
+        return repr((key(), theirs)) if all(theirs) else None
+
+    return torch_caches.keyed(run, uuid)
 
 
 def _stop_after(generate: Callable[..., Any], *args: Any) -> None:
@@ -145,21 +171,3 @@ def _choices_class() -> Any:
             return together and bool(super().can_fuse(scheduler, first, second, *args, **kwargs))
 
     return StayInStage
-
-
-@functools.cache
-def _partitioner_class() -> Any:
-    class Partitioner(torch_inductor.CustomPartitionerFn):  # type: ignore[misc]
-        def __init__(self, partition: Callable[..., Any]) -> None:
-            self.partition = partition
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return self.partition(*args, **kwargs)
-
-        def __deepcopy__(self, memo: Any) -> "Partitioner":
-            return self
-
-        def uuid(self) -> str:
-            return "fxstruct"
-
-    return Partitioner
