@@ -1,26 +1,20 @@
 """Splitting any structure across devices, and joining the shards again."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxstruct._errors import OptionError, StructureError
-from fxstruct._structure import flatten, unflatten
-from fxstruct._structure.compare import first_difference
+from fxstruct._structure import Spec, flatten, unflatten
+from fxstruct._structure.batches import Batching, batching_of, remembered_sizes
+from fxstruct._structure.compare import first_difference, require_order
+from fxstruct._structure.objects import hidden_tensors
 
 Device = int | str | torch.device
-
-
-def _device(device: Device) -> torch.device:
-    """As in `torch.nn.parallel`, a number is an accelerator's index and -1 is the CPU."""
-    return torch.device("cpu" if device == -1 else device)
-
-
-def _is_tensor_like(value: Any) -> bool:
-    """A TensorDict has a batch size of its own, which only its own methods keep right."""
-    return hasattr(type(value), "__torch_function__") and hasattr(value, "batch_size")
 
 
 def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
@@ -31,26 +25,26 @@ def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
     """
     if not devices:
         raise OptionError("scatter needs at least one device.")
-    tensors, spec = flatten(inputs, "inputs", _is_tensor_like)
-    chunks = {}
-    for index, (tensor, path) in enumerate(zip(tensors, spec.paths, strict=True)):
-        if tensor.dim() and not -tensor.dim() <= dim < tensor.dim():
-            raise StructureError(
-                f"{path} has shape {list(tensor.shape)}, and so no dimension {dim} to split."
-            )
-        if tensor.dim():
-            chunks[index] = tensor.chunk(len(devices), dim)
-    counts = {len(parts): spec.paths[index] for index, parts in chunks.items()}
-    if len(counts) > 1:
-        sizes = " and ".join(f"{path} into {count}" for count, path in counts.items())
-        raise StructureError(f"Dimension {dim} splits {sizes} shards. Give every tensor the same batch size.")
-    return [
-        unflatten(
-            [(chunks[i][shard] if i in chunks else t).to(_device(device)) for i, t in enumerate(tensors)],
-            spec,
-        )
-        for shard, device in enumerate(devices[: min(counts, default=len(devices))])
-    ]
+    values, spec = _flatten(inputs, "inputs", dim)
+    lengths: dict[int, list[int]] = {}  # of the shards of each value that is split
+    for index, value in enumerate(values):
+        if not _is_scalar(value):
+            if isinstance(value, Tensor) and not -value.dim() <= dim < value.dim():
+                raise StructureError(
+                    f"{spec.paths[index]} has shape {list(value.shape)}, and so no dimension {dim} to split."
+                )
+            lengths[index] = _chunk_lengths(_batching(value, dim).size(value, dim), len(devices))
+    count = _shard_count(lengths, spec, dim) if lengths else len(devices)
+    if count > 1:
+        _refuse_stale_parts(spec, values, dim, "splitting", {sum(parts) for parts in lengths.values()})
+    shards: list[list[object]] = [[] for _ in range(count)]
+    for index, value in enumerate(values):
+        with _named_failure(spec, index, f"cannot be split along dimension {dim}"):
+            for shard, part, device in zip(
+                shards, _split(value, lengths.get(index), dim), devices, strict=False
+            ):
+                shard.append(_moved(part, device, copy=count > 1))
+    return [unflatten(shard, spec) for shard in shards]
 
 
 def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
@@ -58,31 +52,116 @@ def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
 
     Zero-dimensional tensors are stacked. Other leaves must be equal, and are kept once. Gradients flow back.
     """
-    shards = [flatten(output, "output", _is_tensor_like) for output in outputs]
+    shards = [_flatten(output, "output", dim) for output in outputs]
     if not shards:
         raise OptionError("gather needs at least one shard.")
-    spec = shards[0][1]
+    values, spec = shards[0]
     for index, (_, other) in enumerate(shards[1:], 1):
-        if difference := first_difference(spec, other, "output"):
+        if difference := first_difference(spec, other):
             raise StructureError(
                 f"Shards 0 and {index} disagree: {difference}. Return what varies between shards as a tensor."
             )
+    if len(shards) > 1:
+        require_order(spec)
+        _refuse_stale_parts(spec, values, dim, "joining", set())
     joined = []
-    for path, *parts in zip(spec.paths, *(tensors for tensors, _ in shards), strict=True):
-        parts = [part.to(_device(device)) for part in parts]
-        shapes = ", ".join(f"{getattr(part, 'dtype', '')}{list(part.shape)}" for part in parts)
-        problem = StructureError(
-            f"The shards of {path} cannot be joined along dimension {dim}: they are {shapes}."
-        )
-        if isinstance(parts[0], Tensor) and len({(part.dtype, part.dim()) for part in parts}) > 1:
-            raise problem
-        try:
-            joined.append(torch.cat(parts, dim) if parts[0].dim() else torch.stack(parts))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError) as error:
-            raise problem from error
+    for index, parts in enumerate(zip(*(values for values, _ in shards), strict=True)):
+        with _named_failure(spec, index, f"cannot be joined along dimension {dim}", "The shards of ", parts):
+            joined.append(_join([_moved(part, device, copy=False) for part in parts], dim))
     return unflatten(joined, spec)
+
+
+def _flatten(structure: object, name: str, dim: int) -> tuple[list[Any], Spec]:
+    return flatten(structure, name, lambda obj: not isinstance(obj, Tensor) and bool(batching_of(obj, dim)))
+
+
+def _batching(value: object, dim: int) -> Batching:
+    batching = batching_of(value, dim)
+    assert batching is not None  # the walk lists nothing else
+    return batching
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.dim()
+
+
+def _chunk_lengths(size: int, chunks: int) -> list[int]:
+    """As `torch.chunk` has them."""
+    step = -(-size // chunks)
+    return [min(step, size - start) for start in range(0, size, step)] if size else [0] * chunks
+
+
+def _shard_count(lengths: dict[int, list[int]], spec: Spec, dim: int) -> int:
+    """Values may have several rows for each example, as long as each shard gets the same share of all."""
+    first = max(lengths, key=lambda index: sum(lengths[index]))
+    reference = lengths[first]
+    for index, parts in lengths.items():
+        shares = [part * sum(reference) for part in parts], [part * sum(parts) for part in reference]
+        if shares[0] != shares[1] and any(parts):
+            raise StructureError(
+                f"Dimension {dim} splits {spec.paths[first]} into shards of {reference} and "
+                f"{spec.paths[index]} into shards of {parts}. Give every tensor the same batch size."
+            )
+    return len(reference)
+
+
+def _split(value: object, lengths: list[int] | None, dim: int) -> Iterable[object]:
+    return itertools.repeat(value) if lengths is None else _batching(value, dim).split(value, lengths, dim)
+
+
+def _join(parts: list[Any], dim: int) -> object:
+    if isinstance(parts[0], Tensor) and len({(part.dtype, part.dim()) for part in parts}) > 1:
+        raise ValueError("they differ in type or in rank")
+    return torch.stack(parts) if _is_scalar(parts[0]) else _batching(parts[0], dim).join(parts, dim)
+
+
+def _moved(value: Any, device: Device, *, copy: bool) -> object:
+    """With `copy`, a shard that stays on its device can be written to, like one that has left it."""
+    target = torch.device(
+        "cpu" if device == -1 else device
+    )  # as in torch, a number is an accelerator's index
+    moved = value.to(target)
+    return moved.clone() if copy and moved is value and hasattr(value, "clone") else moved
+
+
+def _refuse_stale_parts(spec: Spec, values: list[Any], dim: int, action: str, sizes: set[int]) -> None:
+    """Whatever is kept as it is must not describe, or lead to, the batch that is being replaced."""
+    batched = [v for v in values if isinstance(v, Tensor) and not v.is_nested and -v.dim() <= dim < v.dim()]
+    shapes = [tensor.shape for tensor in batched]
+    # A dict of inputs may well carry the size of the whole batch on purpose, to scale a loss.
+    for path, value in remembered_sizes(spec, shapes, dim, in_mappings=action == "joining"):
+        raise StructureError(
+            f"{path} is {value!r}, which is the size of the batch and would be wrong after {action} it. Pass "
+            "the tensors alone, or call fxstruct.register for the type with an unflatten that works it out."
+        )
+    sizes = sizes | {shape[dim] for shape in shapes}
+    for row, leaf in spec.opaque().items():
+        for tensor in () if isinstance(leaf, nn.Module) else hidden_tensors(leaf):
+            has_batch = not tensor.is_nested and -tensor.dim() <= dim < tensor.dim()
+            if (
+                has_batch
+                and not isinstance(tensor, nn.Parameter)
+                and (not sizes or tensor.shape[dim] in sizes)
+            ):
+                raise StructureError(
+                    f"{spec.row_paths[row]} is a {type(leaf).__name__} that captures a tensor of the batch's "
+                    f"size, which {action} cannot reach. Use a method, a functools.partial or a plain class."
+                )
+
+
+@contextlib.contextmanager
+def _named_failure(
+    spec: Spec, index: int, problem: str, prefix: str = "", parts: Sequence[object] = ()
+) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+        dense = (part for part in parts if isinstance(part, Tensor) and not part.is_nested)
+        shapes = ", ".join(f"{part.dtype}{list(part.shape)}" for part in dense)
+        reason = f"they are {shapes}" if shapes else str(error).partition("\n")[0].partition(". ")[0]
+        raise StructureError(f"{prefix}{spec.paths[index]} {problem}: {reason}.") from error
 
 
 class DataParallel(nn.DataParallel[nn.Module]):

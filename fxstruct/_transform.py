@@ -1,8 +1,10 @@
 """The explicit graph transform."""
 
 import copy
+import dataclasses
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -10,13 +12,15 @@ from torch import fx, nn
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._compile.backend import Backend
-from fxstruct._errors import TraceError, reject_unknown
+from fxstruct._errors import reject_unknown
 from fxstruct._explain import explain
-from fxstruct._regions.selectors import Selectors, as_list
+from fxstruct._regions.selectors import Selectors, as_list, select
 from fxstruct._report.plan import Plan
-from fxstruct._trace import ambient
-from fxstruct._trace.examples import dynamic_dims, example_inputs
-from fxstruct._trace.trace import Call, ModelGraph, Trace
+from fxstruct._trace import ambient, edits
+from fxstruct._trace.examples import check_bounds, example_inputs
+from fxstruct._trace.guards import Signature
+from fxstruct._trace.trace import ModelGraph, Traced, trace
+from fxstruct.passes import mark_regions, outline_regions, restore_outputs
 
 MAX_TRACES = 32
 
@@ -48,69 +52,118 @@ def transform(
     args, kwargs = example_inputs(model, args, kwargs, "transform")
     if budget is not None:
         parse_budget(budget)
-    graph = Transformed(
-        torch_modules.uncompiled(model), None if regions is None else as_list(regions), budget, dynamic_shapes
-    )
+    chosen = None if regions is None else as_list(regions)
+    graph = Transformed(torch_modules.uncompiled(model), _Options(chosen, budget, dynamic_shapes))
     with torch.enable_grad():
-        graph.trace_for(args, kwargs)
+        graph.variant_for(args, kwargs)
     if budget is not None:  # a budget that cannot be met fails here, and not at the first step
         options: dict[str, Any] = {"regions": regions, "budget": budget, "dynamic_shapes": dynamic_shapes}
         graph.plan = explain(model, args, kwargs, compiler="eager", **options)
     return graph
 
 
-class Transformed(ModelGraph):
-    """Shows the graph of the first trace, and runs whichever trace stands for each call."""
+def _graph_of(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], regions: Selectors | None
+) -> Traced:
+    traced = trace(model, args, kwargs, set() if regions is None else set(select(model, regions).values()))
+    if regions is not None:
+        mark_regions(traced.graph, regions, model=model)
+    outline_regions(traced.graph)
+    restore_outputs(traced.graph, traced.outputs)
+    return traced
 
-    def __init__(
-        self, model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any
-    ) -> None:
+
+class _Options(NamedTuple):
+    regions: Selectors | None
+    budget: Budget | None
+    dynamic_shapes: Any
+
+
+@dataclasses.dataclass(eq=False)
+class _Variant:
+    """One trace, and how it is run."""
+
+    traced: Traced
+    as_traced: edits.Listing
+    listing: edits.Listing  # of the graph that it has now
+    run: Callable[..., object] | None = None
+
+
+class Transformed(ModelGraph):
+    """Shows the graph of the first trace, and runs whichever trace stands for each call.
+
+    An edit to the graph that it shows applies to every trace that came out the same as the first.
+    """
+
+    def __init__(self, model: nn.Module, options: _Options) -> None:
         super().__init__(model)
         self.plan: Plan | None = None
-        self._options = regions, budget, shapes
-        self._traces: list[Trace] = []
-        self._backend = None if budget is None else Backend(budget, "eager")
+        # Under this prefix, a trace that reaches this module does not take them for the model's state.
+        self._fxstruct_options = options
+        self._fxstruct_variants: list[_Variant] = []
+        self._fxstruct_backend = None if options.budget is None else Backend(options.budget, "eager")
+        self._fxstruct_constants: dict[str, object] = {}
+        self._fxstruct_as_traced = edits.listing(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs)
 
     @torch_dynamo.never_compiled
-    def trace_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        call = Call(args, kwargs)
-        trace = next((trace for trace in reversed(self._traces) if trace.stands_for(call)), None)
-        if trace is None:
+    def variant_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        signature, variants = Signature(args, kwargs), self._fxstruct_variants
+        variant = next(
+            (variant for variant in reversed(variants) if variant.traced.stands_for(signature)), None
+        )
+        if variant is None:
             with _tracing:
-                trace = self._add_trace(args, kwargs)
-        return trace
+                variant = self._add_variant(args, kwargs)
+        listing = edits.listing(self)
+        is_like_the_first = variant.as_traced == self._fxstruct_as_traced
+        if is_like_the_first and variant.listing != listing:
+            edits.copy_graph(self, variant.traced.graph, self._added_attributes())
+            variant.listing, variant.run = listing, None
+        elif not is_like_the_first and listing != self._fxstruct_as_traced:
+            raise edits.not_carried(
+                "this call needs another graph, since its inputs, modes or attributes differ"
+            )
+        if variant.run is None:
+            variant.run = self._runner(variant.traced)
+        return variant
 
-    def _add_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        regions, _, shapes = self._options
-        for dynamic in (
-            dynamic_dims(self._source, args, kwargs, shapes) if _names_all(shapes, args, kwargs) else ()
-        ):
-            size, (low, high) = dynamic.tensor.shape[dynamic.dim], dynamic.bounds
-            if (low is not None and size < low) or (high is not None and size > high):
-                raise TraceError(
-                    f"Dimension {dynamic.dim} of the input {dynamic.path} is {size}, "
-                    "but dynamic_shapes bounds "
-                    f"{dynamic.size} to [{low}, {high}]. Widen the Dim."
-                )
-        trace = Trace(self._source, args, kwargs, regions)
+    def _add_variant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        options, variants = self._fxstruct_options, self._fxstruct_variants
+        check_bounds(self._source, args, kwargs, options.dynamic_shapes)
+        traced = _graph_of(self._source, args, kwargs, options.regions)
+        listing = edits.listing(traced.graph)
         torch_modules.children_table(self).update(torch_modules.children_table(self._source))
-        if not self._traces:  # edits to this module's graph take effect, so it is the one that runs
-            torch_modules.children_table(self).update(torch_modules.children_table(trace.module))
-            vars(self).update(trace.constants, _output_spec=vars(trace.module)["_output_spec"])
-            self.graph = trace.module.graph
-            trace.run = self._run_own_graph
-        if self._backend is not None and torch.is_grad_enabled():
-            trace.run = torch.compile(trace.module.run_graph, backend=self._backend, dynamic=False)
-        self._traces.append(trace)
-        if len(self._traces) > MAX_TRACES:
-            del self._traces[1]
-        return trace
+        if not variants and not self._is_edited():
+            torch_modules.children_table(self).update(torch_modules.children_table(traced.graph))
+            vars(self).update(
+                traced.constants, _fxstruct_constants=traced.constants, _fxstruct_as_traced=listing
+            )
+            self.graph = traced.graph.graph
+        variants.append(variant := _Variant(traced, listing, listing))
+        if len(variants) > MAX_TRACES:
+            del variants[1]
+        return variant
 
-    def _run_own_graph(self, *inputs: Any) -> Any:
-        return self.run_graph(*inputs)
+    def _runner(self, traced: Traced) -> Callable[..., object]:
+        if self._fxstruct_backend is None or not torch.is_grad_enabled():
+            return traced.graph.run_graph
+        return torch.compile(traced.graph.run_graph, backend=self._fxstruct_backend, dynamic=False)
+
+    def _is_edited(self) -> bool:
+        return edits.listing(self) != self._fxstruct_as_traced
+
+    def _added_attributes(self) -> dict[str, object]:
+        """What the graph reads from this module, and no trace put there."""
+        own, traced = vars(self), self._fxstruct_constants
+        names = (str(node.target).partition(".")[0] for node in self.graph.find_nodes(op="get_attr"))
+        return {
+            name: own[name]
+            for name in names
+            if name in own and name != "_source" and own[name] is not traced.get(name)
+        }
 
     def train(self, mode: bool = True) -> "Transformed":
         self._source.train(mode)
@@ -126,29 +179,38 @@ class Transformed(ModelGraph):
             super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Transformed":
-        return _retransform(copy.deepcopy(self._source, memo), *copy.deepcopy(self._options, memo))
+        return self._duplicate(lambda value: copy.deepcopy(value, memo))
 
     def __copy__(self) -> "Transformed":
-        return _retransform(self._source, *self._options)
+        return self._duplicate(lambda value: value)
+
+    def _duplicate(self, copied: Callable[[Any], Any]) -> "Transformed":
+        """It has this graph, edits included, and traces its own model at its first call."""
+        twin = Transformed(copied(self._source), copied(self._fxstruct_options))
+        constants = self._fxstruct_constants
+        vars(twin).update(
+            constants, _fxstruct_constants=constants, _fxstruct_as_traced=self._fxstruct_as_traced
+        )
+        edits.copy_graph(self, twin, copied(self._added_attributes()), copied)
+        twin.plan = self.plan
+        return twin
 
     def __reduce__(self) -> Any:
-        return _retransform, (self._source, *self._options)
+        if self._is_edited():
+            raise edits.not_carried("a pickle holds only the model, which is traced again when it is loaded")
+        return _retransform, (self._source, *self._fxstruct_options)
 
 
 def _retransform(
     model: nn.Module, regions: Selectors | None, budget: Budget | None, shapes: Any
 ) -> Transformed:
-    """A copy traces itself at its first call. Pickles name this function, so it must not move."""
-    return Transformed(model, regions, budget, shapes)
-
-
-def _names_all(shapes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A later call may pass fewer arguments than the example, and then has no bounds to check."""
-    return shapes is not None and len(shapes) <= len(args) + len(kwargs)
+    """A loaded module traces itself at its first call. Pickles name this function, so it must not move."""
+    return Transformed(model, _Options(regions, budget, shapes))
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _run(graph: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    trace = graph.trace_for(args, kwargs)
-    with ambient.preserved(trace.call.settings):
-        return trace.run(*args, *kwargs.values())
+    variant = graph.variant_for(args, kwargs)
+    assert variant.run is not None
+    with ambient.preserved(variant.traced.signature.settings):
+        return variant.run(*args, *kwargs.values())

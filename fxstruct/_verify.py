@@ -1,20 +1,23 @@
 """Checking on the user's own model that regions change nothing."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxstruct._call import calling
-from fxstruct._compat import torch_tensors
+from fxstruct._compat import torch_graph, torch_tensors
 from fxstruct._errors import Error
 from fxstruct._regions.label import Region
-from fxstruct._structure import Spec, flatten, subclass, unflatten
-from fxstruct._structure.compare import first_difference
-from fxstruct._structure.state import Snapshot, comparable, default_generators, detached, generator_state
-from fxstruct._trace.examples import example_inputs
+from fxstruct._structure import flatten, subclass, unflatten
+from fxstruct._structure.compare import first_difference, require_order
+from fxstruct._structure.generators import GeneratorStates, default_generators
+from fxstruct._structure.reachable import Reachable
+from fxstruct._structure.state import Snapshot, stand_ins
+from fxstruct._trace.examples import example_inputs, refuse_lazy
 
 SHOWN = 8
 _TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float64: 1e-9}
@@ -53,22 +56,37 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
         report = fxstruct.verify(model, (x,))
         assert report, str(report)
 
-    Outputs, gradients, buffers and random state are compared. The model, the inputs and the generators
-    are left as they were. The plain run must fit in memory, so use a small batch.
+    Outputs, buffers, random state and every gradient that leaves the model are compared. Nothing inside
+    the model or outside it is changed: no gradient is accumulated, and no hook on a parameter runs. The
+    plain run must fit in memory, so use a small batch.
     """
     args, kwargs = example_inputs(model, args, kwargs, "verify")
-    snapshot = Snapshot(model=model, args=args, kwargs=kwargs)
+    refuse_lazy(model, "verify")
+    with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        snapshot = Snapshot(model=model, args=args, kwargs=kwargs)
 
-    def run(active: Collection[str] | None) -> _Run:
+        def run(active: Collection[str]) -> _Run:
+            try:
+                return _Run(model, args, kwargs, active, snapshot)
+            finally:
+                snapshot.rewind()
+
         try:
-            return _Run(model, args, kwargs, active)
+            return _compare(run, type(model).__name__)
         finally:
             snapshot.restore()
 
+
+def _compare(run: Callable[[Collection[str]], "_Run"], model_name: str) -> Report:
     plain = run(())
     regions = tuple(plain.regions)
     if not regions:
-        raise Error(f"No region ran in this {type(model).__name__}. Call fxstruct.mark(model) before verify.")
+        raise Error(f"No region ran in this {model_name}. Call fxstruct.mark(model) before verify.")
+    if not plain.has_gradients:
+        raise Error(
+            f"This {model_name} computes no gradient, so there is nothing to verify. Return a tensor that "
+            "depends on a parameter or an input that requires one."
+        )
 
     def differences(count: int) -> list[str]:
         try:
@@ -90,35 +108,40 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
 class _Run:
     """One step in which only the `active` regions recompute."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any, active: Collection[str] | None) -> None:
+    def __init__(self, model: nn.Module, args: Any, kwargs: Any, active: Collection[str], before: Snapshot):
         self.active = active
         self.regions: dict[str, None] = {}
-        inputs, spec = flatten((args, kwargs), "inputs")
-        inputs = [detached(tensor) for tensor in inputs]
-        args, kwargs = unflatten(inputs, spec)
-        leaves = dict(model.named_parameters()) | {
-            p: t for p, t in zip(spec.paths, inputs, strict=True) if t.is_leaf
-        }
-        for leaf in leaves.values():
-            leaf.grad = None
-        with calling.observed_by(self), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
-            outputs, output_spec = flatten(model(*args, **kwargs), "output")
-            self.spec: Spec = output_spec
-            roots = [output for output in outputs if output.requires_grad]
+        first_node = torch_graph.next_node_number()
+        given, spec = flatten((args, kwargs), "inputs")
+        inputs, leaves = stand_ins(given)
+        args, kwargs = unflatten(inputs, spec, in_place=True)
+        known = {before.objects[id(t)][0].removeprefix("model."): t for t in before.tensors if _is_plain(t)}
+        known |= dict(model.named_parameters()) | dict(zip(spec.paths, leaves, strict=True))
+        with torch_tensors.no_torch_function():
+            for tensor in known.values():
+                _isolate(tensor)
+        with calling.observed_by(self):
+            outputs, self.spec = flatten(model(*args, **kwargs), "output")
+            require_order(self.spec)
+            outputs = [output.clone() if subclass.is_opaque(output) else output for output in outputs]
             self.values = {
-                path: _value(output) for path, output in zip(self.spec.paths, outputs, strict=True)
+                (path, index): _value(output)
+                for index, (path, output) in enumerate(zip(self.spec.paths, outputs, strict=True))
             }
-            # Unequal weights, so that errors cannot cancel out.
-            weighted = [(root.real * _weights(root, index)).sum() for index, root in enumerate(roots)]
-            torch.autograd.backward(weighted)
-        self.values |= {f"gradient of {name}": _value(leaf.grad) for name, leaf in leaves.items()}
-        self.values |= {f"buffer {name}": _value(buffer) for name, buffer in model.named_buffers()}
-        self.random = {name: comparable(generator_state(g)) for name, g in default_generators().items()}
+            # A model may also leave a loss on itself, or in its input.
+            left = Reachable(model=model, args=args, kwargs=kwargs).tensors
+            left = [t for t in left if id(t) not in before.objects and _is_plain(t) and t.grad_fn is not None]
+            gradients = _gradients([*outputs, *left], known, first_node)
+        self.has_gradients = any(gradient is not None for gradient in gradients.values())
+        self.values |= {(f"gradient of {name}", 0): _value(gradient) for name, gradient in gradients.items()}
+        self.values |= {(f"buffer {name}", 0): _value(buffer) for name, buffer in model.named_buffers()}
+        generators = default_generators()
+        self.random = dict(zip(generators, GeneratorStates(generators.values()).comparable(), strict=True))
 
     def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not region.stored:
             self.regions[region.name] = None
-        if region.stored or self.active is None or region.name in self.active:
+        if region.stored or region.name in self.active:
             return calling.call_recording(region, function, args, kwargs)
         return function(*args, **kwargs)
 
@@ -126,12 +149,12 @@ class _Run:
         calling.keep_recorded(tensor)
 
     def differences(self, other: "_Run") -> list[str]:
-        if structure := first_difference(self.spec, other.spec, "output"):
+        if structure := first_difference(self.spec, other.spec):
             return [structure]
         found = [
-            f"{name} {gap}"
-            for name, value in self.values.items()
-            if (gap := _gap(value, other.values.get(name)))
+            f"{key[0]} {gap}"
+            for key in self.values | other.values
+            if (gap := _gap(self.values.get(key), other.values.get(key)))
         ]
         return found + [
             f"the {name} random state differs"
@@ -140,26 +163,88 @@ class _Run:
         ]
 
 
-def _weights(root: Tensor, index: int) -> Any:
-    if subclass.is_wrapper(root) or root.layout is not torch.strided:
-        return 1 / (index + 1)
-    ramp = torch.arange(root.numel(), device=root.device, dtype=torch.float32) + index
-    return ramp.cos().view(root.shape).to(root.real.dtype)
+def _is_plain(tensor: Tensor) -> bool:
+    return not subclass.is_opaque(tensor) and not nn.parameter.is_lazy(tensor)
+
+
+def _isolate(tensor: Tensor) -> None:
+    """Take off the gradient, and the hooks, which may step an optimizer. The snapshot puts them back."""
+    if tensor.is_leaf:
+        tensor.grad = None
+    for table in torch_tensors.hook_tables(tensor):
+        if table:
+            table.clear()
+
+
+def _gradients(
+    results: Sequence[Tensor], known: dict[str, Tensor], first_node: int
+) -> dict[str, Tensor | None]:
+    """Backpropagate from `results` to the edge of this step's graph, and name the gradients that arrive."""
+    distinct = {id(result): result for result in results if result.requires_grad}
+    losses = [_weighted_sum(result, index) for index, result in enumerate(distinct.values())]
+    if not losses:
+        return {}
+    with torch_tensors.no_torch_function():
+        needy = {name: tensor for name, tensor in known.items() if tensor.requires_grad}
+        names = {get_gradient_edge(tensor)[:2]: name for name, tensor in needy.items()}
+        older = {tensor.grad_fn for tensor in needy.values()}
+        edges, is_reentrant = torch_graph.frontier(losses, first_node, older)
+        crosses = any(not torch_graph.is_accumulator(edge.node) for edge in edges)
+        leaves = {name: tensor for name, tensor in needy.items() if tensor.is_leaf}
+        if is_reentrant:
+            return _accumulated(losses, edges, leaves, crosses)
+    # One edge may lead on to another, through a graph that is not ours to free.
+    found = torch.autograd.grad(losses, edges, allow_unused=True, retain_graph=crosses)
+    gradients = {
+        names.get(edge[:2], f"outer tensor {index}"): gradient
+        for index, (edge, gradient) in enumerate(zip(edges, found, strict=True))
+    }
+    # A Function may write a gradient itself, as fused accumulation does.
+    return gradients | {f"{name}, as written": t.grad for name, t in leaves.items() if t.grad is not None}
+
+
+def _accumulated(
+    losses: list[Tensor], edges: list[GradientEdge], leaves: dict[str, Tensor], crosses: bool
+) -> dict[str, Tensor | None]:
+    """The reentrant checkpoint allows only a whole `backward()`."""
+    ours = set(map(id, leaves.values()))
+    if crosses or any(id(torch_graph.leaf_of(edge.node)) not in ours for edge in edges):
+        raise Error(
+            "This model calls torch.utils.checkpoint with use_reentrant=True, "
+            "and reads a tensor from outside "
+            "that requires a gradient, so verify could not keep backward inside it. Pass use_reentrant=False."
+        )
+    torch.autograd.backward(losses)
+    return {name: tensor.grad for name, tensor in leaves.items()}
+
+
+def _weighted_sum(result: Tensor, index: int) -> Tensor:
+    """Unequal weights, so that errors cannot cancel out."""
+    if result.is_nested:
+        result = torch.cat([row.flatten() for row in result.unbind()])
+    if subclass.is_wrapper(result):
+        return (result / (index + 1)).sum()
+    with torch_tensors.no_torch_function():
+        dense = result.to_dense()
+        real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+        ramp = torch.arange(real.numel(), device=real.device, dtype=torch.float32) + index
+        return (real * ramp.cos().view(real.shape).to(real.dtype)).sum()
 
 
 def _value(tensor: Tensor | None) -> list[Tensor] | None:
     if tensor is None:
         return None
     with torch_tensors.no_torch_function():
-        if subclass.is_wrapper(tensor):
-            parts = subclass.inner_tensors(tensor)[0].values()
-            return [value for part in parts if isinstance(part, Tensor) for value in _value(part) or ()]
-        return [tensor.detach().to_dense().clone()]
+        parts = [part.detach() for part in subclass.innermost(tensor)]
+        parts = [row for part in parts for row in (part.unbind() if part.is_nested else [part])]
+        return [part.dequantize() if part.is_quantized else part.to_dense().clone() for part in parts]
 
 
 def _gap(expected: list[Tensor] | None, actual: list[Tensor] | None) -> str | None:
     if expected is None or actual is None:
         return None if expected is actual else "exists in only one of the runs"
+    if len(expected) != len(actual):
+        return f"has {len(actual)} parts and should have {len(expected)}"
     for want, got in zip(expected, actual, strict=True):
         if (want.shape, want.dtype) != (got.shape, got.dtype):
             return f"is {got.dtype}{list(got.shape)} and should be {want.dtype}{list(want.shape)}"

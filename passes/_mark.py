@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxstruct._errors import OptionError
-from fxstruct._regions.label import CALLS_KEY, RegionCall
+from fxstruct._regions.label import RegionCall, calls_of, set_calls
 from fxstruct._regions.marks import marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
@@ -40,8 +40,7 @@ def mark_regions(
     for node in graph.graph.nodes:
         for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
             if path in by_path:
-                labels = node.meta.get(CALLS_KEY, ())
-                node.meta[CALLS_KEY] = (*labels, calls.setdefault(call, RegionCall(by_path[path])))
+                set_calls(node, (*calls_of(node), calls.setdefault(call, RegionCall(by_path[path]))))
     return graph
 
 

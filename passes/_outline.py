@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxstruct._call import calling
-from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
+from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of, set_calls
 
 
 class OwnForward(fx.GraphModule):
@@ -57,12 +57,11 @@ def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
     nodes = [node for node in graph.graph.nodes if node.op.startswith("call_")]
     extents: dict[RegionCall, list[int]] = {}
     for index, node in enumerate(nodes):
-        for call in node.meta.get(CALLS_KEY, ()):
+        for call in calls_of(node):
             extents.setdefault(call, [index, index])[1] = index
 
     def outermost(node: fx.Node) -> RegionCall | None:
-        calls: tuple[RegionCall, ...] = node.meta.get(CALLS_KEY, ())
-        return max(calls, key=lambda call: extents[call][1] - extents[call][0], default=None)
+        return max(calls_of(node), key=lambda call: extents[call][1] - extents[call][0], default=None)
 
     for call, run in [(call, list(run)) for call, run in itertools.groupby(nodes, outermost)]:
         if call is not None:
@@ -82,11 +81,11 @@ def _outline(parent: fx.GraphModule, call: RegionCall, nodes: list[fx.Node]) -> 
     copies = {node: inner.placeholder(node.name) for node in inputs}
     for node in nodes:
         copies[node] = inner.node_copy(node, copies.__getitem__)
-        copies[node].meta[CALLS_KEY] = tuple(other for other in node.meta[CALLS_KEY] if other is not call)
+        set_calls(copies[node], (other for other in calls_of(node) if other is not call))
     inner.output(tuple(copies[node] for node in outputs))
 
     prefix = "stored" if call.region.stored else "region"
-    name = _unused_name(parent, re.sub(r"\W+", "_", f"{prefix}_{call.region.name}"))
+    name = unused_name(parent, re.sub(r"\W+", "_", f"{prefix}_{call.region.name}"))
     parent.add_module(name, outline_regions(RegionModule(nn.Module(), inner, call.region)))
     with outer.inserting_before(end):
         results = outer.call_module(name, tuple(inputs))
@@ -115,6 +114,6 @@ def call_layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
 
-def _unused_name(module: nn.Module, stem: str) -> str:
+def unused_name(module: nn.Module, stem: str) -> str:
     names: Iterable[str] = itertools.chain([stem], (f"{stem}_call{n}" for n in itertools.count(2)))
     return next(name for name in names if not hasattr(module, name))

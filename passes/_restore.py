@@ -2,43 +2,97 @@
 
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_tracing
-from fxstruct._errors import StructureError
+from fxstruct._compat import torch_dynamo, torch_pytree, torch_tracing
+from fxstruct._errors import OptionError, StructureError
 from fxstruct._structure import Spec, flatten, unflatten
-
-_SPEC = "_output_spec"
+from fxstruct.passes._outline import unused_name
 
 
 def restore_outputs(graph: fx.GraphModule, like: Any) -> fx.GraphModule:
     """Make `graph` return what `like` is, an output of the original model, with new tensors in it.
 
     Types, fields, values that are not tensors, subclasses and their attributes all come from `like`.
-    The distinct tensors that the graph returns must be in the order in which `like` holds them.
+    The distinct tensors that the graph returns must be in the order in which `like` holds them, which for
+    a type in torch's pytree registry is the order of its own flatten. `like` may also be a `TreeSpec`,
+    whose leaves are then the leaves that the graph returns.
     """
-    _, spec = flatten(like, "like")
+    if not isinstance(graph, fx.GraphModule):
+        raise OptionError(f"restore_outputs takes a GraphModule, not a {type(graph).__name__}.")
+    if isinstance(like, torch_pytree.TreeSpec):
+        restorer: nn.Module = RestoreTree(like)
+    else:
+        restorer = RestoreParts(like) if isinstance(like, Spec) else Restore(flatten(like, "like")[1])
+    # As a submodule it stays one node when FX traces the code again, which is how a pickle is loaded.
+    name = unused_name(graph, "restore_outputs")
+    graph.add_module(name, restorer)
     torch_tracing.return_unchanged(graph.graph)
-    return return_through(graph, spec, graph.graph.output_node().args[0], rebuild)
-
-
-def return_through(graph: fx.GraphModule, spec: Spec, returned: Any, builder: Any) -> fx.GraphModule:
-    vars(graph)[_SPEC] = spec
     output = graph.graph.output_node()
     with graph.graph.inserting_before(output):
-        spec_node = graph.graph.create_node("get_attr", _SPEC)
-        output.args = (graph.graph.call_function(builder, (spec_node, returned)),)
+        output.args = (graph.graph.call_module(name, output.args),)
     output.type = None
     graph.recompile()
     return graph
 
 
-def rebuild(spec: Spec, returned: Any) -> Any:
-    tensors, _ = flatten(returned)
-    if len(tensors) != len(spec.paths):
+class Restore(nn.Module):
+    """Puts the tensors of any structure into the one that `spec` describes."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def extra_repr(self) -> str:
+        return repr(self.spec)
+
+    def forward(self, returned: object) -> object:
+        return rebuild(self.spec, returned)
+
+
+class RestoreParts(Restore):
+    """For a graph that returns one part for each place in `spec`, each already of the right type."""
+
+    @torch_dynamo.never_compiled
+    def forward(self, returned: Any) -> object:
+        return unflatten(returned, self.spec, in_place=True)
+
+
+class RestoreTree(nn.Module):
+    """Puts the leaves of any pytree into the one that `tree` describes."""
+
+    def __init__(self, tree: Any) -> None:
+        super().__init__()
+        self.tree = tree
+
+    def forward(self, returned: object) -> object:
+        leaves = torch_pytree.tree_leaves(returned)
+        if len(leaves) != self.tree.num_leaves:
+            leaves = flatten(returned)[0]  # it may be of a type that the registry does not know
+        if len(leaves) != self.tree.num_leaves:
+            raise StructureError(
+                f"The graph returns {len(leaves)} tensors, "
+                f"but the TreeSpec has {self.tree.num_leaves} leaves. "
+                "Give restore_outputs the spec of an output of the model that was traced."
+            )
+        return self.tree.unflatten(leaves)
+
+
+@torch_dynamo.never_compiled
+def rebuild(spec: Spec, returned: object) -> object:
+    tensors, found = flatten(returned, spec.name)
+    count = len(spec.tensor_rows)
+    if len(tensors) < count:  # one tensor may be returned for two places
+        repeated = [leaf for leaf in torch_pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
+        tensors = repeated if len(repeated) == count else tensors
+    elif len(by_path := dict(zip(found.paths, tensors, strict=True))) == count and by_path.keys() == {
+        *spec.paths
+    }:
+        tensors = [by_path[path] for path in spec.paths]  # names say more than order does
+    if len(tensors) != count:
         raise StructureError(
             f"The graph returns {len(tensors)} distinct tensors, "
-            f"but the {spec.root.cls.__name__} to rebuild holds "
-            f"{len(spec.paths)}. Give restore_outputs an output of the model that was traced."
+            f"but the {spec.nodes[0].cls.__name__} to rebuild "
+            f"holds {count}. Give restore_outputs an output of the model that was traced."
         )
     return unflatten(tensors, spec)

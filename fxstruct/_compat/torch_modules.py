@@ -17,6 +17,11 @@ TENSOR_AND_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 
 
+def global_forward_hooks() -> list[int]:
+    """The ids of the hooks that run around every module."""
+    return [*nn.modules.module._global_forward_pre_hooks, *nn.modules.module._global_forward_hooks]
+
+
 def is_bookkeeping(name: str) -> bool:
     """Whether a module's attribute of this name has no bearing on what its forward computes."""
     return name in STATE_DICT_HOOKS or name.startswith(

@@ -9,6 +9,7 @@ __getattr__ = on_first_use(
     __name__,
     "structures",
     pytree_nodes="torch.utils._pytree:SUPPORTED_NODES",
+    TreeSpec="torch.utils._pytree:TreeSpec",
     tree_leaves="torch.utils._pytree:tree_leaves",
     tree_map_only="torch.utils._pytree:tree_map_only",
 )

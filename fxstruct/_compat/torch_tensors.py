@@ -15,10 +15,13 @@ __getattr__ = on_first_use(
     "tensor subclasses",
     disabled_torch_function="torch._C:_disabled_torch_function_impl",
     no_torch_function="torch._C:DisableTorchFunction",
+    make_subclass="torch:Tensor._make_subclass",
     make_wrapper="torch:Tensor._make_wrapper_subclass",
     data_address="torch._C:_data_address",
     is_zero_tensor="torch:_is_zerotensor",
     is_functorch_wrapper="torch._C._functorch:is_functorch_wrapped_tensor",
+    FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
+    FunctionalTensor="torch._subclasses.functional_tensor:FunctionalTensor",
     set_version="torch._C._autograd:_unsafe_set_version_counter",
 )
 _this = sys.modules[__name__]
@@ -27,11 +30,21 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
+# The hooks that run on a tensor's gradient, and those that run once it has been accumulated.
+hook_tables: Callable[[Tensor], tuple[dict[int, object] | None, ...]] = operator.attrgetter(
+    "_backward_hooks", "_post_accumulate_grad_hooks"
+)
+
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def defines_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def stands_in_for_tracing(tensor: Tensor) -> bool:
+    """Whether `tensor` is of a class that torch's tracers put in the place of a plain tensor."""
+    return isinstance(tensor, (_this.FakeTensor, _this.FunctionalTensor))
 
 
 def hollow(cls: type[Tensor], size: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Any:

@@ -7,9 +7,12 @@ A *wrapper* (a `__torch_dispatch__` subclass) holds its data in other tensors.
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxstruct._compat import torch_pytree, torch_tensors
+from fxstruct._structure.objects import attributes_of, is_atom, set_attribute
+
+_BOOKKEEPING = ("_dynamo", "_has_dynamo", "_specialize_on", "_fxstruct")
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -24,6 +27,19 @@ def inner_tensors(wrapper: Tensor) -> tuple[dict[str, Any], Any]:
     if hasattr(wrapper, "__slots__") or torch_tensors.data_address(wrapper):
         return {}, None
     return {name: value for name, value in vars(wrapper).items() if isinstance(value, Tensor)}, None
+
+
+def innermost(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the data of `tensor`: itself, or those inside it at any depth."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    parts = inner_tensors(tensor)[0].values()
+    return [inner for part in parts if isinstance(part, Tensor) for inner in innermost(part)]
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether the Python side of `tensor` is machinery, which is neither read nor put on other tensors."""
+    return hasattr(type(tensor), "_fxstruct_opaque") or torch_tensors.stands_in_for_tracing(tensor)
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -44,13 +60,33 @@ def rewrap(cls: Any, parts: dict[str, Any], context: Any, layout: tuple[Any, ...
 def attributes(tensor: Tensor) -> dict[str, Any]:
     """The attributes that the user's code gave `tensor`, without Dynamo's or a wrapper's parts."""
     found = {
-        name: value
-        for name, value in vars(tensor).items()
-        if not name.startswith(("_dynamo", "_has_dynamo", "_specialize_on", "_fxstruct"))
+        name: value for name, value in attributes_of(tensor).items() if not name.startswith(_BOOKKEEPING)
     }
     if is_wrapper(tensor):
         return {name: value for name, value in found.items() if not isinstance(value, Tensor)}
     return found
+
+
+def has_looks(tensor: Tensor) -> bool:
+    """Whether `tensor` has a Python side that a new object for the same data would lack."""
+    return (type(tensor) is not Tensor or bool(tensor.__dict__)) and not is_opaque(tensor)
+
+
+def looks(tensor: Tensor) -> tuple[type[Tensor], object, dict[str, Any]]:
+    """What sets `tensor` apart from a plain one: its type, a wrapper's own state, and its attributes."""
+    if is_opaque(tensor):
+        return Tensor, None, {}
+    if not is_wrapper(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return type(tensor), None, attributes(tensor)
+    # What such a wrapper keeps in private, it derives from its parts and its state.
+    parts, state = inner_tensors(tensor)
+    added = {
+        name: value
+        for name, value in attributes_of(tensor).items()
+        if name not in parts and not name.startswith(_BOOKKEEPING)
+        if not name.startswith("_") or (is_atom(value) and not isinstance(value, torch.Size))
+    }
+    return type(tensor), state, added
 
 
 def retype(tensor: Tensor, cls: type[Tensor]) -> Tensor:
@@ -61,16 +97,25 @@ def retype(tensor: Tensor, cls: type[Tensor]) -> Tensor:
 
 def dress(tensor: Tensor, cls: type[Tensor], attrs: dict[str, Any]) -> Tensor:
     """`tensor` as a `cls` with `attrs`. It is returned itself if it already looks that way."""
-    present = vars(tensor)
+    present = attributes_of(tensor)
     if is_wrapper(tensor):
-        present.update(attrs | present)
+        attrs = {name: value for name, value in attrs.items() if name not in present}
+    elif has_type(tensor, cls) and all(present.get(name, present) is value for name, value in attrs.items()):
         return tensor
-    same_type = type(tensor) is cls or cls is Tensor
-    if same_type and all(name in present and present[name] is value for name, value in attrs.items()):
-        return tensor
-    dressed = retype(tensor, cls)
-    vars(dressed).update(attrs)
-    return dressed
+    else:
+        tensor = alias_as(tensor, cls)
+    for name, value in attrs.items():
+        set_attribute(tensor, name, value)
+    return tensor
+
+
+def has_type(tensor: Tensor, cls: type[Tensor]) -> bool:
+    """What is computed from a Parameter is not one, so any tensor will do in its place."""
+    return type(tensor) is cls or cls is Tensor or issubclass(cls, nn.Parameter)
+
+
+def alias_as(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    return retype(tensor, Tensor if issubclass(cls, nn.Parameter) else cls)
 
 
 class Carrier(Tensor):

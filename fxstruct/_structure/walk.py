@@ -1,343 +1,251 @@
-"""Any object to (tensors, spec), and back.
+"""The one walk over a graph of objects: any object to its tensors and a spec.
 
-`unflatten(*flatten(obj))` has the exact types of `obj`, with its shared references and cycles. No
-constructor runs, so `__post_init__` is not repeated, and no type has to be registered. An object
-that holds no tensor and is not a built-in container comes back as the very same object.
+`unflatten(*flatten(obj))` has the exact types of `obj`, with its shared references and cycles. Each object
+is visited once and nothing recurses, so the cost is linear at any depth. A type in torch's pytree registry
+comes apart by its own flatten. Any other is read as items and attributes, and no constructor runs again.
 """
 
-import contextlib
-import dataclasses
-import functools
-import gc
-import logging
 import types
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from enum import Enum
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_pytree, torch_tensors
-from fxstruct._errors import OptionError, StructureError
-from fxstruct._structure import subclass
+from fxstruct._compat import torch_modes, torch_tensors
+from fxstruct._errors import StructureError
+from fxstruct._structure import codecs, objects, subclass
+from fxstruct._structure.build import unflatten
+from fxstruct._structure.codecs import Codec, register
+from fxstruct._structure.objects import ATOMS, CONTAINERS, SHARED, attributes_of, hidden_tensors, is_atom
+from fxstruct._structure.spec import Field, Kind, Node, Spec, shortened
 
-MAX_DEPTH = 200
+__all__ = ["ATOMS", "flatten", "register", "unflatten", "walk"]
 
-T = TypeVar("T")
-Flatten = Callable[[Any], tuple[Iterable[Any], Any]]
-Unflatten = Callable[[list[Any], Any], Any]
+Whole = Callable[[Any], bool]
+_Opened = tuple[Node, Sequence[object]]  # a node, and the objects that are to be its children
 
-ATOMS = (
-    type(None), bool, int, float, complex, str, bytes, range, Enum, type, types.EllipsisType,
-    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size,
-)  # fmt: skip
-# Code and services. Their identity matters, and any tensors in them are not the value's own.
-SHARED = (
-    types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType,
-    nn.Module, logging.Logger,
-)  # fmt: skip
-_MAPPINGS = (dict, OrderedDict, defaultdict)
-_MUTABLE = (*_MAPPINGS, list, set, deque, object, types.SimpleNamespace)
-_CONTAINERS = (*_MAPPINGS, list, set, deque, tuple, frozenset)
-
-_registry: dict[type, tuple[Flatten, Unflatten]] = {
-    slice: (lambda s: ((s.start, s.stop, s.step), None), lambda parts, _: slice(*parts)),
-    types.MappingProxyType: (lambda m: ((dict(m),), None), lambda parts, _: types.MappingProxyType(*parts)),
-    functools.partial: (
-        lambda p: ((p.func, p.args, p.keywords), None),
-        lambda parts, _: functools.partial(parts[0], *parts[1], **parts[2]),
-    ),
-}
-
-
-def register(
-    cls: type[T],
-    flatten: Callable[[T], tuple[Iterable[Any], Any]],
-    unflatten: Callable[[list[Any], Any], T],
-) -> None:
-    """Teach fxstruct a type that it cannot take apart by itself, such as an extension type.
-
-    `flatten(obj)` returns `(children, context)`, and `unflatten(children, context)` undoes it.
-    The children are taken apart in turn. The context holds no tensors and is compared with `==`.
-    """
-    if not isinstance(cls, type) or not callable(flatten) or not callable(unflatten):
-        raise OptionError(
-            f"register takes a class and two functions, not {cls!r}, {flatten!r} and {unflatten!r}."
-        )
-    _registry[cls] = (flatten, unflatten)
-
-
-def _by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    return functools.lru_cache(maxsize=1024)(function)
-
-
-class Kind(Enum):
-    LEAF = "leaf"  # context: the value
-    TENSOR = "tensor"  # context: its position among the tensors
-    NATIVE = "native"  # context: the built-in base's own state, such as a dict's keys
-    CUSTOM = "custom"  # context: what the registered flatten returned
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Node:
-    """One object of a structure. Nodes are shared and cyclic where the objects were."""
-
-    kind: Kind
-    cls: type
-    context: Any = None
-    items: list[tuple[str, "Node"]] = dataclasses.field(default_factory=list)
-    attributes: dict[str, "Node"] = dataclasses.field(default_factory=dict)
-    holds_tensors: bool = True
-    original: Any = None  # set where the object itself is handed back
-
-
-class Spec(NamedTuple):
-    """Everything about an object but its tensors' data."""
-
-    root: Node
-    paths: list[str]  # of the tensors
-    leaves: list[tuple[str, Any]]  # the values that are neither atoms nor taken apart
-
-    def __repr__(self) -> str:
-        return f"Spec({self.root.cls.__name__}, {len(self.paths)} tensors)"
+_PLAIN_ATOMS = frozenset(ATOMS)
 
 
 def flatten(
-    obj: Any, name: str = "value", whole: Callable[[Any], bool] | None = None, *, every_place: bool = False
+    obj: object, name: str = "value", whole: Whole | None = None, *, fresh: bool = False
 ) -> tuple[list[Any], Spec]:
-    """The distinct tensors in `obj`, and a spec. Objects that satisfy `whole` count as tensors.
+    """The distinct tensors in `obj`, and a spec.
 
-    With `every_place`, a tensor is listed once for each place that holds it.
+    An object that satisfies `whole` is listed with the tensors and is not looked into. An object that
+    holds no tensor and is not a built-in container is rebuilt as itself, or as a new one with `fresh`.
     """
-    walk = _Flattener(whole, every_place)
+    found, spec = walk(obj, name, whole, fresh=fresh)
+    return [found[row] for row in spec.tensor_rows], spec
+
+
+def walk(
+    obj: object,
+    name: str = "value",
+    whole: Whole | None = None,
+    *,
+    fresh: bool = False,
+    closures: bool = False,
+) -> tuple[list[Any], Spec]:
+    """Like `flatten`, but lists the object in every row of the spec.
+
+    With `closures`, a function that captures a tensor is taken apart too.
+    """
+    walker = _Walker(Spec(name, [], [], [], fresh), whole, closures)
     with torch_tensors.no_torch_function():
-        root = walk.visit(obj, name, 0)
-    return walk.tensors, Spec(root, walk.paths, walk.leaves)
+        walker.visit(obj)
+    if walker.namespaces:
+        walker.link_namespaces()
+    if walker.has_instances and not fresh:
+        walker.keep_originals()
+    return walker.found, walker.spec
 
 
-def unflatten(tensors: Sequence[Any], spec: Spec, *, bare: bool = False) -> Any:
-    """The object that `spec` describes, around `tensors`. `bare` leaves their types as they are."""
-    if len(tensors) != len(spec.paths):
-        raise StructureError(f"{spec} cannot be rebuilt from {len(tensors)} tensors.")
-    return _Builder(tensors, bare).build(spec.root)
+class _Walker:
+    def __init__(self, spec: Spec, whole: Whole | None, closures: bool) -> None:
+        self.spec, self.whole, self.closures = spec, whole, closures
+        self.found: list[object] = []  # holding the objects keeps their ids unique
+        self.rows: dict[int, int] = {}
+        self.stack: list[tuple[int, list[int], Iterator[object]]] = []
+        self.namespaces: list[tuple[int, dict[str, Any]]] = []
+        self.has_instances = False
+
+    def visit(self, root: object) -> None:
+        nodes, rows, stack = self.spec.nodes, self.rows, self.stack
+        stack.append((-1, [], iter((root,))))
+        while stack:
+            parent, children, remaining = stack[-1]
+            for obj in remaining:
+                row = rows.get(id(obj))
+                if row is not None:
+                    children.append(row)
+                    continue
+                row = len(nodes)
+                node, inside = self._open(obj)
+                nodes.append(node)
+                self.found.append(obj)
+                children.append(row)
+                if node.kind is not Kind.ATOM:
+                    rows[id(obj)] = row
+                if inside:
+                    node.children = own = []
+                    stack.append((row, own, iter(inside)))
+                    break
+            else:
+                stack.pop()
+                if stack:
+                    self.spec.finished.append(parent)
+
+    def _open(self, obj: Any) -> _Opened:
+        cls = type(obj)
+        if cls in _PLAIN_ATOMS:
+            return Node(Kind.ATOM, cls, obj), ()
+        if self.whole is not None and self.whole(obj):
+            self.spec.tensor_rows.append(len(self.found))
+            return Node(Kind.TENSOR, Tensor), ()
+        if isinstance(obj, Tensor):
+            self.spec.tensor_rows.append(len(self.found))
+            if cls is Tensor and not obj.__dict__:
+                return Node(Kind.TENSOR, cls), ()
+            cls, state, attributes = subclass.looks(obj)
+            return Node(Kind.TENSOR, cls, state, names=list(attributes)), list(attributes.values())
+        if cls is tuple or cls is list:
+            return Node(Kind.NATIVE, cls, keys=range(len(obj))), obj
+        if cls in CONTAINERS and not codecs.is_registered_here(cls):
+            return self._open_native(obj)
+        self.has_instances = True
+        if not self._is_code(obj) and (codec := codecs.codec_of(cls)):
+            return self._open_registered(obj, codec)
+        if is_atom(obj):
+            return Node(Kind.ATOM, cls, obj), ()
+        if objects.has_known_layout(cls) and not isinstance(obj, SHARED):
+            return self._open_native(obj)
+        if not isinstance(obj, SHARED) and _holds_tensors(obj):
+            raise StructureError(
+                f"{self._path()} is a {cls.__name__} that holds tensors and cannot be rebuilt. Use a list, "
+                f"dict or plain class, or call fxstruct.register({cls.__name__}, flatten, unflatten)."
+            )
+        return Node(Kind.OPAQUE, cls, obj), ()
+
+    def _is_code(self, obj: Any) -> bool:
+        if isinstance(obj, types.FunctionType):
+            return not (self.closures and objects.has_full_cells(obj) and _holds_tensors(obj))
+        # A function written in C has the same type as a method of a list or of a tensor.
+        return isinstance(obj, types.BuiltinFunctionType) and not isinstance(
+            obj.__self__, (Tensor, *CONTAINERS)
+        )
+
+    def _open_native(self, obj: object) -> _Opened:
+        keys, values, state = objects.items_of(obj)
+        node = Node(Kind.NATIVE, type(obj), state, keys=keys)
+        if isinstance(obj, dict) and any(type(key) is not str and _holds_tensors(key) for key in keys):
+            raise StructureError(
+                f"{self._path()} has a tensor as a key, or inside one, which cannot be rebuilt. "
+                "Key it by a name."
+            )
+        if (namespace := objects.namespace_of(obj)) is not None:
+            self.namespaces.append((len(self.found), namespace))
+        if attributes := attributes_of(obj):
+            if isinstance(obj, dict):
+                node.mirrors = _mirrored_keys(keys, values, attributes)
+            node.names = [name for name in attributes if name not in (node.mirrors or ())]
+            values += (attributes[name] for name in node.names)
+        return node, values
+
+    def _open_registered(self, obj: Any, codec: Codec) -> _Opened:
+        parts, context = codec.flatten(obj)
+        children = list(parts)
+        attributes = attributes_of(obj)
+        if not codecs.is_registered_here(type(obj)) and _says_nothing_new(obj, children, attributes):
+            return self._open_native(obj)
+        mirrors = _mirrored_children(children, attributes)
+        keys: list[object] = list(obj.keys()) if isinstance(obj, Mapping) else []
+        if len(keys) != len(children):
+            fields = {position: Field(name) for name, position in reversed(mirrors.items())}
+            keys = [fields.get(position, position) for position in range(len(children))]
+        others = {name: value for name, value in attributes.items() if name not in mirrors}
+        names = _left_out(type(obj), others, lambda: codec.unflatten(list(children), context))
+        node = Node(Kind.REGISTERED, type(obj), context, keys=keys, names=names, mirrors=mirrors)
+        return node, [*children, *(others[name] for name in names)]
+
+    def _path(self) -> str:
+        """The way to the object that is being opened."""
+        last = self.stack[-1][0]  # the others have already listed the child that the walk is in
+        steps = (self.spec.nodes[row].label(len(met) - (row != last)) for row, met, _ in self.stack[1:])
+        return shortened(self.spec.name + "".join(steps))
+
+    def link_namespaces(self) -> None:
+        """Note each `__dict__` that is also met as a dictionary, or as the `__dict__` of another object."""
+        owners: dict[int, int] = {}
+        for row, namespace in self.namespaces:
+            if id(namespace) in self.rows or id(namespace) in owners:
+                self.spec.nodes[row].namespace = self.rows.get(id(namespace), owners.get(id(namespace)))
+            owners.setdefault(id(namespace), row)
+
+    def keep_originals(self) -> None:
+        """Hand back the instances that hold no tensor, and with them whatever they hold."""
+        spec, holders = self.spec, self.spec.holders()
+        instances = (
+            row
+            for row, node in enumerate(spec.nodes)
+            if row not in holders and not issubclass(node.cls, CONTAINERS)
+        )
+        for row in spec.below(instances):
+            spec.nodes[row].original = self.found[row]
 
 
-@_by_class
-def native_base(cls: type) -> type:
-    """The C type that lays out instances of `cls`."""
-    return next(
-        base
-        for base in cls.__mro__
-        if base in _CONTAINERS or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-    )
+def _holds_tensors(obj: object) -> bool:
+    """A parameter as a key names a layer's weight, as in an optimizer's state, and is not data."""
+    return not isinstance(obj, nn.Parameter) and any(True for _ in hidden_tensors(obj))
 
 
-@_by_class
-def _slots(cls: Any) -> dict[str, Any]:
+def _mirrored_keys(
+    keys: Sequence[Any], values: Sequence[object], attributes: dict[str, Any]
+) -> dict[str, int]:
+    """The attributes that repeat the item of the same name, as the fields of a ModelOutput do."""
     return {
-        name: member
-        for base in reversed(cls.__mro__)
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
+        key: position
+        for position, (key, value) in enumerate(zip(keys, values, strict=True))
+        if type(key) is str and key in attributes and attributes[key] is value
     }
 
 
-def attributes_of(obj: Any) -> dict[str, Any]:
-    """The instance attributes of `obj`, slots included, read without running any of its code."""
-    found = {}
-    with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(obj, "__dict__"))
-    for name, member in _slots(type(obj)).items():
-        with contextlib.suppress(AttributeError):
-            found[name] = member.__get__(obj)
-    return found
+def _mirrored_children(children: Sequence[object], attributes: dict[str, Any]) -> dict[str, int]:
+    """The attributes that a type's own flatten lists as they are. Equal atoms may be a coincidence."""
+    positions: dict[int, list[int]] = {}
+    for position, child in enumerate(children):
+        if not is_atom(child):
+            positions.setdefault(id(child), []).append(position)
+    return {
+        name: places.pop(0) if places[1:] else places[0]
+        for name, value in attributes.items()
+        if (places := positions.get(id(value)))
+    }
 
 
-def set_attribute(obj: Any, name: str, value: Any) -> None:
-    """Set an attribute without running any of the object's code, even if it is frozen."""
-    if member := _slots(type(obj)).get(name):
-        member.__set__(obj, value)
-    else:
-        object.__getattribute__(obj, "__dict__")[name] = value
+def _says_nothing_new(obj: object, children: Sequence[object], attributes: dict[str, Any]) -> bool:
+    """Whether a container's flatten only lists its items, and its constructor has nothing to derive.
+
+    It is then rebuilt like its base, which also takes cycles and keys that the constructor does not know.
+    """
+    if not isinstance(obj, CONTAINERS) or not objects.has_known_layout(type(obj)):
+        return False
+    keys, values, _ = objects.items_of(obj)
+    mirrors = _mirrored_keys(keys, values, attributes)
+    derived = (
+        name not in mirrors and value is not None and is_atom(value) for name, value in attributes.items()
+    )
+    return list(map(id, values)) == list(map(id, children)) and not any(derived)
 
 
-def hidden_tensors(obj: Any, depth: int = 3) -> Iterator[Tensor]:
-    """Tensors that a closure, iterator or extension object refers to, as far as Python can see."""
-    if isinstance(obj, Tensor):
-        yield obj
-    elif depth and not isinstance(obj, (*ATOMS, types.ModuleType, nn.Module)):
-        if isinstance(obj, types.FunctionType):
-            inside: list[Any] = [
-                *gc.get_referents(*obj.__closure__ or ()),
-                obj.__defaults__,
-                obj.__kwdefaults__,
-            ]
-        elif isinstance(obj, np.ndarray):
-            inside = list(obj.flat) if obj.dtype == object else []
-        else:
-            inside = [part for part in gc.get_referents(obj) if not _is_namespace(part)]
-        for part in inside:
-            yield from hidden_tensors(part, depth - 1)
+_restored: dict[tuple[type, str], bool] = {}
 
 
-def _is_namespace(obj: Any) -> bool:
-    return isinstance(obj, dict) and "__builtins__" in obj
-
-
-def _codec(cls: type) -> tuple[Flatten, Unflatten] | None:
-    if cls in _registry:
-        return _registry[cls]
-    # A library's own unflatten calls the constructor, so it serves only types with no known layout.
-    if issubclass(cls, _CONTAINERS) or dataclasses.is_dataclass(cls):
-        return None
-    return torch_pytree.pytree_codec(cls)
-
-
-class _Flattener:
-    def __init__(self, whole: Callable[[Any], bool] | None, every_place: bool) -> None:
-        self.whole, self.every_place = whole, every_place
-        self.tensors: list[Any] = []
-        self.paths: list[str] = []
-        self.leaves: list[tuple[str, Any]] = []
-        self.seen: dict[int, tuple[Node, Any]] = {}  # holding the object keeps its id unique
-        self.open_custom: set[Node] = set()
-
-    def visit(self, obj: Any, path: str, depth: int) -> Node:
-        cls = type(obj)
-        if isinstance(obj, ATOMS) and cls not in _registry:
-            return Node(Kind.LEAF, cls, obj, holds_tensors=False)
-        if id(obj) in self.seen:
-            node = self.seen[id(obj)][0]
-            if node in self.open_custom:
-                raise StructureError(
-                    f"{path} refers back to the {cls.__name__} that holds it, and a registered type "
-                    "cannot be rebuilt inside itself. Leave the back reference out of its children."
-                )
-            return node
-        if depth > MAX_DEPTH:
-            raise StructureError(
-                f"{path[:60]}... is nested more than {MAX_DEPTH} deep. Use a flatter structure."
-            )
-        node, items, attributes = self._open(obj, path)
-        self.seen[id(obj)] = node, obj
-        for label, item in items:
-            node.items.append((label, self.visit(item, path + label, depth + 1)))
-        mirrored = dict(node.items) if isinstance(obj, dict) and attributes else {}
-        for name, value in attributes.items():
-            mirrors = mirrored and dict.get(obj, name, mirrored) is value  # as a ModelOutput's fields do
-            node.attributes[name] = (
-                mirrored[f"[{name!r}]"] if mirrors else self.visit(value, f"{path}.{name}", depth + 1)
-            )
-        if self.every_place and node.kind is Kind.TENSOR:
-            del self.seen[id(obj)]
-        self.open_custom.discard(node)
-        if node.kind is not Kind.TENSOR:
-            children = (*(child for _, child in node.items), *node.attributes.values())
-            node.holds_tensors = any(child.holds_tensors for child in children)
-            if not node.holds_tensors and not isinstance(obj, _CONTAINERS):
-                node.original = obj
-        return node
-
-    def _open(self, obj: Any, path: str) -> tuple[Node, Iterable[tuple[str, Any]], dict[str, Any]]:
-        cls = type(obj)
-        if isinstance(obj, Tensor) or (self.whole and self.whole(obj)):
-            self.tensors.append(obj)
-            self.paths.append(path)
-            if isinstance(obj, Tensor) and not isinstance(obj, nn.Parameter):
-                return Node(Kind.TENSOR, cls, len(self.tensors) - 1), (), subclass.attributes(obj)
-            return Node(Kind.TENSOR, Tensor, len(self.tensors) - 1), (), {}
-        if codec := _codec(cls):
-            children, context = codec[0](obj)
-            node = Node(Kind.CUSTOM, cls, context)
-            self.open_custom.add(node)
-            names = list(obj.keys()) if hasattr(obj, "keys") else []
-            children = list(children)
-            return node, _label(children, names if len(names) == len(children) else None), {}
-        base: Any = native_base(cls)
-        if isinstance(obj, SHARED) or not (base in _MUTABLE or issubclass(base, (tuple, frozenset))):
-            if not isinstance(obj, SHARED) and any(True for _ in hidden_tensors(obj)):
-                raise StructureError(
-                    f"{path} is a {cls.__name__} that holds tensors and cannot be rebuilt. Use a list, "
-                    f"dict or plain class, or call fxstruct.register({cls.__name__}, flatten, unflatten)."
-                )
-            self.leaves.append((path, obj))
-            return Node(Kind.LEAF, cls, obj), (), {}
-        context, items = _native_contents(obj, base, path)
-        return Node(Kind.NATIVE, cls, context), items, attributes_of(obj)
-
-
-def _label(items: Iterable[Any], keys: Iterable[Any] | None = None) -> Iterable[tuple[str, Any]]:
-    pairs = enumerate(items) if keys is None else zip(keys, items, strict=True)
-    return ((f"[{key!r}]", item) for key, item in pairs)
-
-
-def _native_contents(obj: Any, base: Any, path: str) -> tuple[Any, Iterable[tuple[str, Any]]]:
-    if base in _MAPPINGS:
-        keys = list(base.keys(obj))
-        if any(isinstance(key, Tensor) and not isinstance(key, nn.Parameter) for key in keys):
-            raise StructureError(f"{path} has a tensor as a key, which cannot be rebuilt. Key it by a name.")
-        factory = obj.default_factory if base is defaultdict else None
-        return (keys, factory), _label(base.values(obj), keys)
-    if base in (object, types.SimpleNamespace):
-        return None, ()
-    items = list(base.__iter__(obj))
-    fields = getattr(type(obj), "_fields", ()) if isinstance(obj, tuple) else ()
-    if fields and len(fields) == len(items):
-        return None, ((f".{field}", item) for field, item in zip(fields, items, strict=True))
-    return obj.maxlen if base is deque else None, _label(items)
-
-
-class _Builder:
-    def __init__(self, tensors: Sequence[Any], bare: bool) -> None:
-        self.tensors = tensors
-        self.bare = bare
-        self.built: dict[Node, Any] = {}
-
-    def build(self, node: Node) -> Any:
-        if node.kind is Kind.LEAF:
-            return node.context
-        if node.original is not None:
-            return node.original
-        if node in self.built:
-            return self.built[node]
-        if node.kind is Kind.TENSOR:
-            return self._tensor(node)
-        base: Any = native_base(node.cls)
-        mutable = node.kind is Kind.NATIVE and base in _MUTABLE
-        if mutable:  # exists before its children, so that they can refer back to it
-            self.built[node] = base.__new__(node.cls)
-        items = []
-        for _, child in node.items:
-            items.append(self.build(child))
-        if mutable:
-            _fill(self.built[node], base, node.context, items)
-        elif node not in self.built:  # a cycle through a tuple has built it by now
-            codec = _codec(node.cls) if node.kind is Kind.CUSTOM else None
-            self.built[node] = codec[1](items, node.context) if codec else base.__new__(node.cls, items)
-        for name, child in node.attributes.items():
-            set_attribute(self.built[node], name, self.build(child))
-        return self.built[node]
-
-    def _tensor(self, node: Node) -> Any:
-        tensor = self.built[node] = self.tensors[node.context]
-        if isinstance(tensor, Tensor) and not self.bare:
-            attrs = {name: self.build(child) for name, child in node.attributes.items()}
-            self.built[node] = subclass.dress(tensor, node.cls, attrs)
-        return self.built[node]
-
-
-def _fill(obj: Any, base: Any, context: Any, items: list[Any]) -> None:
-    if base in _MAPPINGS:
-        keys, factory = context
-        for key, item in zip(keys, items, strict=True):
-            base.__setitem__(obj, key, item)
-        if base is defaultdict:
-            vars(defaultdict)["default_factory"].__set__(obj, factory)
-    elif base is deque:
-        base.__init__(obj, items, context)
-    elif base in (list, set):
-        base.__init__(obj, items)
+def _left_out(cls: type, attributes: dict[str, Any], rebuild: Callable[[], object]) -> list[str]:
+    """The attributes that a type's own unflatten does not bring back. One trial settles each name."""
+    if unknown := [name for name in attributes if (cls, name) not in _restored]:
+        with torch_modes.no_modes(), torch.no_grad():
+            present = attributes_of(rebuild())
+        _restored.update({(cls, name): name in present for name in unknown})
+    return [name for name in attributes if not _restored[cls, name]]

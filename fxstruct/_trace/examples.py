@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 from torch import Tensor, nn
 
-from fxstruct._errors import OptionError, near_matches
+from fxstruct._errors import OptionError, TraceError, near_matches
 from fxstruct._structure import flatten
 
 
@@ -31,6 +31,13 @@ def example_inputs(model: Any, args: Any, kwargs: Any, caller: str) -> tuple[tup
     return tuple(args), dict(kwargs or {})
 
 
+def refuse_lazy(model: nn.Module, caller: str) -> None:
+    """A lazy layer's first call changes its class and its parameters, which cannot be undone."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise OptionError(f"{name} is lazy and has no shape yet. Call the model once before {caller}.")
+
+
 def dynamic_dims(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
 ) -> list[Dynamic]:
@@ -44,6 +51,18 @@ def dynamic_dims(
     if isinstance(shapes, (tuple, list)):
         shapes = dict(zip(inputs, shapes, strict=False)) | dict.fromkeys(range(len(inputs), len(shapes)))
     return list(_walk(inputs, shapes, ""))
+
+
+def check_bounds(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any) -> None:
+    if shapes is None or len(shapes) > len(args) + len(kwargs):
+        return  # a later call may pass fewer arguments than the example
+    for dynamic in dynamic_dims(model, args, kwargs, shapes):
+        size, (low, high) = dynamic.tensor.shape[dynamic.dim], dynamic.bounds
+        if (low is not None and size < low) or (high is not None and size > high):
+            raise TraceError(
+                f"Dimension {dynamic.dim} of the input {dynamic.path} is {size}, but dynamic_shapes bounds "
+                f"{dynamic.size} to [{low}, {high}]. Widen the Dim."
+            )
 
 
 def _walk(value: Any, shapes: Any, path: str) -> Iterator[Dynamic]:

@@ -7,17 +7,33 @@ from torch import Tensor
 
 from fxstruct._compat import torch_dynamo
 from fxstruct._errors import TraceError
-from fxstruct._structure import Spec, flatten, subclass, unflatten
+from fxstruct._structure import Spec, subclass, unflatten
+from fxstruct._structure.compare import first_difference
+from fxstruct._structure.walk import walk
 
 
 @torch_dynamo.never_compiled
-def tensors_of(structure: Any) -> list[Tensor]:
-    return flatten(structure)[0]
+def parts_of(structure: object, rows: Sequence[int]) -> list[object]:
+    """Some of the objects in an input, which the guards have already found to be like the example."""
+    found, _ = walk(structure, fresh=True, closures=True)
+    return [found[row] for row in rows]
 
 
 @torch_dynamo.never_compiled
-def assemble(spec: Spec, parts: Sequence[Any]) -> Any:
-    """The graph has run the subclasses' own code, so its tensors already have the right types."""
+def tensors_of(result: object, traced: Spec, place: str) -> list[Tensor]:
+    """The tensors in the result of a call. The rest of it has been baked into the graph."""
+    found, spec = walk(result, traced.name, fresh=True)
+    if difference := first_difference(traced, spec):
+        raise TraceError(
+            f"At {place}, a call returns other Python values than when it was traced: {difference}. "
+            "Use fxstruct.mark or the backend for this model."
+        )
+    return [found[row] for row in spec.tensor_rows]
+
+
+@torch_dynamo.never_compiled
+def assemble(spec: Spec, parts: Sequence[object]) -> object:
+    """A structure that is an argument of a call."""
     return unflatten(parts, spec, bare=True)
 
 

@@ -1,36 +1,29 @@
-"""One traced graph, and the conditions under which it stands for the model."""
+"""Tracing a model into a graph that returns a flat tuple, and refusing one whose Python has other effects."""
 
 import contextlib
 import inspect
 import keyword
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_autograd, torch_modes, torch_modules, torch_tensors, torch_tracing
+from fxstruct._compat import torch_autograd, torch_modules, torch_tensors, torch_tracing
 from fxstruct._errors import TraceError
-from fxstruct._regions.selectors import Selectors, select
-from fxstruct._structure import subclass
-from fxstruct._structure.compare import first_difference
-from fxstruct._structure.state import (
-    ABSENT,
-    Place,
-    Reachable,
-    Snapshot,
-    comparable,
-    detached,
-    generator_state,
-    unchanged,
-)
-from fxstruct._structure.walk import ATOMS, Spec, flatten, unflatten
-from fxstruct._trace import ambient, nodes
+from fxstruct._structure import Spec, unflatten
+from fxstruct._structure.objects import hidden_tensors
+from fxstruct._structure.reachable import Place
+from fxstruct._structure.state import Snapshot, stand_ins
+from fxstruct._structure.walk import walk
 from fxstruct._trace.builder import Builder, refusal
+from fxstruct._trace.examples import refuse_lazy
+from fxstruct._trace.guards import Assumptions, Signature
 from fxstruct._trace.tracer import Tracer
-from fxstruct.passes import mark_regions, outline_regions
 from fxstruct.passes._outline import OwnForward
-from fxstruct.passes._restore import return_through
+
+_PRIVATE = re.compile(r"(^|\.)_")
 
 
 class ModelGraph(OwnForward):
@@ -62,81 +55,35 @@ class ModelGraph(OwnForward):
         return self.run_graph(*inputs)
 
 
-def describe(value: Any) -> Any:
-    """What a graph may have assumed about a tensor."""
-    with torch_tensors.no_torch_function():
-        layout = value.stride() if value.layout is torch.strided and not value.is_nested else value.layout
-        shape = None if value.is_nested else value.shape
-        parts = subclass.inner_tensors(value)[0].values() if subclass.is_wrapper(value) else ()
-        inner = [describe(part) for part in parts if isinstance(part, Tensor)]
-        return type(value), shape, layout, value.dtype, value.device, value.requires_grad, inner
+class Traced(NamedTuple):
+    graph: ModelGraph  # returns one part for each place in `outputs`
+    outputs: Spec
+    constants: dict[str, object]
+    is_plain: bool  # whether a compiler keeps all of it whole
+    signature: Signature
+    assumptions: Assumptions
+
+    def stands_for(self, signature: Signature) -> bool:
+        return self.signature.matches(signature) and self.assumptions.hold()
 
 
-class Call:
-    """The arguments and settings of one call, without their data."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tensors, self.spec = flatten((args, kwargs), "inputs")
-        self.tensors = [describe(tensor) for tensor in tensors]
-        self.settings = ambient.current()
-        self.modes = [type(mode) for mode in torch_modes.function_modes()], torch.get_default_device()
-
-    def matches(self, other: "Call") -> bool:
-        same = (self.tensors, self.settings, self.modes) == (other.tensors, other.settings, other.modes)
-        return same and first_difference(self.spec, other.spec) is None
-
-
-class _Described:
-    """Stands for a tensor attribute. The graph reads those by name, so any like it will do."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.description, self.attributes = describe(tensor), subclass.attributes(tensor)
-
-    def fits(self, value: Any) -> bool:
-        if not isinstance(value, Tensor) or describe(value) != self.description:
-            return False
-        return all(unchanged(old, vars(value).get(name, ABSENT)) for name, old in self.attributes.items())
-
-
-class Trace:
-    def __init__(
-        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], regions: Selectors | None
-    ) -> None:
-        self.call = Call(args, kwargs)
-        selected = set() if regions is None else set(select(model, regions).values())
-        snapshot = Snapshot(model=model)
-        try:
-            builder, spec, outputs = _trace_purely(model, args, kwargs, selected, snapshot)
-        finally:
-            snapshot.restore()
-        self._places = snapshot.places
-        for place in self._places:
-            if place.module in builder.paths:
-                place.contents.update(
-                    {k: _Described(v) for k, v in place.contents.items() if isinstance(v, Tensor)}
-                )
-        self.module = ModelGraph(model)
-        self.constants = builder.constants
-        vars(self.module).update(builder.constants)
-        builder.graph.output(tuple(outputs))
-        self.module.graph = builder.graph
-        if regions is not None:
-            mark_regions(self.module, regions, model=model)
-        return_through(self.module, spec, outputs, nodes.assemble)
-        outline_regions(self.module)
-        self.run: Any = self.module.run_graph
-
-    def stands_for(self, call: Call) -> bool:
-        return self.call.matches(call) and all(map(_is_as_traced, self._places))
-
-
-def _is_as_traced(place: Place) -> bool:
-    now = place.read()
-    return len(now) == len(place.contents) and all(
-        (value := now.get(key, ABSENT)) is old
-        or (old.fits(value) if isinstance(old, _Described) else unchanged(old, value))
-        for key, old in place.contents.items()
-    )
+def trace(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], selected: set[nn.Module]
+) -> Traced:
+    """Regions that are already marked label their nodes, except on the `selected` modules."""
+    refuse_lazy(model, "transform")
+    signature = Signature(args, kwargs)
+    roots = {"model": model, **signature.freeze()}
+    snapshot = Snapshot(**roots)
+    try:
+        builder, outputs = _trace_purely(model, args, kwargs, selected, snapshot, roots)
+    finally:
+        snapshot.restore()
+    graph = ModelGraph(model)
+    vars(graph).update(builder.constants)
+    graph.graph = builder.graph
+    assumptions = Assumptions(snapshot, builder.paths)
+    return Traced(graph, outputs, builder.constants, builder.is_plain, signature, assumptions)
 
 
 class _NeedsBackward(Exception):
@@ -147,22 +94,26 @@ def _refuse_to_unpack(_: None) -> Any:
     raise _NeedsBackward
 
 
-def _check_host_randomness(snapshot: Snapshot) -> None:
-    for generator, state in snapshot.random_states:
-        if not isinstance(generator, torch.Generator) and comparable(
-            generator_state(generator)
-        ) != comparable(state):
-            raise refusal("it draws from Python's or NumPy's random generator")
+def _check_host_effects(snapshot: Snapshot) -> None:
+    if not all(isinstance(generator, torch.Generator) for generator in snapshot.random.moved()):
+        raise refusal("it draws from Python's or NumPy's random generator")
+    for array in snapshot.changed_arrays():
+        raise refusal(f"calling it writes to the array {snapshot.objects[id(array)][0]}")
 
 
 def _trace_purely(
-    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], snapshot: Snapshot
-) -> tuple[Builder, Spec, list[fx.Node]]:
+    model: nn.Module,
+    args: Any,
+    kwargs: Any,
+    selected: set[nn.Module],
+    snapshot: Snapshot,
+    roots: dict[str, Any],
+) -> tuple[Builder, Spec]:
     """Trace, and refuse a model whose Python has effects that the graph would not have."""
 
     as_compiling, saving = False, False
 
-    def trace(state: Reachable) -> tuple[Builder, Spec, list[fx.Node]]:
+    def attempt(state: Snapshot) -> tuple[Builder, Spec]:
         nonlocal as_compiling, saving
         while True:
             try:
@@ -173,7 +124,7 @@ def _trace_purely(
                         contexts.enter_context(
                             torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack)
                         )
-                    return _trace(model, args, kwargs, selected, state)
+                    return _trace_once(model, args, kwargs, selected, state)
             except _NeedsBackward:  # the forward itself differentiates
                 saving = True
             except TraceError:  # libraries often have a path for compilers that does not look at data
@@ -184,55 +135,70 @@ def _trace_purely(
                 if saving or "saved tensor hooks" not in str(error):
                     raise
                 saving = True
-            snapshot.restore()
+            state.rewind()
 
-    traced = trace(snapshot)
-    _check_host_randomness(snapshot)
-    if changed := list(_python_changes(snapshot)):
-        # Private caches that a first call fills are harmless if a second call is then the same.
-        filled = Reachable(model=model)
-        public = [name for name in changed if "._" not in name]
-        if public or str(trace(filled)[0].graph) != str(traced[0].graph) or any(_python_changes(filled)):
-            raise refusal(f"calling it changes {(public or changed)[0]}")
-    return traced
+    builder, outputs = attempt(snapshot)
+    _check_host_effects(snapshot)
+    changes = list(_python_changes(snapshot, builder))
+    for place, key in changes:
+        if not place.is_remote and not _PRIVATE.search(place.name(key)):
+            raise refusal(f"calling it changes {place.name(key)}")
+    if changes:
+        # Caches that a first call fills are harmless if a second call then does the same.
+        cached = [tensor for place, key in changes for tensor in hidden_tensors(place.read().get(key))]
+        saves_work = bool(cached) and all(builder.is_traced(t) and builder.is_fixed(t) for t in cached)
+        filled = Snapshot(**roots)
+        try:
+            again, _ = attempt(filled)
+            differs = str(again.graph) != str(builder.graph) and not saves_work
+            if differs or any(_python_changes(filled, again)):
+                raise refusal(f"calling it changes {changes[0][0].name(changes[0][1])}")
+        finally:
+            filled.restore()
+    return builder, outputs
 
 
-def _python_changes(state: Reachable) -> Iterator[str]:
+def _python_changes(state: Snapshot, builder: Builder) -> Iterator[tuple[Place, object]]:
+    """The changes that the graph does not make."""
     for place in state.places:
         for key in place.changed_keys():
-            if not (place.module and isinstance(place.read().get(key), Tensor)):
-                yield place.name(key)
+            if not (place.module in builder.paths and isinstance(place.read().get(key), Tensor)):
+                yield place, key
 
 
-def _trace(
-    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Reachable
-) -> tuple[Builder, Spec, list[fx.Node]]:
-    tensors, spec = flatten((args, kwargs))
-    args, kwargs = unflatten([detached(tensor) for tensor in tensors], spec)
+def _trace_once(
+    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Snapshot
+) -> tuple[Builder, Spec]:
+    found, spec = walk((args, kwargs), closures=True)
+    tensors, _ = stand_ins([found[row] for row in spec.tensor_rows])
+    args, kwargs = unflatten(tensors, spec, in_place=True)
     builder = Builder(model, state)
-    containers = {}
-    for name, value in zip(_input_names(model, args, kwargs), (*args, *kwargs.values()), strict=True):
-        node = builder.graph.placeholder(name)
-        builder.bind(value, node)
-        if not isinstance(value, (Tensor, tuple, *ATOMS)):
-            containers[id(value)] = node
+    with torch_tensors.no_torch_function():
+        for name, value in zip(_input_names(model, args, kwargs), (*args, *kwargs.values()), strict=True):
+            builder.add_input(name, value)
     inputs = Snapshot(args=args, kwargs=kwargs)
-    tracer = Tracer(builder, selected)
     try:
-        with tracer.tracing():
+        with Tracer(builder, selected).tracing():
             output = model(*args, **kwargs)
-        _check_host_randomness(inputs)
-        for name in _python_changes(inputs):
-            raise refusal(f"calling it changes {name}")
+        _check_host_effects(inputs)
+        for place, key in _python_changes(inputs, builder):
+            is_set = place.kind == "tensor" and builder.is_traced(place.owner) and key in place.read()
+            if not is_set and id(place.owner) not in state.objects and place.kind != "globals":
+                raise refusal(f"calling it changes {place.name(key)}")
         with torch_tensors.no_torch_function():
+            for tensor in tensors:
+                builder.node_of(tensor)  # notices the attributes that were set on it
             for place in state.places:
                 for key in place.changed_keys() if place.module in builder.paths else ():
                     if isinstance(value := place.read().get(key), Tensor):
                         builder.call(setattr, place.module, key, value)
-            parts, spec = flatten(output, "output", whole=lambda obj: id(obj) in containers)
-            builder.check_leaves(spec.leaves)
-            return builder, spec, [containers.get(id(part)) or builder.node_of(part) for part in parts]
+            given = set(map(id, tensors))
+            parts, outputs = builder.take_apart(output, "output", lambda part: id(part) in given)
+        builder.graph.output(tuple(parts))
+        builder.drop_unread_inputs()
+        return builder, outputs
     finally:
+        inputs.places = [p for p in inputs.places if id(p.owner) not in state.objects and p.kind != "globals"]
         inputs.restore()
 
 

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import operator
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +36,15 @@ _READS_DATA = frozenset({
 _READS_SIZE = frozenset(
     {"shape", "size", "numel", "nelement", "nbytes", "stride", "__len__", "unbind", "split"}
 )
+# What the guards do not compare. The graph checks each answer when it runs.
+_READS_STATE = frozenset({"is_leaf", "storage_offset", "is_conj", "is_neg", "is_inference", "is_coalesced"})
 _thread = threading.local()
+
+
+def recording() -> "Tracer | None":
+    """This thread's tracer, unless it is inside a call that it has already written down."""
+    tracer: Tracer | None = getattr(_thread, "tracer", None)
+    return None if tracer is None or tracer.busy else tracer
 
 
 class _Dispatch(modes.QuietMode):
@@ -52,6 +61,9 @@ class _Dispatch(modes.QuietMode):
             masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
             tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
         result = op(*args, **kwargs or {})
+        if not tracer.busy and op is torch.ops.aten.lift_fresh.default:
+            with torch_tensors.no_torch_function():
+                tracer.builder.note_literal(result)
         if (
             tracer.busy
             and isinstance(op, torch_ops.OpOverload)
@@ -134,6 +146,10 @@ class Tracer(TorchFunctionMode):
     def _call_function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         if self.busy:
             return apply(*args, **kwargs)
+        return self.call_function(function, apply, args, kwargs)
+
+    def call_function(self, function: type, apply: Callable[..., object], args: Any, kwargs: Any) -> object:
+        """A custom Function is one node."""
         return self.record(
             "apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args))
         )
@@ -148,7 +164,8 @@ class Tracer(TorchFunctionMode):
             with torch_tensors.no_torch_function():
                 checked = name in _READS_NUMBER and builder.is_fixed(args[0])
                 if not checked and name in _READS_NUMBER | _READS_DATA:
-                    raise refusal(f"Python reads a tensor's data with {name} ({user_line()})")
+                    raise refusal(f"Python reads a tensor's data with {name} ({user_line()}){_reader_hint()}")
+                checked |= name in _READS_STATE and builder.is_traced(args[0])
                 # The stock checkpoint looks at the node of an empty tensor of its own.
                 if name == "grad_fn" and args[0].grad_fn is not None and args[0].numel():
                     raise refusal(
@@ -156,7 +173,7 @@ class Tracer(TorchFunctionMode):
                         f"as backward hooks on modules do ({user_line()})"
                     )
                 self._prepare()
-                operands = builder.argument((form[2], kwargs))
+                operands = builder.arguments(form[2], kwargs)
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
                     builder.call(nodes.expect_size, args[0], args[0].shape, user_line())
             result = run(*args, **kwargs)
@@ -174,7 +191,11 @@ class Tracer(TorchFunctionMode):
                         and _has_default_device()
                     ):
                         operands[1]["device"] = result.device
-                    builder.bind(result, builder.add(form[0], form[1], *operands))
+                    builder.bind(
+                        result,
+                        builder.add(form[0], form[1], *operands),
+                        check=name == "apply" and result is not None,
+                    )
             return result
         finally:
             self.busy = False
@@ -238,8 +259,7 @@ def _recording_as_subclass(original: Any) -> Any:
     """`as_subclass` is the one way to make a differentiable tensor that no mode sees."""
 
     def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Any:
-        tracer = getattr(_thread, "tracer", None)
-        if tracer is None or tracer.busy:
+        if (tracer := recording()) is None:
             return original(tensor, cls)
         return tracer.record(
             "as_subclass", original, (tensor, cls), {}, ("call_method", "as_subclass", (tensor, cls))
@@ -255,8 +275,7 @@ def _refusing_unseen_functions(original: Any) -> Any:
     """Tracing through a custom Function that was not intercepted would lose its backward."""
 
     def start(ctx: Any) -> None:
-        tracer = getattr(_thread, "tracer", None)
-        if tracer is not None and not tracer.busy:
+        if recording() is not None:
             raise refusal(
                 f"it calls {type(ctx).__name__.removesuffix('Backward')} through an alias of its apply, "
                 f"which this release of torch hides ({user_line()}; call .apply on the class instead)"
@@ -266,6 +285,15 @@ def _refusing_unseen_functions(original: Any) -> Any:
 
 
 _NEW_CONTEXT = SharedPatch(lambda: BackwardCFunction, "__init__", _refusing_unseen_functions)
+
+
+def _reader_hint() -> str:
+    """Name the library function that does the reading, and the switch that turns it off."""
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributions"):
+            return ", as torch.distributions does to check its arguments unless you pass validate_args=False"
+    return ""
 
 
 def _has_default_device() -> bool:

@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from transformers.modeling_outputs import CausalLMOutput
 
 import fxstruct
-from fxstruct._structure.walk import MAX_DEPTH, flatten, unflatten
+from fxstruct._structure import flatten, unflatten
 from tests.cases.harness import Snapshot, differences
 from tests.cases.structure import Node, Scaled
 from tests.cases.subclass import Boxed, Tagged, tag
@@ -121,10 +121,9 @@ def nest(depth):
     return functools.reduce(lambda inner, _: [inner], range(depth), torch.ones(1))
 
 
-def test_nesting_has_a_stated_limit():
-    assert flatten(unflatten(*flatten(nest(MAX_DEPTH))))[0]
-    with pytest.raises(fxstruct.StructureError, match=f"more than {MAX_DEPTH} deep"):
-        flatten(nest(100_000))
+def test_nesting_has_no_limit():
+    tensors, spec = flatten(unflatten(*flatten(nest(20_000))))
+    assert len(tensors) == 1 and len(spec.paths[0]) <= 160
 
 
 def calls_made(function):

@@ -1,0 +1,154 @@
+"""Reading and writing the parts of one object, without running any of its code."""
+
+import contextlib
+import functools
+import gc
+import logging
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from fxstruct._structure.spec import Field
+
+ATOMS = (
+    type(None), bool, int, float, complex, str, bytes, range, Enum, type, types.EllipsisType,
+    torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size,
+    torch.SymInt, torch.SymFloat, torch.SymBool,
+)  # fmt: skip
+# Code and services. Their identity matters, and any tensors in them are not the value's own.
+SHARED = (
+    types.FunctionType, types.BuiltinFunctionType, types.ModuleType, weakref.ref,
+    nn.Module, logging.Logger, fx.Proxy,
+)  # fmt: skip
+MAPPINGS = (dict, OrderedDict, defaultdict)
+CONTAINERS = (*MAPPINGS, list, set, deque, tuple, frozenset)
+MUTABLE = frozenset({*MAPPINGS, list, set, deque, object, types.SimpleNamespace})
+
+
+def is_atom(obj: object) -> bool:
+    """A subclass of `str` or of a number can carry attributes, and is then more than a value."""
+    if not isinstance(obj, ATOMS):
+        return False
+    return type(obj) in ATOMS or isinstance(obj, (Enum, type)) or not attributes_of(obj)
+
+
+@functools.lru_cache(maxsize=1024)
+def native_base(cls: type) -> Any:
+    """The C type that lays out instances of `cls`."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base in CONTAINERS or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def has_known_layout(cls: type) -> bool:
+    """Whether an instance is nothing but its items and attributes."""
+    base = native_base(cls)
+    return base in MUTABLE or issubclass(base, (tuple, frozenset))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def namespace_of(obj: object) -> dict[str, Any] | None:
+    """The `__dict__` of `obj`, if it has one."""
+    if not type(obj).__dictoffset__:
+        return None
+    try:
+        namespace: dict[str, Any] = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return None
+    return namespace if isinstance(namespace, dict) else None
+
+
+def attributes_of(obj: object) -> dict[str, Any]:
+    """The instance attributes of `obj`, slots included."""
+    namespace = namespace_of(obj)
+    found = {} if namespace is None else dict(dict.items(namespace))
+    for name, member in _slots(type(obj)).items():  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):  # the slot is empty
+            found[name] = member.__get__(obj)
+    return found
+
+
+def set_attribute(obj: object, name: str, value: object) -> None:
+    """Set an attribute, even on a frozen object."""
+    if member := _slots(type(obj)).get(name):  # type: ignore[arg-type]
+        member.__set__(obj, value)
+    else:
+        dict.__setitem__(object.__getattribute__(obj, "__dict__"), name, value)
+
+
+def items_of(obj: Any) -> tuple[Sequence[object], list[object], object]:
+    """The keys and the values that the built-in base of `obj` holds, and the rest of the base's state."""
+    base = native_base(type(obj))
+    if base in MAPPINGS:
+        factory = obj.default_factory if base is defaultdict else None
+        return list(base.keys(obj)), list(base.values(obj)), factory
+    if base in (object, types.SimpleNamespace):
+        return (), [], None
+    values = list(base.__iter__(obj))
+    fields = getattr(type(obj), "_fields", ()) if isinstance(obj, tuple) else ()
+    keys = [Field(name) for name in fields] if len(fields) == len(values) else range(len(values))
+    return keys, values, obj.maxlen if base is deque else None
+
+
+def fill(obj: object, keys: Sequence[object], values: Sequence[object], state: object) -> None:
+    """The inverse of `items_of`, for an empty mutable object."""
+    base = native_base(type(obj))
+    if base in MAPPINGS:
+        for key, value in zip(keys, values, strict=True):
+            base.__setitem__(obj, key, value)
+        if base is defaultdict:
+            vars(defaultdict)["default_factory"].__set__(obj, state)
+    elif base is deque:
+        base.__init__(obj, values, state)
+    elif base in (list, set):
+        base.__init__(obj, values)
+
+
+def has_full_cells(function: types.FunctionType) -> bool:
+    return all(gc.get_referents(cell) for cell in function.__closure__ or ())
+
+
+def hidden_tensors(root: object) -> Iterator[Tensor]:
+    """Tensors that a closure, iterator or extension object refers to, as far as Python can see."""
+    seen, pending = {id(root): root}, [root]
+    while pending:
+        obj = pending.pop()
+        if isinstance(obj, Tensor):
+            yield obj
+            continue
+        for part in _referents(obj):
+            if id(part) not in seen and not (isinstance(part, dict) and "__builtins__" in part):
+                seen[id(part)] = part
+                pending.append(part)
+
+
+def _referents(obj: object) -> Sequence[object]:
+    if isinstance(obj, types.FunctionType):
+        return [*(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__]
+    if isinstance(obj, weakref.ref):
+        return [obj()]
+    if isinstance(obj, np.ndarray):
+        return list(obj.flat) if obj.dtype == object else []
+    # A frame leads to its callers, and so to everything.
+    if is_atom(obj) or isinstance(obj, (types.ModuleType, types.FrameType, nn.Module, logging.Logger)):
+        return []
+    return gc.get_referents(obj)

@@ -1,0 +1,50 @@
+"""Noticing that a traced graph has been edited, and carrying the edit to another module."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from fxstruct._compat import torch_modules
+from fxstruct._errors import TraceError
+from fxstruct._trace.trace import ModelGraph
+from fxstruct.passes._restore import RestoreParts
+
+Listing = tuple[object, ...]  # the code of a graph and of the modules that passes have added to it
+
+
+def listing(graph: fx.GraphModule) -> Listing:
+    added = _added_children(graph).items()
+    return graph.code, *(
+        (name, listing(child) if isinstance(child, fx.GraphModule) else type(child)) for name, child in added
+    )
+
+
+def _added_children(graph: fx.GraphModule) -> dict[str, nn.Module]:
+    own = torch_modules.children_table(graph._source) if isinstance(graph, ModelGraph) else {}
+    return {name: child for name, child in torch_modules.children_table(graph).items() if name not in own}
+
+
+def copy_graph(
+    source: ModelGraph,
+    target: ModelGraph,
+    attributes: dict[str, object],
+    copied: Callable[[Any], Any] = lambda value: value,
+) -> None:
+    """Give `target` the graph of `source`. It keeps its own constants, and its own outputs' Python values."""
+    children = torch_modules.children_table(target)
+    for name, child in _added_children(source).items():
+        if not isinstance(child, RestoreParts):
+            children[name] = copied(child)
+        elif name not in children:
+            children[name] = child
+    vars(target).update(attributes)
+    target.graph = copy.deepcopy(source.graph)
+
+
+def not_carried(reason: str) -> TraceError:
+    return TraceError(
+        f"The graph has been edited, and {reason}. That graph would not have the edit. "
+        "Make the change in the model, or transform it again for this use and repeat the edit."
+    )
