@@ -4,12 +4,11 @@ graph = torch.fx.symbolic_trace(model)
 mark_regions(graph, ["layers.*"])
 outline_regions(graph)
 restore_outputs(graph, like=model(x))
-
-
 """
 
 from fxstruct.passes._mark import mark_regions
 from fxstruct.passes._outline import outline_regions
 from fxstruct.passes._restore import restore_outputs
+from fxstruct.passes._tile import tile
 
-__all__ = ["mark_regions", "outline_regions", "restore_outputs"]
+__all__ = ["mark_regions", "outline_regions", "restore_outputs", "tile"]

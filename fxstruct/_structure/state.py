@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_storage, torch_tensors
+from fxstruct._compat import torch_modes, torch_storage, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._structure import subclass
 from fxstruct._structure.compare import same_value
@@ -138,7 +138,9 @@ def _stand_in(tensor: Tensor) -> tuple[Tensor, Tensor]:
     if subclass.is_opaque(tensor):
         tensor = tensor.clone()
     with torch_tensors.no_torch_function(), torch.enable_grad():
-        if subclass.is_wrapper(tensor) or not _has_data(tensor):
+        if torch_modes.functorch_is_active():  # it forbids new leaves
+            result = leaf = tensor.clone()
+        elif subclass.is_wrapper(tensor) or not _has_data(tensor):
             leaf = tensor.detach().clone().requires_grad_(tensor.requires_grad)
             result = leaf if tensor.is_leaf else leaf.clone()
             if type(tensor) is nn.Parameter:
