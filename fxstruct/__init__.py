@@ -14,6 +14,7 @@ from fxstruct._errors import (
 from fxstruct._explain import explain
 from fxstruct._function import Function
 from fxstruct._keep import keep
+from fxstruct._limit import limit, plan_of
 from fxstruct._marking import mark, unmark
 from fxstruct._parallel import DataParallel, gather, scatter
 from fxstruct._region import checkpoint, region
@@ -38,8 +39,10 @@ __all__ = [
     "explain",
     "gather",
     "keep",
+    "limit",
     "mark",
     "passes",
+    "plan_of",
     "region",
     "register",
     "scatter",

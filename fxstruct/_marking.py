@@ -15,6 +15,7 @@ from fxstruct._regions.label import Region
 from fxstruct._regions.marks import marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
+from fxstruct._step import installed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,11 +40,13 @@ def mark(model: Model, regions: Selectors = "auto", *, keep: Choices = None, **u
 
 
 def unmark(model: Model) -> Model:
-    """Undo `mark`, and `region` on instances, throughout `model`. Returns `model`."""
+    """Undo `mark`, `limit`, and `region` on instances, throughout `model`. Returns `model`."""
     if not isinstance(model, nn.Module):
         raise OptionError(f"unmark takes an nn.Module, not a {type(model).__name__}.")
     for module in model.modules():
+        installed.remove(module)
         set_mark(module, None)
+        installed.restore_class(module)  # if it was limited first and marked later
         vars(module).pop(PREPARED, None)
     return model
 

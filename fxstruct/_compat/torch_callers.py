@@ -43,3 +43,11 @@ def is_compiled(module: nn.Module) -> bool:
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made it, for one call on a thread of its own."""
     return hasattr(module, "_is_replica")
+
+
+def shards_parameters() -> bool:
+    """Whether an engine that frees parameters between forward and backward may be at work."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
+    return bool(states) or "deepspeed" in sys.modules

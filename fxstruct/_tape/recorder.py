@@ -182,7 +182,9 @@ class Recorder(modes.QuietMode):
             self._warn_of_unknown(op, results)
         fate = Fate.RECOMPUTE if self.policy is None else self.policy(op, tuple(args), kwargs, result)
         if self.guide is not None:
-            repeatable = operation is not None and not fate and all(known for _, known in targets)
+            # Batch norm writes its stored statistics, and its results are recomputed all the same.
+            rewrites = not facts.only_writes or all(known for _, known in targets)
+            repeatable = operation is not None and not fate and rewrites
             answer = self.guide.ran(op, args, kwargs, tensors, _ordinary(results), list(written), repeatable)
             fate = max(fate, Fate(answer))
         self.note_results(None if fate else operation, fate, results, written, targets)

@@ -1,0 +1,92 @@
+"""A budget with no compiler, and the plan of a model's latest step."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fxstruct._budget import Budget
+from fxstruct._compat import torch_modules
+from fxstruct._errors import Error, OptionError, reject_unknown
+from fxstruct._measure import card
+from fxstruct._regions.selectors import Selectors, select
+from fxstruct._report.plan import Plan
+from fxstruct._step import installed, running
+from fxstruct._step.allowance import Allowance
+from fxstruct._step.limiter import Limiter
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def limit(
+    model: Model,
+    budget: Budget | None = None,
+    *,
+    total: int | str | None = None,
+    regions: Selectors = "auto",
+    offload: bool = False,
+    defer: bool = True,
+    **unknown: object,
+) -> Model:
+    """Keep every training step of `model` within a number of bytes, in place. Returns `model`.
+
+        fxstruct.limit(model, "6GiB")          # what one forward and backward may add
+        fxstruct.limit(model, total="22GiB")   # every tensor on the device
+        fxstruct.limit(model)                  # the whole card, less a reserve
+
+    A budget may also be a share of the peak without checkpointing, or "min". `regions` selects, as for
+    `mark`, the modules at whose edges a step that has no plan yet is cut. `offload` lets a plan move
+    activations to host memory. With `defer`, a wide result such as the logits may be computed in tiles,
+    and whole only if it is read. `unmark` undoes all this.
+    """
+    reject_unknown(unknown, ("budget", "total", "regions", "offload", "defer"), "limit")
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"limit takes an nn.Module, not a {type(model).__name__}. Wrap a function in one.")
+    for name, value in (("offload", offload), ("defer", defer)):
+        if not isinstance(value, bool):
+            raise OptionError(f"{name}= is True or False, not {value!r}.")
+    root = torch_modules.uncompiled(model)
+    _check_installable(root)
+    allowance = Allowance(budget, total, fills_card=budget is None and total is None)
+    if allowance.fills_card and not torch.cuda.is_available():  # otherwise the model may yet be moved
+        card.require_card(torch.device("cpu"))
+    blocks = _blocks(root, regions)
+    for module in root.modules():  # one step has one budget
+        installed.remove(module)
+    installed.install(root, Limiter(allowance, blocks, offload, defer))
+    return model
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """The plan of the latest step of a model that is limited, or compiled with fxstruct's backend."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"plan_of takes an nn.Module, not a {type(model).__name__}.")
+    step = running.latest_step([*model.modules(), *model.parameters()])
+    if step is None or (plan := step.plan()) is None:
+        raise Error(
+            f"This {type(model).__name__} has no plan yet. Call fxstruct.limit on it or compile it with "
+            "fxstruct's backend, and run a training step. To see a plan before that, use fxstruct.explain."
+        )
+    return plan
+
+
+def _check_installable(model: nn.Module) -> None:
+    name = type(model).__name__
+    if isinstance(model, torch.jit.ScriptModule) or not (
+        "forward" in vars(model) or type(model).forward is not nn.Module.forward
+    ):
+        raise OptionError(f"{name} has no Python forward to limit. Limit the module that a step calls.")
+    if getattr(model, "cls_to_become", None) is not None:
+        raise OptionError(f"{name} is a lazy module. Run it once before limiting it.")
+
+
+def _blocks(model: nn.Module, regions: Selectors) -> list[str]:
+    try:
+        chosen = select(model, regions)
+    except OptionError:
+        if not isinstance(regions, str) or regions != "auto":
+            raise
+        return []
+    return [
+        name for name, module in chosen.items() if name and not isinstance(module, torch.jit.ScriptModule)
+    ]
