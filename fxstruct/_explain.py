@@ -11,8 +11,9 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._budget import Budget, Parsed, parse_budget, parse_bytes
+from fxstruct._budget import Budget, parse_budget, parse_bytes
 from fxstruct._compat import torch_dynamo, torch_fakes, torch_modules
+from fxstruct._compile.forms import Tiling
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, make_compiler
 from fxstruct._compile.sharing import GraphCall, budget_of, first_goal, plan_step
@@ -32,7 +33,7 @@ from fxstruct._structure import flatten, unflatten
 from fxstruct._structure.state import Reachable, Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
 
-OPTIONS = ("regions", "budget", "dynamic_shapes", "compiler", "total", "optimizer")
+OPTIONS = ("regions", "budget", "dynamic_shapes", "compiler", "total", "optimizer", "tile", "defer")
 OUTGROWN = 4  # times its budget: where a plan is taken to have given way to the lowest
 _NAMES = "_fxstruct_sizes"  # on a fake tensor: its dynamic sizes in the user's names, by dimension
 
@@ -48,6 +49,8 @@ def explain(
     compiler: str = "inductor",
     total: int | str | None = None,
     optimizer: OptimizerLike | None = None,
+    tile: bool = True,
+    defer: bool | None = None,
     **unknown: Any,
 ) -> Plan:
     """The plan that the backend would make for one training step, worked out on fake tensors.
@@ -60,7 +63,7 @@ def explain(
     names become the symbols of `plan.peak_formula`.
 
     `total` bounds every tensor on the device, in place of `budget`. `optimizer` is an optimizer, a function
-    from parameters to one, such as its class, or the size of its state.
+    from parameters to one, such as its class, or the size of its state. `tile` and `defer` are the backend's.
     """
     reject_unknown(unknown, OPTIONS, "explain")
     if budget is not None and total is not None:
@@ -85,7 +88,7 @@ def explain(
     batch = [fakes.memo[id(tensor)] for tensor in tensors]
     if total is not None:
         parsed = resident.left_of(parse_bytes(total), sum(map(bytes_of, batch)))
-    rehearsal = _Rehearsal(parsed, lowering)
+    rehearsal = _Rehearsal(Tiling(tile, defer, parsed), lowering)
     with progress("tracing the model"):
         rehearsal.run(twin, args, kwargs, fakes.mode)
         plan = rehearsal.plan()
@@ -135,8 +138,8 @@ class _Fakes:
 class _Rehearsal:
     """A backend that plans each graph, builds no kernel, and runs the graph on fake tensors."""
 
-    def __init__(self, budget: Parsed | None, compiler: Compiler) -> None:
-        self.budget, self.compiler = budget, compiler
+    def __init__(self, tiling: Tiling, compiler: Compiler) -> None:
+        self.tiling, self.budget, self.compiler = tiling, tiling.budget, compiler
         self.calls: list[GraphCall] = []
         self.names: list[dict[sympy.Symbol, sympy.Expr]] = []  # for each call
         self.parameters: set[int] = set()
@@ -160,7 +163,7 @@ class _Rehearsal:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
         graph = DynamoGraph(module, inputs, runs=False)
-        variants = Variants(graph, self.compiler, [])
+        variants = Variants(graph, self.compiler, [], self.tiling)
         is_whole_step = not (graph.ends_in_break or self.calls)
         variants.fit(first_goal(self.budget, graph.dims_of(inputs), is_whole_step))
         graph.leave_dynamo()

@@ -40,7 +40,11 @@ def tile(
             f"tile runs the graph on fake tensors, and it reads a tensor's data in Python ({error}). "
             "Tile the part of the model that does not."
         ) from error
-    rewrite(survey(reading, smallest_bytes=smallest_bytes).chains, lambda chain: EagerLauncher(tiles))
+    rewritten = rewrite(reading, survey(reading, smallest_bytes=smallest_bytes).chains, EagerLauncher(tiles))
+    for name, module in rewritten.added.items():
+        setattr(graph, name, module)
+    rewritten.graph.set_codegen(torch_rehearsal.codegen_of(graph.graph))
+    graph.graph = rewritten.graph
     return graph
 
 

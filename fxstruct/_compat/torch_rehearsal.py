@@ -1,12 +1,13 @@
 """Running a few operators on fake tensors, unseen by whatever is recording or compiling."""
 
 import contextlib
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_modes, torch_tensors
 from fxstruct._compat.lookup import on_first_use
@@ -87,3 +88,6 @@ def without_data(cls: type[Subclass], like: Any) -> Subclass:
     tensor: Subclass = torch_tensors.hollow(cls, like.shape, like.stride(), 0, like.dtype, like.fake_device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+codegen_of: Callable[[fx.Graph], Any] = operator.attrgetter("_codegen")

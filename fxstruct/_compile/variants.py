@@ -3,10 +3,13 @@
 import dataclasses
 from collections.abc import Hashable
 
+from fxstruct._compile.cache import decided
+from fxstruct._compile.choosing import Chooser
+from fxstruct._compile.forms import Tiling
 from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.lowering import Compiler, Run, Variant, lower
+from fxstruct._compile.lowering import Compiler, Run, Study, Variant, lower
 from fxstruct._errors import logger
-from fxstruct._model.planning import Goal
+from fxstruct._model.planning import Decision, Goal
 from fxstruct._model.sizes import UNKNOWN_SIZE
 from fxstruct._model.step import StepModel
 from fxstruct._report.plan import Plan
@@ -18,15 +21,33 @@ RETRY_HEADROOM = 0.005  # of the limit, on top of what the last attempt missed b
 class Variants:
     """The variants of one graph, oldest first. Their plans are also listed in `plans`, the backend's."""
 
-    def __init__(self, graph: DynamoGraph, compiler: Compiler, plans: list[Plan]) -> None:
+    def __init__(
+        self, graph: DynamoGraph, compiler: Compiler, plans: list[Plan], tiling: Tiling | None = None
+    ) -> None:
         self.graph, self.compiler, self._plans = graph, compiler, plans
+        self._tiling = tiling or Tiling()
+        self._chooser = Chooser(graph, compiler, self._tiling)
+        self._plain: StepModel | None = None
         self.compiled: list[Variant] = []
         self.warned: set[Hashable] = set()
 
     @property
     def model(self) -> StepModel:
-        """The model by which a step shares its budget out."""
-        return self.compiled[-1].model
+        """The model of the graph as it was written, with nothing tiled."""
+        return self._plain or self.compiled[-1].model
+
+    def decision_for(self, goal: Goal) -> Decision:
+        """What `fit` would decide, without compiling. Its extra seconds include those of tiling."""
+        if (choice := self._chooser.choose(goal)) is None:
+            return decided(self.model, goal)
+        return choice.decision._replace(
+            extra_seconds=max(0.0, choice.step_seconds - self._plain_seconds(goal))
+        )
+
+    def _plain_seconds(self, goal: Goal) -> float:
+        plain = self._chooser.model_of(None, goal.dims)
+        assert plain is not None
+        return sum(op.cost for op in plain.problem(goal.dims).ops)
 
     def for_goal(self, goal: Goal) -> Variant:
         """The variant for `goal`, compiled if no earlier one will do. The lowest peak serves every size."""
@@ -43,7 +64,7 @@ class Variants:
         tried: list[Variant] = []
         headroom = 0
         for _ in range(MAX_ATTEMPTS):
-            variant = lower(self.graph, self.graph.module, self.compiler, goal, headroom)
+            variant = self._lower(goal, headroom)
             if not isinstance(variant, Variant):  # it needs no backward
                 return variant
             tried.append(variant)
@@ -57,7 +78,34 @@ class Variants:
             headroom = max(peak - decision.peak, 2 * headroom) + int(decision.limit * RETRY_HEADROOM)
         return self._add(min(tried, key=lambda variant: variant.peak(goal.dims, False, goal.rest_of_step)))
 
+    def _lower(self, goal: Goal, headroom: int) -> Variant | Run:
+        graph, compiler = self.graph, self.compiler
+        if (choice := self._chooser.choose(goal, headroom)) is None:
+            return lower(graph, graph.module, compiler, goal, headroom)
+        self._plain = plain = self._chooser.model_of(None, goal.dims)
+        studied, form = Study(choice.model, choice.decision, choice.seconds), choice.form
+        if form is None or plain is None:
+            return lower(graph, graph.module, compiler, goal, headroom, studied)
+        budget = choice.decision.budget or self._tiling.budget
+        module, wrap = form.build(choice.tiles, compiler.fuses, budget)
+        in_bytes = goal._replace(budget=choice.decision.budget or goal.budget)
+        variant = lower(graph, module, compiler, in_bytes, headroom, studied)
+        assert isinstance(variant, Variant)
+        plan, dims = variant.plan, plain.all_dims(variant.plan.dims)
+        base = self._plain_seconds(goal)
+        variant.run, variant.goal = wrap(variant.run), goal
+        variant.plan = dataclasses.replace(
+            plan,
+            baseline=plain.baseline(dims),
+            work=plan.work._replace(base=base, extra=max(0.0, plan.work.base + plan.work.extra - base)),
+            tiled=form.tiled_lines(choice.tiles, dims),
+            deferred=form.deferred_lines(),
+        )
+        return variant
+
     def _add(self, variant: Variant) -> Variant:
+        if variant.goal.budget == "min" or not variant.decision.fits:
+            variant.plan = dataclasses.replace(variant.plan, obstacle=self._chooser.obstacle())
         self.compiled.append(variant)
         self._plans.append(variant.plan)
         logger.info("planned a graph in %.1f s:\n%s", variant.plan.planning_seconds, variant.plan)

@@ -25,7 +25,7 @@ _WRITING_METHODS = frozenset(
 def deferring(*, wide_bytes: int, tile_bytes: int | None = None, tiles: int = 2) -> Iterator[Policy]:
     """Defer each widening result of at least `wide_bytes`.
 
-    Whatever narrows one, here or later, runs in `tiles` tiles, or in more if each would take over `tile_bytes`.
+    Whatever narrows one, here or later, runs in `tiles` tiles, or more if each would exceed `tile_bytes`.
     """
     policy = Policy(wide_bytes, EagerLauncher(tiles, tile_bytes), is_active=True)
     try:
@@ -47,11 +47,11 @@ class _Deferring(TorchFunctionMode):
             return function(*args, **kwargs)
         if self.policy.widths:
             _announce_writes(function, args, kwargs)
-        if (elements := _ELEMENTS.get(function)) and DeferredTensor not in types:
-            if self._would_be_wide(elements, args) and _may_start():
-                result = _defer(function, (args, kwargs), self.policy)
-                if result is not NotImplemented:
-                    return result
+        elements = None if DeferredTensor in types else _ELEMENTS.get(function)
+        if elements and self._would_be_wide(elements, args) and _may_start():
+            result = _defer(function, (args, kwargs), self.policy)
+            if result is not NotImplemented:
+                return result
         return function(*args, **kwargs)
 
     def _would_be_wide(self, elements: Callable[..., int], args: Sequence[Any]) -> bool:

@@ -128,7 +128,7 @@ def _fake_like(value: Recipe | Tensor) -> Tensor:
     if not (value.term if isinstance(value, Recipe) else value).requires_grad:
         return fake
     with torch.enable_grad():
-        return _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-any-return]
+        return _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _NotALeaf(torch.autograd.Function):
@@ -141,7 +141,7 @@ class _NotALeaf(torch.autograd.Function):
 
 
 def _is_unfit(term: Term) -> bool:
-    """Randomness must be drawn when it is asked for, and a move to another device is meant to free this one."""
+    """Randomness must be drawn when it is asked for, and a move off a device is meant to free it."""
     if term.op is None:
         return False
     moves = term.name == "_to_copy" and term.example.device != term.operands[0].example.device

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_dynamo, torch_pytree, torch_rehearsal, torch_tensors
+from fxstruct._deferred import edges
 from fxstruct._deferred.recipe import Outcome, Policy, Recipe, Rehearsed, rehearse
 from fxstruct._deferred.sources import before_write
 from fxstruct._errors import Error
@@ -20,8 +21,8 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _METADATA = frozenset({
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "dtype", "device", "layout",
     "element_size", "itemsize", "nbytes", "is_contiguous", "is_floating_point", "is_complex", "get_device",
-    "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_sparse_csr", "is_nested", "is_mkldnn",
-    "is_quantized", "is_conj", "is_neg", "is_inference", "names", "requires_grad", "grad_fn", "is_leaf",
+    "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_sparse_csr", "is_nested", "names",
+    "is_mkldnn", "is_quantized", "is_conj", "is_neg", "is_inference", "requires_grad", "grad_fn", "is_leaf",
     "output_nr", "retains_grad", "grad", "storage_offset", "_version", "_base", "_is_view", "__len__",
 })  # fmt: skip
 _COPIES_OUT = frozenset({"item", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__"})
@@ -80,7 +81,9 @@ class DeferredTensor(Tensor):
 
     @classmethod
     @torch_dynamo.never_compiled
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         """Reached from C++, below autograd, which has taken the wrapper's own edge."""
 
         def value(tensor: DeferredTensor) -> Tensor:
@@ -98,7 +101,7 @@ class DeferredTensor(Tensor):
                 self._whole = self._view.take() if self._view else self.recipe.whole()
                 self.recipe = self._view = None
             if self.grad_fn is not self._node:
-                self._whole, self._node = _ValueOf.apply(self, [self._whole]), self.grad_fn
+                self._whole, self._node = edges.value_of(self, [self._whole]), self.grad_fn
             return self._whole
 
 
@@ -157,14 +160,14 @@ def _on_whole(function: Callable[..., Any], arguments: Arguments) -> Any:
         if torch_tensors.version(tensor.whole()) != version and torch.is_grad_enabled():
             for alias in list(tensor._aliases.values()):
                 with torch_tensors.no_torch_function():
-                    alias._node = _Follows.apply(alias, alias.whole()).grad_fn
+                    alias._node = edges.follow(alias, alias.whole()).grad_fn
     return result
 
 
 def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) -> Any:
     """The call's result, with its wide tensors deferred. NotImplemented if it must be made on whole ones."""
     tensors = _tensors(arguments)
-    values = [
+    values: list[Any] = [
         (t.recipe if _is_as_made(t) else t.whole()) if isinstance(t, DeferredTensor) else t for t in tensors
     ]
     if not all(isinstance(value, Recipe) or _is_plain(value) for value in values):
@@ -204,7 +207,7 @@ def _carry_out(
         elif is_written and is_wide:
             raise Untileable(recipe.term)
         elif outcome.same_as is not None and not is_written:
-            results[key] = base
+            results[key] = tensors[outcome.same_as]
         elif isinstance(base, DeferredTensor) and _is_as_made(base):
             position = [id(t) for t in torch_pytree.tree_leaves(rehearsed.value)].index(key)
             take = functools.partial(_take_view, function, arguments, position, torch.is_grad_enabled())
@@ -236,64 +239,10 @@ def _make(recipe: Recipe, target: DeferredTensor | None = None, view: _View | No
     """A deferred tensor for `recipe`: a new one, or `target`, which has been written in place."""
     inputs = [source.tensor for source in recipe.sources.values()] if recipe.term.requires_grad else []
     with torch_tensors.no_torch_function():
-        tensor: DeferredTensor = _Defer.apply(target, recipe, *inputs)
+        tensor: DeferredTensor = edges.attach(DeferredTensor, target, recipe, *inputs)
         tensor.recipe, tensor._node = recipe, tensor.grad_fn
     if target is None:
         tensor._whole, tensor._view, tensor._is_bypassed = None, view, False
         tensor._aliases = view.base._aliases if view else weakref.WeakValueDictionary()
         tensor._aliases[id(tensor)] = tensor
     return tensor
-
-
-class _Defer(torch.autograd.Function):
-    """The wrapper's own edge, for readers that never ask it: custom Functions and C++."""
-
-    @staticmethod
-    def forward(ctx: Any, target: Tensor | None, recipe: Recipe, *inputs: Tensor) -> Tensor:
-        ctx.recipe = recipe
-        ctx.set_materialize_grads(False)
-        if target is not None:
-            ctx.mark_dirty(target)
-            return target
-        like = recipe.term.example
-        return torch_rehearsal.without_data(DeferredTensor, like)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe: Recipe = ctx.recipe
-        if gradient is None:
-            return (None,) * len(ctx.needs_input_grad)
-        tiled, create_graph = tile_terms([recipe.term], ()), torch.is_grad_enabled()
-        with torch.enable_grad():  # views, so that a source which is made from another does not count twice
-            views = {term: (t := recipe.sources[term].read(False)).view_as(t) for term in tiled.inputs}
-        wanted = {term: view for term, view in views.items() if view.requires_grad}
-        (whole,) = recipe.run(tiled, list(views.values()))
-        found = torch.autograd.grad(
-            whole, [*wanted.values()], gradient, create_graph=create_graph, allow_unused=True
-        )
-        return None, None, *map(dict(zip(wanted, found, strict=True)).get, recipe.sources)
-
-
-class _Follows(torch.autograd.Function):
-    """Points the wrapper's edge at the whole tensor, which has been written in place."""
-
-    @staticmethod
-    def forward(ctx: Any, wrapper: Tensor, whole: Tensor) -> Tensor:
-        ctx.mark_dirty(wrapper)
-        return wrapper
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
-
-
-class _ValueOf(torch.autograd.Function):
-    """The whole tensor's values on the wrapper's edge."""
-
-    @staticmethod
-    def forward(ctx: Any, wrapper: Tensor, whole: list[Tensor]) -> Tensor:
-        return whole[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None

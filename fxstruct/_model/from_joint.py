@@ -8,12 +8,14 @@ from torch import fx
 from fxstruct._model import cost
 from fxstruct._model.joint import JointGraph
 from fxstruct._model.kernels import Kernel, KernelOrder
+from fxstruct._model.loops import loop_op
 from fxstruct._model.nodes import Role, is_mutation, is_repeatable
 from fxstruct._model.origin import Origin, origin_of
 from fxstruct._model.scratch import scratch
 from fxstruct._model.sizes import bytes_of
 from fxstruct._model.step import Buffer, Effort, StepModel, StepOp
 from fxstruct._regions.label import RegionCall
+from fxstruct._tiling.operator import TILED
 
 
 def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) -> StepModel:
@@ -47,13 +49,14 @@ def _described(op: StepOp, joint: JointGraph, kernel: Kernel, forward: bool, rep
         return op._replace(origin=origin_of(root))
     role = joint.roles[root]
     is_call = role is Role.LIBRARY and not is_mutation(root)
-    return op._replace(
+    op = op._replace(
         effort=_effort(kernel),
         recomputable=forward and role is not Role.SCALAR and is_repeatable(root, replays_random),
         workspace=scratch(root, channels_last=joint.fuses) if is_call else 0,
         in_place=role is Role.POINTWISE and cost.op_name(root) != "clone",
         origin=origin_of(root),
     )
+    return loop_op(op, root) if root.target is TILED else op
 
 
 def _effort(kernel: Kernel) -> Effort:

@@ -24,6 +24,7 @@ class Effort(NamedTuple):
     half: bool = False  # in 16 bits or fewer
     arithmetic: tuple[Size, ...] = ()  # element-wise work, in additions
     input_bytes: tuple[Size, ...] = ()  # read from tensors that are not buffers, such as weights
+    launches: int = 1
 
 
 class StepOp(NamedTuple):
@@ -34,6 +35,7 @@ class StepOp(NamedTuple):
     workspace: Size = 0
     in_place: bool = False
     origin: Origin = Origin("")
+    loop: tuple[str, bool] | None = None  # the key and phase of a loop over tiles
 
 
 class Buffer(NamedTuple):
@@ -79,9 +81,10 @@ class StepModel:
         def seconds(op: StepOp) -> float:
             if op.effort is None:
                 return 0.0
-            flops, half, arithmetic, input_bytes = op.effort
+            flops, half, arithmetic, input_bytes, launches = op.effort
             moved = sum(sizes[buffer] for buffer in op.reads + op.writes) + sum(map(evaluate, input_bytes))
-            return cost.seconds(rates, evaluate(flops), half, sum(map(evaluate, arithmetic)), moved)
+            running = cost.seconds(rates, evaluate(flops), half, sum(map(evaluate, arithmetic)), moved)
+            return running + (launches - 1) * rates.launch
 
         ops = [
             Op(op.reads, op.writes, seconds(op), op.recomputable, evaluate(op.workspace), op.in_place)

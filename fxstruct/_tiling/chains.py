@@ -75,7 +75,7 @@ class Survey(NamedTuple):
 def survey(reading: Reading, defer: bool = False, smallest_bytes: int = SMALLEST_BYTES) -> Survey:
     """The chains of a graph and of its regions. With `defer`, the graph's outputs may be wide."""
     finder = _Finder(reading, defer, smallest_bytes)
-    parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions)]
+    parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions.values())]
     return Survey([c for part in parts for c in part.chains], [o for part in parts for o in part.obstacles])
 
 
@@ -123,6 +123,7 @@ class _Finder:
                 inside = [entry for entry in found if not members.isdisjoint(entry[0].wide)]
                 bar = max((old for _, old in inside), default=max(term.elements for term in wide))
                 is_large = max(term.bytes for term in wide) >= self.smallest_bytes
+                is_large &= not inside or 4 * bar >= self.smallest_bytes
                 if is_large and 2 * border <= bar and members not in tried:
                     tried.add(members)
                     chain = self._chain(wide, [other for other, _ in found if other not in dict(inside)])

@@ -5,7 +5,7 @@ Each function returns NotImplemented for a call that needs no rewriting.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _mean(
-    self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    self: Tensor, dim: tuple[int, ...] | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Tensor:
     dtype = dtype or self.dtype
     count = math.prod(self.shape[d] for d in dim) if dim and self.dim() else self.numel()

@@ -61,13 +61,15 @@ def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launch
                 "Set requires_grad before tiling, or tile the graph again."
             )
         early = loop.has_early_gradients and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        return _TiledLoop.apply(loop, launcher, sizes, early, *tensors)
+        return _TiledLoop.apply(loop, launcher, sizes, early, *tensors)  # type: ignore[no-untyped-call]
 
     with torch_modes.no_autocast():  # the program holds its casts
         return program.run(inputs, sizes, call)
 
 
 class _TiledLoop(torch.autograd.Function):
+    _fxstruct_opaque = True  # a recording stores its results, and does not follow its tiles
+
     @staticmethod
     def forward(
         ctx: Any, loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor

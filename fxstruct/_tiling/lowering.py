@@ -25,11 +25,11 @@ def storage_of(tensor: Tensor) -> int:
     return torch_tensors.storage_key(tensor) if is_dense else id(tensor)
 
 
-class Lowering(torch_modes.TorchDispatchMode):  # type: ignore[misc]
+class Lowering(torch_modes.TorchDispatchMode):
     """Records one call. `operands` gives the term of each fake that the call may read."""
 
     def __init__(self, operands: Sequence[tuple[Tensor, Term]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._has_grad = torch.is_grad_enabled()
         self._given = {id(tensor) for tensor, _ in operands}
         self._terms = {
@@ -73,7 +73,7 @@ class Lowering(torch_modes.TorchDispatchMode):  # type: ignore[misc]
         if schema.is_mutable:
             self._write(op, arguments)
             return op(*args, **kwargs or {})
-        result = NotImplemented
+        result: Any = NotImplemented
         if op not in self._decomposing:
             self._decomposing.add(op)
             with self:

@@ -50,4 +50,4 @@ class TiledChain(nn.Module):
 
     def extra_repr(self) -> str:
         loops = (f"{loop}, over {loop.length} rows:\n{loop.body!r}" for loop in loops_of(self.program))
-        return "\n\n".join([repr(self.program), *loops])
+        return "\n\n".join([repr(self.launcher), repr(self.program), *loops])

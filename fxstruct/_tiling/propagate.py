@@ -119,6 +119,7 @@ class _Chain:
         """Of the axes that are long enough, the one whose tiles read and add up the least in whole."""
         shares = ((length, self.share_of(term, length)) for length in self.lengths)
         drafts = [_Draft(self, length, {term: share}) for length, share in shares if share]
+        drafts = [draft for draft in drafts if any(value in self.wide for value, _ in draft.values())]
 
         def preference(draft: _Draft) -> tuple[int, int, int]:
             rows = self.lengths[draft.length]
@@ -130,8 +131,6 @@ class _Chain:
     def suits(self, draft: "_Draft") -> bool:
         """Whether a loop that goes on to the loss has as many rows to cut as one that stops early."""
         rows = self.lengths[draft.length]
-        if self.wide.isdisjoint(term for term, _ in draft.values()):
-            return False
         narrowing = (t for t in self.terms if t not in self.wide and not self.wide.isdisjoint(t.operands))
         shorter = (self.best_draft(term) for term in narrowing if not self.is_input(term))
         return rows >= ENOUGH_ROWS or all(not d or self.lengths[d.length] <= 4 * rows for d in shorter)
@@ -202,7 +201,7 @@ def _is_real_scalar(term: Term) -> bool:
 
 def _port(term: Term, share: Share | None) -> Port:
     example = term.example
-    layout = sorted(range(term.rank), key=lambda dim: -torch_sizes.hint(example.stride(dim)))
+    layout = sorted(range(term.rank), key=lambda dim: -torch_sizes.hint(example.stride()[dim]))
     split = share if isinstance(share, Split) else None
     return Port(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
 

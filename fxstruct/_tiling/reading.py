@@ -53,7 +53,7 @@ class Reading(fx.Interpreter):
         self.extra_traceback = False
         self.owner, self.in_region, self._fake_mode = module, in_region, fake_mode
         self.calls: list[Call] = []
-        self.regions: list[Reading] = []
+        self.regions: dict[str, Reading] = {}  # by the name of the body
         self.homes: dict[Term, Home] = {}  # where the graph holds a term
         self.overwritten_at: dict[Term, Call] = {}
         self.aliased: dict[Term, Call] = {}  # changed by a write that its terms do not show
@@ -96,7 +96,8 @@ class Reading(fx.Interpreter):
         node = call.node
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node.target is torch_checkpoint.checkpoint_op:
-            self.regions.append(region := Reading(args[0], self._fake_mode, in_region=True))
+            region = Reading(args[0], self._fake_mode, in_region=True)
+            self.regions[str(node.all_input_nodes[0].target)] = region
             call.value = region.run(*args[1:])
             return
         function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()

@@ -1,15 +1,17 @@
-"""Putting tiled chains into their graph, in place of the calls that they stand for."""
+"""Writing a graph again, with tiled chains in place of the calls that they stand for."""
 
+import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_sizes
-from fxstruct._model.sizes import expression
+from fxstruct._model.sizes import Size, expression
 from fxstruct._tiling.chains import Chain, Piece
 from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of
@@ -22,80 +24,108 @@ _VALUE_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
 
 
 class DeferredOutput(NamedTuple):
-    """An output that the graph no longer computes. It returns the program's operands after its own outputs."""
+    """An output that the graph no longer computes. It returns the program's operands after its outputs."""
 
     positions: list[int]
     program: Program
     symbols: list[sympy.Symbol]
     operands: range  # where the tensors, and then the sizes, are among the outputs
-    wide_bytes: int
+    wide_bytes: Size
 
 
-def rewrite(chains: Sequence[Chain], launcher_for: Callable[[Chain], Launcher]) -> list[DeferredOutput]:
-    """Changes the graphs that the chains were read from."""
-    deferred = []
-    for reading in dict.fromkeys(chain.reading for chain in chains):
-        own = [chain for chain in chains if chain.reading is reading]
-        deferred += _Rewriter(reading, own).rewrite(launcher_for)
-    return deferred
+class Rewritten(NamedTuple):
+    graph: fx.Graph
+    added: dict[str, nn.Module]  # the submodules that are new or replaced
+    deferred: list[DeferredOutput]
 
 
-class _Rewriter:
-    def __init__(self, reading: Reading, chains: Sequence[Chain]) -> None:
-        self.reading, self.chains, self.graph = reading, chains, reading.owner.graph
+def rewrite(reading: Reading, chains: Sequence[Chain], launcher: Launcher) -> Rewritten:
+    """The graph that was read is left as it is."""
+    writer = _GraphWriter(reading, [chain for chain in chains if chain.reading is reading], launcher)
+    for call in reading.calls:
+        writer.write(call)
+    for name, region in reading.regions.items():
+        if (body := rewrite(region, chains, launcher)).added:
+            writer.added[name] = as_module(region.owner, body)
+    return Rewritten(writer.graph, writer.added, writer.deferred)
+
+
+def as_module(original: fx.GraphModule, rewritten: Rewritten) -> fx.GraphModule:
+    """A module beside `original`, with all that a compiler has noted on that."""
+    paths = (str(node.target) for node in rewritten.graph.nodes if node.op in ("get_attr", "call_module"))
+    attributes = {path: rewritten.added.get(path) or operator.attrgetter(path)(original) for path in paths}
+    module = fx.GraphModule(attributes, rewritten.graph)
+    module.meta.update(original.meta)
+    vars(module).update({name: value for name, value in vars(original).items() if name not in vars(module)})
+    return module
+
+
+class _GraphWriter:
+    def __init__(self, reading: Reading, chains: Sequence[Chain], launcher: Launcher) -> None:
+        self.reading, self.chains, self.launcher = reading, chains, launcher
         self.replaced = {call.node for chain in chains for call in chain.calls}
+        self.pieces = {piece.after: (chain, piece) for chain in chains for piece in chain.pieces}
+        self.graph = fx.Graph()
+        self.copies: dict[fx.Node, Any] = {}
         self.computed: dict[Term, fx.Node] = {}
+        self.added: dict[str, nn.Module] = {}
+        self.deferred: list[DeferredOutput] = []
 
-    def rewrite(self, launcher_for: Callable[[Chain], Launcher]) -> list[DeferredOutput]:
-        pieces = [(chain, piece) for chain in self.chains for piece in chain.pieces]
-        for chain, piece in sorted(pieces, key=lambda pair: pair[1].after.position):
-            self._insert(chain, piece, launcher_for(chain))
-        deferred = [self._defer(chain, piece) for chain in self.chains for piece in chain.deferred]
-        for call in self.reading.calls:
-            if call.is_query and not self.replaced.isdisjoint(call.reads):
-                self._answer(call)
-            elif call.node not in self.replaced:
-                self._rewire(call)
-        for node in reversed(list(self.graph.nodes)):
-            if node in self.replaced:
-                self.graph.erase_node(node)
-        self.reading.owner.recompile()
-        return deferred
+    def write(self, call: Call) -> None:
+        if call in self.pieces:
+            self._write_piece(*self.pieces[call])
+        elif call.is_query and not self.replaced.isdisjoint(call.reads):
+            self.copies[call.node] = self._answer(call.value)
+        elif call.node.op == "output" and any(chain.deferred for chain in self.chains):
+            self._write_deferring_output(call)
+        elif call.node not in self.replaced:
+            operands = {source: self._operand(call, source) for source in call.reads}
+            copy = self.copies[call.node] = self.graph.node_copy(call.node, operands.__getitem__)
+            vars(copy).update({name: v for name, v in vars(call.node).items() if name not in vars(copy)})
 
-    def _insert(self, chain: Chain, piece: Piece, launcher: Launcher) -> None:
-        owner, after = self.reading.owner, piece.after
-        name = next(name for i in range(2**20) if not hasattr(owner, name := f"tiled_{i}"))
-        has_grad = not after.has_grad and any(term.requires_grad for term in piece.results)
-        owner.add_submodule(name, TiledChain(piece.tiled, launcher, has_grad))
+    def _operand(self, call: Call, source: fx.Node) -> Any:
+        terms = call.reads[source]
+        if source not in self.replaced and self.computed.keys().isdisjoint(terms):
+            return self.copies[source]
+        nodes = tuple(map(self._node_of, terms))
+        return nodes[0] if isinstance(self.reading.env[source], Tensor) else nodes
+
+    def _write_piece(self, chain: Chain, piece: Piece) -> None:
+        names = (f"tiled_{index}" for index in itertools.count(len(self.added)))
+        name = next(
+            name for name in names if name not in self.added and not hasattr(self.reading.owner, name)
+        )
+        has_grad = not piece.after.has_grad and any(term.requires_grad for term in piece.results)
+        self.added[name] = TiledChain(piece.tiled, self.launcher, has_grad)
         # It is in the regions of its place, and is reported under the module that starts it.
-        meta = {key: value for key, value in after.node.meta.items() if key not in _VALUE_KEYS}
+        meta = {key: value for key, value in piece.after.node.meta.items() if key not in _VALUE_KEYS}
         meta |= {key: value for key, value in chain.first_call.node.meta.items() if key in _ORIGIN_KEYS}
-        with self.graph.inserting_before(after.node):
-            node = self.graph.call_module(name, tuple(self._operands(piece)))
-            results = [
-                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(piece.results))
-            ]
-        for new in (node, *results):
-            new.meta.update(meta)
-        for term, result in zip(piece.results, results, strict=True):
-            self.computed[term] = result
+        last = next(iter(reversed(self.graph.nodes)))
+        node = self.graph.call_module(name, tuple(self._operands(piece)))
+        for index, term in enumerate(piece.results):
+            result = self.computed[term] = self.graph.call_function(operator.getitem, (node, index))
             if isinstance(home := self.reading.homes.get(term), tuple) and home[1] is None:
                 result.meta.update({key: value for key, value in home[0].meta.items() if key in _VALUE_KEYS})
+        for new in itertools.takewhile(lambda other: other is not last, reversed(self.graph.nodes)):
+            new.meta.update(meta)
 
-    def _defer(self, chain: Chain, piece: Piece) -> DeferredOutput:
-        output = piece.after.node
-        values: Any = output.args[0]
-        positions = [i for i, node in enumerate(values) if piece.after.reads.get(node) == piece.results]
-        with self.graph.inserting_before(output):
-            operands = self._operands(piece)
-        output.args = ((*(None if i in positions else node for i, node in enumerate(values)), *operands),)
-        return DeferredOutput(
-            positions,
-            piece.tiled.program,
-            symbols_of(piece.tiled),
-            range(len(values), len(values) + len(operands)),
-            min(term.bytes for term in chain.wide),
+    def _write_deferring_output(self, call: Call) -> None:
+        sources: Any = call.node.args[0]
+        extra: list[fx.Node] = []
+        for piece in (piece for chain in self.chains for piece in chain.deferred):
+            positions = [index for index, node in enumerate(sources) if call.reads.get(node) == piece.results]
+            start = len(sources) + len(extra)
+            extra += self._operands(piece)
+            operands = range(start, len(sources) + len(extra))
+            # Two bytes an element, so that what is cast down on the way to the output is wide as well.
+            wide_bytes = 2 * math.prod(piece.results[0].shape)
+            program, symbols = piece.tiled.program, symbols_of(piece.tiled)
+            self.deferred.append(DeferredOutput(positions, program, symbols, operands, wide_bytes))
+        gone = {position for output in self.deferred for position in output.positions}
+        kept = fx.map_arg(
+            [None if i in gone else s for i, s in enumerate(sources)], lambda s: self._operand(call, s)
         )
+        self.graph.output((*kept, *extra)).meta.update(call.node.meta)
 
     def _operands(self, piece: Piece) -> list[fx.Node]:
         return [*map(self._node_of, piece.tiled.inputs), *map(self._size, symbols_of(piece.tiled))]
@@ -105,50 +135,25 @@ class _Rewriter:
             return self.computed[term]
         if isinstance(home := self.reading.homes[term], str):
             return self.graph.get_attr(home)
-        node, part = home
-        return node if part is None else self.graph.call_function(operator.getitem, (node, part))
+        node: fx.Node = self.copies[home[0]]
+        return node if home[1] is None else self.graph.call_function(operator.getitem, (node, home[1]))
 
     def _size(self, symbol: sympy.Symbol) -> fx.Node:
-        for call in self.reading.calls:
-            if call.node in self.replaced:
-                continue
-            if isinstance(call.value, torch.SymInt) and expression(call.value) == symbol:
-                return call.node
-            for dim, size in enumerate(call.value.shape if isinstance(call.value, Tensor) else ()):
+        for original, node in self.copies.items():
+            value = self.reading.env[original]
+            if isinstance(value, torch.SymInt) and isinstance(node, fx.Node) and expression(value) == symbol:
+                return node
+            for dim, size in enumerate(value.shape if isinstance(value, Tensor) else ()):
                 if expression(size) == symbol:
-                    return self.graph.call_function(torch.ops.aten.sym_size.int, (call.node, dim))
+                    return self.graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
         raise LookupError(f"nothing in the graph has the size {symbol}")
 
-    def _answer(self, call: Call) -> None:
-        """A question about the shape of a value that no longer exists."""
-
-        def answer(value: Any) -> Any:
-            if not isinstance(size := expression(value), sympy.Expr):
-                return size
-            tracer = fx.proxy.GraphAppendingTracer(self.graph)
-            known = {symbol: fx.Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
-            return torch_sizes.evaluate(size, known).node
-
-        with self.graph.inserting_before(call.node):
-            if isinstance(call.value, torch.Size):
-                value = self.graph.call_function(torch.Size, (list(map(answer, call.value)),))
-            else:
-                value = answer(call.value)
-        self.replaced.add(call.node)
-        for user in list(call.node.users):
-            _substitute(user, {call.node: value})
-
-    def _rewire(self, call: Call) -> None:
-        new: dict[fx.Node, Any] = {}
-        with self.graph.inserting_before(call.node):
-            for source, terms in call.reads.items():
-                is_gone = source in self.replaced or any(term in self.computed for term in terms)
-                if is_gone and terms and source in call.node.all_input_nodes:
-                    nodes = tuple(map(self._node_of, terms))
-                    new[source] = nodes[0] if isinstance(self.reading.env[source], Tensor) else nodes
-        if new:
-            _substitute(call.node, new)
-
-
-def _substitute(node: fx.Node, new: dict[fx.Node, Any]) -> None:
-    node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda source: new.get(source, source))
+    def _answer(self, value: Any) -> Any:
+        """The answer to a question about the shape of a tensor that no longer exists."""
+        if isinstance(value, torch.Size):
+            return self.graph.call_function(torch.Size, (list(map(self._answer, value)),))
+        if not isinstance(size := expression(value), sympy.Expr):
+            return size
+        tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        known = {symbol: fx.Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
+        return torch_sizes.evaluate(size, known).node

@@ -8,9 +8,10 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_aot, torch_inductor
+from fxstruct._model.loops import workspace_of
 from fxstruct._model.nodes import outputs_of
 from fxstruct._model.origin import Origin, origin_of
-from fxstruct._model.scratch import is_channels_last, scratch
+from fxstruct._model.scratch import is_channels_last
 from fxstruct._model.sizes import Size, allocated, bytes_of
 from fxstruct._model.timeline import Allocation, Timeline, Use
 from fxstruct.passes._partition import RECOMPUTED_KEY, RETURNED_KEY
@@ -101,7 +102,7 @@ class Half:
         for step, node in enumerate(lowering.scheduler.nodes):
             call = getattr(node.node, "fx_node", None) if node.is_extern() else None
             if call is not None and not isinstance(node.node, torch_inductor.inductor_ir.MultiOutput):
-                size = scratch(call, _all_channels_last(node.node.inputs[:3]))
+                size = workspace_of(call, _all_channels_last(node.node.inputs[:3]))
                 if size != 0:
                     yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
 

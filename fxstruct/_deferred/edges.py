@@ -1,0 +1,74 @@
+"""A deferred tensor's own place in autograd's graph.
+
+Custom Functions and C++ read that edge without asking the tensor, so it must always lead the right way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_rehearsal
+from fxstruct._deferred.recipe import Recipe
+from fxstruct._tiling.propagate import tile_terms
+
+
+class _Defer(torch.autograd.Function):
+    """Makes a wrapper of type `cls`, or takes `target`, and leads its gradient to the recipe's sources."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, cls: type[Tensor], target: Tensor | None, recipe: Recipe, *inputs: Tensor
+    ) -> Tensor:
+        ctx.recipe = recipe
+        ctx.set_materialize_grads(False)
+        if target is not None:
+            ctx.mark_dirty(target)
+            return target
+        return torch_rehearsal.without_data(cls, recipe.term.example)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        recipe: Recipe = ctx.recipe
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        tiled, create_graph = tile_terms([recipe.term], ()), torch.is_grad_enabled()
+        with torch.enable_grad():  # views, so that a source which is made from another does not count twice
+            views = {term: (t := recipe.sources[term].read(False)).view_as(t) for term in tiled.inputs}
+        wanted = {term: view for term, view in views.items() if view.requires_grad}
+        (whole,) = recipe.run(tiled, list(views.values()))
+        found = torch.autograd.grad(
+            whole, [*wanted.values()], gradient, create_graph=create_graph, allow_unused=True
+        )
+        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, recipe.sources)
+
+
+class _Follows(torch.autograd.Function):
+    """Points the wrapper's edge at the whole tensor, which has been written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, wrapper: Tensor, whole: Tensor) -> Tensor:
+        ctx.mark_dirty(wrapper)
+        return wrapper
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+class _ValueOf(torch.autograd.Function):
+    """The whole tensor's values on the wrapper's edge."""
+
+    @staticmethod
+    def forward(ctx: Any, wrapper: Tensor, whole: list[Tensor]) -> Tensor:
+        return whole[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+attach: Callable[..., Any] = _Defer.apply
+follow: Callable[[Tensor, Tensor], Tensor] = _Follows.apply
+value_of: Callable[[Tensor, list[Tensor]], Tensor] = _ValueOf.apply

@@ -1,0 +1,96 @@
+"""A whole loop as one operator, so that a compiler's work does not grow with the number of tiles."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import sympy
+import torch
+from torch import Tensor
+
+from fxstruct._tiling.loop import Loop
+from fxstruct._tiling.splits import Sizes
+from fxstruct._tiling.sweep import buffer_for, sweep_forward, sweep_gradients
+from fxstruct._tiling.traced import TracedTile
+
+Phase = tuple[str, bool]  # a loop's key, and whether it finds gradients
+
+TILES: dict[Phase, TracedTile] = {}  # graphs name their loops by key, so these last as long as the process
+
+_library = torch.library.Library("fxstruct", "FRAGMENT")
+_library.define(
+    "tiled(str key, bool gradients, int tiles, bool fuses, Tensor[] inputs, Tensor[] cotangents, "
+    "SymInt[] sizes) -> Tensor[]",
+    tags=(torch.Tag.flexible_layout,),
+)
+
+
+def prepare(loop: Loop, hints: Mapping[sympy.Symbol, int]) -> None:
+    """Trace what `loop` will need. That takes autograd, so it cannot wait until the operator runs."""
+    phases = [False] * (not loop.has_early_gradients) + [True] * any(p.requires_grad for p in loop.outputs)
+    for gradients in phases:
+        if (loop.key, gradients) not in TILES:
+            TILES[loop.key, gradients] = TracedTile(loop, gradients, hints)
+
+
+def _run(
+    key: str,
+    gradients: bool,
+    tiles: int,
+    fuses: bool,
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    sizes: Sequence[int],
+) -> list[Tensor]:
+    tile = TILES[key, gradients]
+    known = dict(zip(tile.loop.symbols, sizes, strict=True))
+    with torch.no_grad():
+        if gradients:
+            kernel = functools.partial(tile.gradients, fuses)
+            return sweep_gradients(tile.loop, tiles, inputs, cotangents, known, kernel)
+        return sweep_forward(tile.loop, tiles, inputs, known, functools.partial(tile.outputs, fuses))
+
+
+def _results(
+    key: str,
+    gradients: bool,
+    tiles: int,
+    fuses: bool,
+    inputs: object,
+    cotangents: object,
+    sizes: Sequence[int],
+) -> list[Tensor]:
+    loop = TILES[key, gradients].loop
+    ports = [*(loop.outputs if loop.has_early_gradients or not gradients else ())]
+    ports += (port for port in loop.inputs if gradients and port.requires_grad)
+    return [buffer_for(port, dict(zip(loop.symbols, sizes, strict=True))) for port in ports]
+
+
+_library.impl("tiled", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("fxstruct::tiled", _results, lib=_library)
+TILED = torch.ops.fxstruct.tiled.default
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatorLauncher:
+    tiles: Mapping[str, int]  # by a loop's key
+    fuses: bool  # Inductor compiles the tile
+
+    def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
+        return self._launch(loop, False, inputs, (), sizes)
+
+    def gradients(
+        self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+    ) -> list[Tensor]:
+        return self._launch(loop, True, inputs, cotangents, sizes)
+
+    def _launch(
+        self,
+        loop: Loop,
+        gradients: bool,
+        inputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor],
+        sizes: Sizes,
+    ) -> list[Tensor]:
+        known = [sizes[symbol] for symbol in loop.symbols]
+        return list(TILED(loop.key, gradients, self.tiles[loop.key], self.fuses, inputs, cotangents, known))

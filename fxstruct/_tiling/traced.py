@@ -1,0 +1,87 @@
+"""A loop's tile as a graph with its backward written out, for a compiler to run and a planner to weigh."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fxstruct._compat import torch_modes, torch_rehearsal, torch_sizes
+from fxstruct._model.sizes import expression
+from fxstruct._tiling.gradients import TileGradients, tile_gradients
+from fxstruct._tiling.loop import Loop, Port
+from fxstruct._tiling.splits import ROWS, Sizes
+
+aten = torch.ops.aten
+
+_EXAMPLE_ROWS = 37  # unlike any width
+
+
+class TracedTile:
+    """One phase of a tile, for any number of rows: its outputs, or its gradients."""
+
+    def __init__(self, loop: Loop, gradients: bool, hints: Mapping[sympy.Symbol, int]) -> None:
+        self.loop, self._symbols = loop, [ROWS, *loop.symbols]
+        fake_mode = torch_rehearsal.symbolic_fake_mode()
+        examples = {**hints, ROWS: _EXAMPLE_ROWS}
+        sizes = {s: torch_sizes.new_size(fake_mode.shape_env, s.name, examples[s]) for s in self._symbols}
+        self.renaming = {expression(size): symbol for symbol, size in sizes.items()}  # to the loop's symbols
+        self.hints = {expression(size): examples[symbol] for symbol, size in sizes.items()}
+        ports = [*loop.inputs, *(port for port in loop.outputs if gradients and port.requires_grad)]
+        with torch_rehearsal.rehearsing(fake_mode), torch_modes.no_autocast(), torch.no_grad():
+            tiles = [_example(port, sizes) for port in ports]
+            phase = self._gradients if gradients else self._outputs
+            traced = make_fx(lambda known, tensors: phase(known, tensors))(list(sizes.values()), tiles)
+        self.module = _flat_module(traced)
+
+    def _outputs(self, sizes: Sequence[int], tiles: Sequence[Tensor]) -> list[Tensor]:
+        return self.loop.body.run(tiles, dict(zip(self._symbols, sizes, strict=True)))
+
+    def _gradients(self, sizes: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        count, known = len(self.loop.inputs), dict(zip(self._symbols, sizes, strict=True))
+        found = tile_gradients(self.loop, tensors[:count], tensors[count:], known)
+        return [*found.outputs, *found.direct, *(tensor for pair in found.factors for tensor in pair)]
+
+    @functools.cached_property
+    def _fused(self) -> Callable[..., Any]:
+        return torch.compile(self.module, options={"emulate_precision_casts": True})
+
+    def outputs(self, fuses: bool, tiles: Sequence[Tensor], sizes: Sizes) -> Sequence[Any]:
+        run = self._fused if fuses else self.module.forward
+        # Detached, or a compiler would guard on what they are views of.
+        return run(*(sizes[symbol] for symbol in self._symbols), *(tile.detach() for tile in tiles))  # type: ignore[no-any-return]
+
+    def gradients(
+        self, fuses: bool, tiles: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+    ) -> TileGradients:
+        flat = list(self.outputs(fuses, [*tiles, *cotangents], sizes))
+        first = len(self.loop.outputs) * self.loop.has_early_gradients
+        factors = flat[first + len(tiles) :]
+        return TileGradients(
+            flat[:first],
+            flat[first : first + len(tiles)],
+            list(zip(factors[::2], factors[1::2], strict=True)),
+        )
+
+
+def _example(port: Port, sizes: Mapping[sympy.Symbol, Any]) -> Tensor:
+    shape = [torch_sizes.evaluate(size, sizes) for size in port.tile_shape]
+    return torch.empty_permuted(shape, port.layout, dtype=port.dtype, device=port.device)
+
+
+def _flat_module(traced: fx.GraphModule) -> fx.GraphModule:
+    """It takes and returns plain sequences, and its tiles may be in other layouts than the examples."""
+    graph = fx.Graph()
+    graph.output(tuple(graph.graph_copy(traced.graph, {})))  # type: ignore[arg-type]
+    for node in list(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+    module = fx.GraphModule(traced, graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
