@@ -1,5 +1,6 @@
 """A budget with no compiler, and the plan of a model's latest step."""
 
+import dataclasses
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from fxstruct._budget import Budget
 from fxstruct._compat import torch_modules
 from fxstruct._errors import Error, OptionError, reject_unknown
 from fxstruct._measure import card
+from fxstruct._model.resident import resident_of
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._report.plan import Plan
 from fxstruct._step import installed, running
@@ -67,7 +69,9 @@ def plan_of(model: nn.Module) -> Plan:
             f"This {type(model).__name__} has no plan yet. Call fxstruct.limit on it or compile it with "
             "fxstruct's backend, and run a training step. To see a plan before that, use fxstruct.explain."
         )
-    return plan
+    if plan.resident.between_steps:
+        return plan
+    return dataclasses.replace(plan, resident=resident_of(model, None, step.device))
 
 
 def _check_installable(model: nn.Module) -> None:

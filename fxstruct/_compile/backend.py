@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fxstruct._budget import Budget
+from fxstruct._compat import torch_dynamo
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.ledger import Ledger
 from fxstruct._compile.lowering import Run, Variant, make_compiler
@@ -131,3 +132,6 @@ def compile_by_name(
 def _raise(error: Error, *args: Any) -> None:
     """Raised while Dynamo compiles, the error would reach the user wrapped in one of Dynamo's."""
     raise error
+
+
+torch_dynamo.register_unless_installed("fxstruct", compile_by_name)

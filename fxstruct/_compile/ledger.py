@@ -58,6 +58,7 @@ class Ledger:
         self.allowance = allowance
         self._assignments = Assignments()
         self._latest: dict[CallKey, Variant] = {}
+        self._measured: dict[CallKey, int | None] = {}  # by the first call of a step
         self._thread = threading.local()
         self._planning = threading.RLock()
 
@@ -142,6 +143,8 @@ class Ledger:
         if assignment := account.assignment:
             step.budget_bytes = step.budget if isinstance(step.budget, int) else assignment.budget
             step.measured_peak = assignment.measured_peak
+        elif step.budget in (None, "min"):
+            step.measured_peak = self._measured.get(call.key)
         step.is_careful = assignment is None
         step.is_lowest = assignment is not None and assignment.is_lowest
         if not limited:
@@ -197,6 +200,8 @@ class Ledger:
         for entry in ran:
             step.spans_in_graphs += [(entry.start, entry.end), (entry.backward_start, entry.backward_end)]
             entry.call.variants.revise(entry.variant, measured_peak_bytes=step.measured_peak)
+        if ran:
+            self._measured[ran[0].call.key] = step.measured_peak
         if not ran or step.budget in (None, "min"):
             return
         budget, peak = step.budget_bytes, measurement.peak or (trace.peak if trace else 0)

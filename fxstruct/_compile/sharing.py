@@ -8,9 +8,10 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from fxstruct._budget import Parsed
+from fxstruct._compile.cache import decided
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.variants import Variants
-from fxstruct._model.planning import Goal, decide, margin
+from fxstruct._model.planning import Goal, margin
 from fxstruct._model.sizes import Dims
 from fxstruct._model.timeline import Footprint
 from fxstruct._search.problem import RestOfStep
@@ -140,7 +141,7 @@ def _goals(calls: Sequence[GraphCall], held: Sequence[int], budget: int) -> dict
 def _cost(calls: Sequence[GraphCall], goals: Mapping[CallKey, Goal]) -> float:
     total = 0.0
     for key, goal in goals.items():
-        decision = decide(key[0].model, goal)
+        decision = decided(key[0].model, goal)
         if not decision.fits:
             return math.inf
         total += decision.extra_seconds * sum(call.key == key for call in calls)

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from fxstruct._budget import Budget, Parsed, format_bytes, parse_budget, parse_bytes
 from fxstruct._compat import torch_dynamo
-from fxstruct._errors import BudgetError, OptionError, warn_once
+from fxstruct._errors import OptionError, warn_once
 from fxstruct._measure import card
 from fxstruct._measure.live import bytes_on
 from fxstruct._model.resident import Resident
@@ -51,8 +51,7 @@ class Allowance:
             weakref.finalize(self, hook.remove)
         total = self.total or card.usable_bytes(device)
         resident, to_come = self._resident(device, list(weights()))
-        if resident.between_steps + to_come >= total:
-            raise _no_room(resident, to_come, total)
+        resident._replace(gradients=resident.gradients + to_come).left_of(total)  # raises if nothing is
         self._device = device
         room = total - resident.between_steps
         grain = 1 << max(room.bit_length() - 9, 0)  # so that like steps ask for the same plan
@@ -92,15 +91,3 @@ class Allowance:
 def _after_update(allowance: "weakref.ref[Allowance]", optimizer: Optimizer, *call: object) -> None:
     if found := allowance():
         found._note_update(optimizer)
-
-
-def _no_room(resident: Resident, to_come: int, total: int) -> BudgetError:
-    needed = resident.between_steps + to_come
-    return BudgetError(
-        f"A total of {format_bytes(total)} leaves no room for a step: weights and other tensors take "
-        f"{format_bytes(resident.weights)}, gradients {format_bytes(resident.gradients + to_come)} and the "
-        f"optimizer's state {format_bytes(resident.optimizer)}, {format_bytes(needed)} in all. "
-        "No recomputation shrinks these. Train fewer weights, or use a smaller optimizer or more devices.",
-        total,
-        needed,
-    )

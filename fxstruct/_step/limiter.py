@@ -25,11 +25,7 @@ from fxstruct._step.running import Step, note_use
 from fxstruct._step.shapes import Shapes, growth, shapes_of, tensors_within
 from fxstruct._tape import offload, recording
 
-MIB = 2**20
-# A result is deferred if it takes this share of the budget, as several copies of it would be alive.
-WIDE_SHARE, TILE_SHARE = 0.1, 0.25
-LEAST_DEFERRING_BUDGET = 8 * MIB  # below it, tiles would be too small to pay
-GUESSED_BUDGET = 32 * MIB  # or half the weights: what to defer by, until "min" or a share has a number
+GUESSED_BUDGET = 32 * 2**20  # or half the weights: what to defer by, until "min" or a share has a number
 SURPRISING_SHARE = 0.1  # of the budget, saved by operators that the plan did not expect
 MAX_KINDS = 16
 
@@ -104,17 +100,21 @@ class _Run:
     ) -> None:
         self.step, self._limiter, self._repertoire = step, limiter, repertoire
         budget = step.budget_bytes = repertoire.budget_for(shapes, step.budget)
-        self._recipe = recipe = repertoire.choose(shapes, budget)
+        self._recipe = recipe = repertoire.choose(
+            shapes, budget, isinstance(step.budget, float), limiter.defers
+        )
         self._calls: list[Shapes] = []
         self._is_surprising = False
         self._trace = Trace([])
         self._retains_graph = False
         if recipe is None:
-            self._deferring_budget = max(budget or guess, LEAST_DEFERRING_BUDGET)
+            self._widths = repertoire.widths_for(shapes, budget, guess)
             step.is_careful, step.planned = True, lambda: careful_recipe(self._sample()).plan
         else:
             sample = recipe.sample  # the same results are deferred at every size, so that the operators match
-            self._deferring_budget = int(sample.deferring_budget * growth(shapes, sample.calls[0]))
+            self._widths = sample.widths._replace(
+                wide=int(sample.widths.wide * growth(shapes, sample.calls[0]))
+            )
             step.measured_peak = recipe.measured_peak
             step.is_lowest, step.planned = recipe.outcome.peak > recipe.limit, lambda: recipe.plan
         step.listeners.append(self._learn)
@@ -144,9 +144,8 @@ class _Run:
                 if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
                     self._watch_blocks(model, stack)
             if self._limiter.defers and not is_compiled and not (recipe and follows and not recipe.defers):
-                budget = self._deferring_budget
                 policy = stack.enter_context(
-                    deferring(wide_bytes=int(WIDE_SHARE * budget), tile_bytes=int(TILE_SHARE * budget))
+                    deferring(wide_bytes=self._widths.wide, tile_bytes=self._widths.tile)
                 )
                 stack.callback(lambda: guide.journal.deferred.extend(policy.widths))
             yield
@@ -168,7 +167,7 @@ class _Run:
 
     def _sample(self) -> Sample:
         profile = Profile(self._guide.journal, self._trace, self.step.device, self._retains_graph)
-        return Sample(profile, self._calls, self._deferring_budget)
+        return Sample(profile, self._calls, self._widths, self._trace.peak)
 
     def _learn(self, measurement: Measurement) -> None:
         step, recipe, repertoire = self.step, self._recipe, self._repertoire

@@ -18,16 +18,19 @@ from fxstruct._model.origin import Origin
 from fxstruct._model.planning import Decision
 from fxstruct._model.timeline import Allocation, Use
 from fxstruct._report.plan import Plan, plan_for
+from fxstruct._report.progress import progress
 from fxstruct._step.demand import Outcome
 from fxstruct._step.guide import Orders
 from fxstruct._step.patience import ROOM_WORTH_A_PLAN, Patience, rung_for
 from fxstruct._step.profile import Profile
 from fxstruct._step.shapes import Shapes, growth
+from fxstruct._step.widths import Widths
 
 MARGINS = {"cpu": 0.01}  # of the budget, for what the model of a step gets wrong
 DEVICE_MARGIN = 0.03  # an allocator that caches hands out larger blocks than were asked for
 HEADROOM = 1.05  # over the largest size measured
 MAX_PROFILES = 8
+MAX_CHANGES_OF_WIDTH = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +39,8 @@ class Sample:
 
     profile: Profile
     calls: Sequence[Shapes]
-    deferring_budget: int
+    widths: Widths
+    peak: int
 
     def scale_of(self, shapes: Shapes, call: int = 0) -> float:
         if call >= len(self.calls):
@@ -123,9 +127,14 @@ class Repertoire:
         self._recipes: list[Recipe] = []
         self._plain: dict[tuple[Sample, bool], Recipe] = {}
         self._patience = Patience()
+        self._starts_afresh = False  # with the next profile
         self._surprises = 0
+        self._changes_of_width = 0
 
     def learn(self, sample: Sample) -> None:
+        if self._starts_afresh:
+            self._changes_of_width += 1
+            self.forget()
         self.samples = [
             *[old for old in self.samples if old.calls != sample.calls][1 - MAX_PROFILES :],
             sample,
@@ -134,12 +143,14 @@ class Repertoire:
 
     def wants(self, shapes: Shapes) -> bool:
         """Whether the profile of a step on `shapes` would tell anything new."""
+        if self._starts_afresh:
+            return True
         if self._patience.is_usual(shapes):
             return all(sample.calls[0] != shapes for sample in self.samples)
         return all(sample.scale_of(shapes) > HEADROOM for sample in self.samples)
 
     def forget(self) -> None:
-        self.samples, self._recipes, self._plain = [], [], {}
+        self.samples, self._recipes, self._plain, self._starts_afresh = [], [], {}, False
 
     def note_surprise(self) -> None:
         """A step was unlike its plan. If steps differ all the time, starting afresh gets rarer."""
@@ -154,13 +165,34 @@ class Repertoire:
                 return int(budget * sample.plain_peak * scale)
         return budget if isinstance(budget, int) else None
 
-    def choose(self, shapes: Shapes, budget: int | None) -> Recipe | None:
+    def widths_for(self, shapes: Shapes, budget: int | None, guess: int) -> Widths:
+        """What a careful step defers. `guess` stands for a budget that has no number yet."""
+        for sample in reversed(self.samples):
+            if math.isfinite(scale := growth(shapes, sample.calls[0])):
+                return Widths.for_budget(budget or int(sample.peak * scale), sample.profile.journal, scale)
+        return Widths.for_budget(budget or guess)
+
+    def _defers_amiss(self, shapes: Shapes, budget: int | None, is_share: bool) -> bool:
+        """Whether what is known now of the budget or the model calls for deferring other results."""
+        if not self.samples or self._changes_of_width >= MAX_CHANGES_OF_WIDTH:
+            return False
+        sample = self.samples[-1]
+        if is_share and budget:
+            budget = int(budget / sample.scale_of(shapes))
+        widths = Widths.for_budget(budget or sample.peak, sample.profile.journal)
+        is_lower = widths.wide <= sample.widths.wide
+        return (budget is not None or is_lower) and widths.would_change(sample.profile.journal, sample.widths)
+
+    def choose(self, shapes: Shapes, budget: int | None, is_share: bool, defers: bool) -> Recipe | None:
         """None asks for a careful step. With no `budget`, the peak is to be the lowest."""
         self._patience.note(shapes)
         limit = max(0, int((budget or 0) * (1 - self._margin)) - self.excess)
         if plain := self._without_recomputing(shapes, limit):
             return plain
         if self.wants(shapes):
+            return None
+        if defers and self._defers_amiss(shapes, budget, is_share):
+            self._starts_afresh = True
             return None
         self._recipes = [recipe for recipe in self._recipes if recipe.suits(limit)]
         fills = {recipe: recipe.sample.scale_of(shapes) / recipe.capacity for recipe in self._recipes}
@@ -190,7 +222,8 @@ class Repertoire:
         else:
             sample = min(self.samples, key=lambda sample: sample.scale_of(shapes))
             capacity = HEADROOM * rung_for(sample.scale_of(shapes) / HEADROOM)
-        outcome = sample.profile.choices(sample.profile.model(capacity)).cheapest(limit)
+        with progress("planning a step"):
+            outcome = sample.profile.choices(sample.profile.model(capacity)).cheapest(limit)
         recipe = Recipe(sample, capacity, outcome, limit, seconds=time.perf_counter() - start)
         logger.info("planned a step in %.1f s:\n%s", recipe.seconds, recipe.plan)
         return recipe

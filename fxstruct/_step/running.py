@@ -42,7 +42,8 @@ class Step:
         self._calls: list[tuple[float, float]] = []
 
     def begin(self, needs_trace: bool) -> None:
-        self.watch = Watch(self.device, self._finish, needs_trace, self.budget_bytes or math.inf)
+        enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
+        self.watch = Watch(self.device, self._finish, needs_trace, enough)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:

@@ -264,7 +264,7 @@ def test_a_total_counts_weights_gradients_and_the_optimizer():
         optimizer.zero_grad()
     assert 14 * MIB < fxstruct.plan_of(model).total_bytes <= 16 * MIB
     with pytest.raises(
-        fxstruct.BudgetError, match=r"weights and other tensors take 1\.2 MiB, gradients 1\.2 MiB"
+        fxstruct.BudgetError, match=r"weights \(1\.2 MiB\), gradients \(1\.2 MiB\)"
     ):
         fxstruct.limit(model, total="2MiB")(x)
 

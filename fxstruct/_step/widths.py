@@ -1,0 +1,42 @@
+"""Which results of an eager step to defer, and how large their tiles are."""
+
+from typing import NamedTuple
+
+from fxstruct._step.journal import Journal
+
+MIB = 2**20
+WIDE_SHARE = 0.1  # of the budget. Several copies of so wide a result are alive at once, so it is deferred
+HEAD_SHARE = 0.02  # a head is deferred much sooner, as its tiles take no more time than the whole
+TILE_SHARE, LARGEST_TILE = 0.25, 2048 * MIB
+LEAST_BUDGET = 8 * MIB  # below it, tiles would be too small to pay
+DRIFT = 1.5
+
+
+class Widths(NamedTuple):
+    wide: int
+    tile: int
+
+    @staticmethod
+    def for_budget(budget: int, journal: Journal | None = None, scale: float = 1) -> "Widths":
+        """`journal` is of a step that is `scale` times smaller."""
+        budget = max(budget, LEAST_BUDGET)
+        wide = WIDE_SHARE * budget
+        if journal is not None and (head := _head_bytes(journal) * scale) >= HEAD_SHARE * budget:
+            wide = min(wide, head)
+        return Widths(int(wide), min(int(TILE_SHARE * budget), LARGEST_TILE))
+
+    def would_change(self, journal: Journal, used: "Widths") -> bool:
+        """Whether the step of `journal`, which `used` other widths, would have gone much differently."""
+        defers_more = self.wide * DRIFT < used.wide and max(journal.sizes, default=0) >= self.wide
+        defers_less = any(size * DRIFT < self.wide for size in journal.deferred)
+        return defers_more or defers_less or (bool(journal.deferred) and self.tile * DRIFT < used.tile)
+
+
+def _head_bytes(journal: Journal) -> int:
+    """A little under the width of a result that is far wider than any in a block, or 0 if none is."""
+    if len(journal.deferred) in (1, 2):
+        return max(journal.deferred) * 9 // 10
+    in_blocks = max((entry.nbytes for entry in journal.entries if journal.sections[entry.section]), default=0)
+    products = (entry.nbytes for entry in journal.entries if entry.effort.flops)
+    widest = max(products, default=0)
+    return widest * 9 // 10 if widest > 2 * in_blocks > 0 else 0

@@ -1,0 +1,101 @@
+"""`limit` and `total=` on CUDA's allocator. No test here reads a value, so the null runtime serves."""
+
+import gc
+import random
+
+import pytest
+import torch
+import transformers as hf
+
+import fxstruct
+from tests.helpers import Stack, peak, rows
+
+GIB, MIB = 2**30, 2**20
+pytestmark = [pytest.mark.cuda_memory, pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")]
+
+
+@pytest.fixture(autouse=True)
+def empty_card():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def large_llama():
+    config = hf.LlamaConfig(
+        vocab_size=32000, hidden_size=2048, intermediate_size=8192, num_hidden_layers=32,
+        num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=8192, use_cache=False,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def train(model, lengths):
+    """Two accumulated batches to a step."""
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for count, length in enumerate(lengths, 1):
+        ids = torch.zeros(1, length, dtype=torch.long, device="cuda")
+        model(input_ids=ids, labels=ids).loss.backward()
+        if count % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return torch.cuda.max_memory_allocated()
+
+
+def test_a_total_holds_with_accumulation_and_the_optimizers_state():
+    assert 18 * GIB < train(fxstruct.limit(large_llama(), total="22GiB"), [8192] * 6) <= 22 * GIB
+
+
+def test_with_no_number_it_fills_the_share_of_the_card_that_the_process_has():
+    torch.cuda.set_per_process_memory_fraction(22 * GIB / torch.cuda.mem_get_info()[1])
+    lengths = random.Random(0)
+    assert (
+        train(fxstruct.limit(large_llama()), [lengths.randint(1024, 8192) for _ in range(16)])
+        > 0.75 * 22 * GIB
+    )
+
+
+def test_a_total_too_small_for_the_optimizer_is_refused_with_figures():
+    with (
+        pytest.raises(fxstruct.BudgetError, match=r"optimizer state \(7\.7 GiB\)"),
+        pytest.warns(match="optimizer's step"),
+    ):
+        train(fxstruct.limit(large_llama(), total="14GiB"), [1024] * 3)
+
+
+def test_offloading_goes_below_what_recomputation_reaches():
+    model, x = Stack(32).cuda(), rows(2**18, "cuda")
+    peaks = {}
+    for offload in (False, True):
+        fxstruct.limit(model, "min", offload=offload, defer=False)
+        peaks[offload] = [peak(model, model, x, device="cuda") for _ in range(3)][-1]
+    assert peaks[True] < 0.6 * peaks[False]
+    fxstruct.limit(model, budget := int(0.8 * peaks[False]), offload=True, defer=False)
+    assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
+
+
+def test_a_step_is_measured_without_resetting_the_users_statistics():
+    model, x = fxstruct.limit(Stack().cuda(), "256MiB"), rows(2**15, "cuda")
+    model(x).loss.backward()  # the libraries take their workspaces
+    torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    record = torch.cuda.max_memory_allocated()
+    for _ in range(3):
+        model.zero_grad()
+        model(x).loss.backward()
+    measured = fxstruct.plan_of(model).measured_peak_bytes
+    assert torch.cuda.max_memory_allocated() == record
+    assert measured == pytest.approx(peak(model, model, x, device="cuda"), rel=0.01)
+
+
+def test_the_backend_takes_a_total():
+    model, x = Stack(8).cuda(), rows(2**17, "cuda")
+    model.ballast = torch.nn.Buffer(torch.empty(GIB, dtype=torch.uint8, device="cuda"))
+    model(x[:8]).loss.backward()
+    total = torch.cuda.memory_allocated() + 600 * MIB
+    model.compile(backend=fxstruct.backend(total=total, compiler="eager"))
+    for _ in range(3):
+        model(x).loss.backward()
+    assert total - 150 * MIB < torch.cuda.max_memory_allocated() <= total
