@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -64,12 +64,12 @@ def is_weight(value: object) -> bool:
 
 def compiled_node(outputs: Sequence[Any]) -> Any:
     """The autograd node of the compiled call that returned `outputs`, if there is one."""
-    for output in outputs:
-        node = getattr(output, "grad_fn", None)
-        for _ in range(8):  # AOTAutograd rebuilds views of its outputs outside the node
-            if node is None or not node.next_functions:
-                break
-            if torch_autograd.is_compiled_function(torch_autograd.function_of(node) or object):
-                return node
-            node = node.next_functions[0][0]
+    nodes = {getattr(output, "grad_fn", None) for output in outputs} - {None}
+    for _ in range(8):  # views of its outputs are rebuilt outside the node, and so are deferred ones
+        compiled = [
+            n for n in nodes if torch_autograd.is_compiled_function(torch_autograd.function_of(n) or object)
+        ]
+        if compiled:
+            return max(compiled, key=sequence_number)
+        nodes = {source for node in nodes for source, _ in cast(Any, node).next_functions} - {None}
     return None

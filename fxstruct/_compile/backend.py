@@ -1,5 +1,6 @@
 """The entry point for `torch.compile`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from torch import fx
 
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
+from fxstruct._compile.forms import Tiling
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.ledger import Ledger
-from fxstruct._compile.lowering import Run, Variant, make_compiler
+from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
 from fxstruct._compile.owners import ledger_for, ledger_of_limit
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error, OptionError, reject_unknown
@@ -19,7 +21,7 @@ from fxstruct._report.plan import Plan
 from fxstruct._step import running
 from fxstruct._step.allowance import Allowance
 
-OPTIONS = ("budget", "total", "compiler")
+OPTIONS = ("budget", "total", "compiler", "tile", "defer")
 
 
 class Backend:
@@ -28,10 +30,16 @@ class Backend:
     __name__ = "fxstruct"
 
     def __init__(
-        self, budget: Budget | None = None, compiler: str = "inductor", total: int | str | None = None
+        self,
+        budget: Budget | None = None,
+        compiler: str = "inductor",
+        total: int | str | None = None,
+        tile: bool = True,
+        defer: bool | None = None,
     ) -> None:
         make_compiler(compiler)
         self._budget, self._compiler, self._total = budget, compiler, total
+        self._tiling = Tiling(tile, defer)
         self.plans: list[Plan] = []
         self._ledger = Ledger(Allowance(budget, total))
 
@@ -39,7 +47,7 @@ class Backend:
         return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Backend, (self._budget, self._compiler, self._total)
+        return Backend, (self._budget, self._compiler, self._total, self._tiling.tile, self._tiling.defer)
 
     def __call__(
         self,
@@ -55,16 +63,21 @@ class Backend:
                 raise OptionError(
                     f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
                 )
-            compiler = make_compiler(self._compiler, mode)
-            return self._compile(Variants(DynamoGraph(module, inputs), compiler, self.plans), inputs)
+            return self._compile(DynamoGraph(module, inputs), make_compiler(self._compiler, mode), inputs)
         except Error as error:
             return functools.partial(_raise, error)
 
-    def _compile(self, variants: Variants, inputs: Sequence[object]) -> Run:
-        variant = variants.fit(self._ledger_for(inputs).first_goal(variants.graph, inputs))
+    def _compile(self, graph: DynamoGraph, compiler: Compiler, inputs: Sequence[object]) -> Run:
+        ledger, tiling = self._ledger_for(inputs), self._tiling
+        if (step := running.limited_step()) and tiling.defer is None:
+            tiling = dataclasses.replace(tiling, defer=step.may_defer and tiling.tile)
+        variants = Variants(
+            graph, compiler, self.plans, dataclasses.replace(tiling, budget=ledger.budget_now(inputs))
+        )
+        variant = variants.fit(ledger.first_goal(graph, inputs))
         if not isinstance(variant, Variant):
             return functools.partial(self._run_without_backward, variant)
-        variants.graph.leave_dynamo()
+        graph.leave_dynamo()
         return functools.partial(self._run, variants)
 
     def _run(self, variants: Variants, *args: object) -> object:
@@ -95,6 +108,8 @@ def backend(
     budget: Budget | None = None,
     total: int | str | None = None,
     compiler: str = "inductor",
+    tile: bool = True,
+    defer: bool | None = None,
     **unknown: Any,
 ) -> Backend:
     """A backend for `torch.compile` that recomputes marked regions, and more if `budget` needs it.
@@ -106,11 +121,12 @@ def backend(
 
     `budget` bounds the bytes live at once in a forward and backward: an int, a size such as "6GiB", a
     share of the peak without checkpointing, or "min". `total` instead bounds every tensor on the device.
-    A limited model brings its own budget. `compiler` is "inductor", or "eager" to run the
-    planned graphs without a C++ or Triton toolchain.
+    A limited model brings its own budget. `compiler` is "inductor", or "eager" to run the planned graphs
+    without a C++ or Triton toolchain. `tile=False` forbids computing wide results in tiles. `defer` lets
+    a wide output be computed only if it is read: by default, only where the budget cannot be met otherwise.
     """
     reject_unknown(unknown, OPTIONS, "fxstruct.backend")
-    return Backend(budget, compiler, total)
+    return Backend(budget, compiler, total, tile, defer)
 
 
 def compile_by_name(

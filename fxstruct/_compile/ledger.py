@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxstruct._budget import Parsed
 from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_modes
 from fxstruct._compile import overruns
 from fxstruct._compile.assignments import Assignment, Assignments
@@ -71,10 +72,14 @@ class Ledger:
         account = self._open_account()
         return [entry for entry in account.ran if entry.node() is not None] if account else []
 
+    def budget_now(self, args: Sequence[object]) -> Parsed | None:
+        account = self._open_account()
+        step = running.limited_step() or (account and account.step)
+        return step.budget if step else self.allowance.for_step(_device_of(args), lambda: _weights(args))[0]
+
     def first_goal(self, graph: DynamoGraph, args: Sequence[object]) -> Goal:
         """The goal for a call that no known step accounts for."""
-        step = running.limited_step()
-        budget = step.budget if step else self.allowance.for_step(_device_of(args), lambda: _weights(args))[0]
+        budget = self.budget_now(args)
         upstream = any(isinstance(arg, Tensor) and not arg.is_leaf for arg in args)
         is_whole_step = graph.returns_loss and not (graph.ends_in_break or upstream or self.pending())
         if graph.sources and self._assignments and budget != "min":

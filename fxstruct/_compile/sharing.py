@@ -8,7 +8,6 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from fxstruct._budget import Parsed
-from fxstruct._compile.cache import decided
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.variants import Variants
 from fxstruct._model.planning import Goal, margin
@@ -141,7 +140,7 @@ def _goals(calls: Sequence[GraphCall], held: Sequence[int], budget: int) -> dict
 def _cost(calls: Sequence[GraphCall], goals: Mapping[CallKey, Goal]) -> float:
     total = 0.0
     for key, goal in goals.items():
-        decision = decided(key[0].model, goal)
+        decision = key[0].decision_for(goal)
         if not decision.fits:
             return math.inf
         total += decision.extra_seconds * sum(call.key == key for call in calls)

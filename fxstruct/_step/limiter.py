@@ -74,7 +74,7 @@ class Limiter:
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
         )
         step = self.latest = Step(self.allowance, device, lambda: (*weights, *model.buffers()))
-        step.is_limited = True
+        step.is_limited, step.may_defer = True, self.defers
         note_use(step, model, *weights[:1])
         trained = [weight for weight in weights if weight.requires_grad and weight.is_leaf]
         kind = (

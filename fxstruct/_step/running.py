@@ -36,6 +36,7 @@ class Step:
         self.is_careful = False  # nothing is known of it, so it keeps as little as is simple
         self.is_lowest = False  # no plan for it has a lower peak
         self.is_limited = False  # a limit began it, and not a graph
+        self.may_defer = False
         self.has_graphs = False
         self.spans_in_graphs: list[tuple[float, float]] = []
         self.measured_peak: int | None = None  # or that of the latest step with its plan that had one

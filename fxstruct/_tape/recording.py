@@ -59,7 +59,7 @@ class Recording:
     def pack(self, tensor: Tensor, for_function: bool = False) -> saved.Saved:
         with torch_tensors.no_torch_function():
             handle = saved.save(tensor, self.recorder)
-            plain = type(tensor) in (Tensor, nn.Parameter) and not vars(tensor)
+            plain = type(tensor) in (Tensor, nn.Parameter) and not (vars(tensor) and is_ordinary(tensor))
             if plain or (subclass.is_wrapper(tensor) and not for_function):
                 return handle
             return saved.SavedObject(tensor, handle)
