@@ -12,14 +12,18 @@ from torch import fx, nn
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._compile.backend import Backend
-from fxstruct._errors import reject_unknown
+from fxstruct._errors import BudgetError, OptionError, reject_unknown
 from fxstruct._explain import explain
+from fxstruct._limit import limit
 from fxstruct._regions.selectors import Selectors, as_list, select
 from fxstruct._report.plan import Plan
+from fxstruct._step import running
+from fxstruct._structure.state import Snapshot
 from fxstruct._trace import ambient, edits
+from fxstruct._trace.core import Weighted, stages_of, with_origins
 from fxstruct._trace.examples import check_bounds, example_inputs
 from fxstruct._trace.guards import Signature
-from fxstruct._trace.trace import ModelGraph, Traced, trace
+from fxstruct._trace.trace import ModelGraph, Traced, trace, with_stand_ins
 from fxstruct.passes import mark_regions, outline_regions, restore_outputs
 
 MAX_TRACES = 32
@@ -52,14 +56,43 @@ def transform(
     args, kwargs = example_inputs(model, args, kwargs, "transform")
     if budget is not None:
         parse_budget(budget)
-    chosen = None if regions is None else as_list(regions)
-    graph = Transformed(torch_modules.uncompiled(model), _Options(chosen, budget, dynamic_shapes))
+    options = _Options(None if regions is None else as_list(regions), budget, dynamic_shapes)
+    graph = Transformed(torch_modules.uncompiled(model), options)
     with torch.enable_grad():
-        graph.variant_for(args, kwargs)
+        variant = graph.variant_for(args, kwargs)
     if budget is not None:  # a budget that cannot be met fails here, and not at the first step
-        options: dict[str, Any] = {"regions": regions, "budget": budget, "dynamic_shapes": dynamic_shapes}
-        graph.plan = explain(model, args, kwargs, compiler="eager", **options)
+        plan = _rehearsed_plan(graph, args, kwargs)
+        # A trace has its sizes baked in, and a share of a step that ends outside it is not yet a number.
+        if plan and variant.traced.is_plain and (dynamic_shapes is not None or plan.budget_bytes is None):
+            plan = _explained_plan(model, args, kwargs, options) or plan
+        graph._fxstruct_plan = plan
     return graph
+
+
+def _explained_plan(model: nn.Module, args: Any, kwargs: Any, options: "_Options") -> Plan | None:
+    try:
+        return explain(model, args, kwargs, compiler="eager", **options._asdict())
+    except (BudgetError, OptionError):
+        raise
+    except RuntimeError:  # it runs the model's Python under Dynamo, which takes less than the tracer does
+        return None
+
+
+def _rehearsed_plan(graph: "Transformed", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+    """Run the example's forward and undo it. That plans the very graph that the first step will run."""
+    snapshot = Snapshot(model=graph._source, args=args, kwargs=kwargs)
+    owners = list(graph.parameters())
+    earlier = running.latest_step(owners)
+    try:
+        with torch.enable_grad():
+            args, kwargs, _ = with_stand_ins(args, kwargs)
+            outputs = graph(*args, **kwargs)
+        step = running.latest_step([graph, *owners])
+        plan = None if step is None or step is earlier else step.plan()
+        del outputs  # the step lasts as long as they do
+        return plan
+    finally:
+        snapshot.restore()
 
 
 def _graph_of(
@@ -97,13 +130,23 @@ class Transformed(ModelGraph):
 
     def __init__(self, model: nn.Module, options: _Options) -> None:
         super().__init__(model)
-        self.plan: Plan | None = None
         # Under this prefix, a trace that reaches this module does not take them for the model's state.
         self._fxstruct_options = options
+        self._fxstruct_plan: Plan | None = None
         self._fxstruct_variants: list[_Variant] = []
         self._fxstruct_backend = None if options.budget is None else Backend(options.budget, "eager")
         self._fxstruct_constants: dict[str, object] = {}
         self._fxstruct_as_traced = edits.listing(self)
+
+    @property
+    def plan(self) -> Plan | None:
+        """With a budget: the plan of the latest step that has finished, and until then the example's."""
+        if self._fxstruct_options.budget is None or self._fxstruct_options.dynamic_shapes is not None:
+            return self._fxstruct_plan
+        step = running.latest_step([self, *self.parameters()])
+        if step is not None and step.measured_peak is not None:
+            self._fxstruct_plan = step.plan() or self._fxstruct_plan
+        return self._fxstruct_plan
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs)
@@ -150,19 +193,23 @@ class Transformed(ModelGraph):
     def _runner(self, traced: Traced) -> Callable[..., object]:
         if self._fxstruct_backend is None or not torch.is_grad_enabled():
             return traced.graph.run_graph
-        return torch.compile(traced.graph.run_graph, backend=self._fxstruct_backend, dynamic=False)
+        stages = stages_of(traced.graph)
+        if traced.is_plain:
+            backend = with_origins(self._fxstruct_backend, stages.core)
+            return stages.around(torch.compile(stages.core.run_graph, backend=backend, dynamic=False))
+        # Dynamo would lose some of its subclasses, attributes, hooks or structures.
+        return stages.around(limit(Weighted(stages.core), self._fxstruct_options.budget, defer=False))
 
     def _is_edited(self) -> bool:
         return edits.listing(self) != self._fxstruct_as_traced
 
     def _added_attributes(self) -> dict[str, object]:
         """What the graph reads from this module, and no trace put there."""
-        own, traced = vars(self), self._fxstruct_constants
-        names = (str(node.target).partition(".")[0] for node in self.graph.find_nodes(op="get_attr"))
+        traced = self._fxstruct_constants
         return {
-            name: own[name]
-            for name in names
-            if name in own and name != "_source" and own[name] is not traced.get(name)
+            name: value
+            for name, value in edits.attributes_read(self).items()
+            if value is not traced.get(name)
         }
 
     def train(self, mode: bool = True) -> "Transformed":
@@ -172,7 +219,7 @@ class Transformed(ModelGraph):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model is what gets traced, so its own attributes are set on it."""
-        source = vars(self).get("_source") if name not in vars(self) and name != "plan" else None
+        source = vars(self).get("_source") if name not in vars(self) else None
         if source is not None and (name in vars(source) or name in torch_modules.children_table(source)):
             setattr(source, name, value)
         if source is None or name not in vars(source):
@@ -192,7 +239,7 @@ class Transformed(ModelGraph):
             constants, _fxstruct_constants=constants, _fxstruct_as_traced=self._fxstruct_as_traced
         )
         edits.copy_graph(self, twin, copied(self._added_attributes()), copied)
-        twin.plan = self.plan
+        twin._fxstruct_plan = self._fxstruct_plan
         return twin
 
     def __reduce__(self) -> Any:

@@ -195,7 +195,7 @@ def _gradients(
             return _accumulated(losses, edges, leaves, crosses)
     # One edge may lead on to another, through a graph that is not ours to free.
     found = torch.autograd.grad(losses, edges, allow_unused=True, retain_graph=crosses)
-    gradients = {
+    gradients: dict[str, Tensor | None] = {
         names.get(edge[:2], f"outer tensor {index}"): gradient
         for index, (edge, gradient) in enumerate(zip(edges, found, strict=True))
     }

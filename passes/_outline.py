@@ -63,9 +63,9 @@ def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
     def outermost(node: fx.Node) -> RegionCall | None:
         return max(calls_of(node), key=lambda call: extents[call][1] - extents[call][0], default=None)
 
-    for call, run in [(call, list(run)) for call, run in itertools.groupby(nodes, outermost)]:
-        if call is not None:
-            _outline(graph, call, run)
+    for label, run in [(label, list(run)) for label, run in itertools.groupby(nodes, outermost)]:
+        if label is not None:
+            _outline(graph, label, run)
     graph.recompile()
     return graph
 

@@ -42,7 +42,8 @@ class Function(torch.autograd.Function, metaclass=_Inlined):
         if torch.compiler.is_dynamo_compiling():
             return compiled.apply(cls, args, kwargs)
         if torch_modes.functorch_is_active():
-            return _checked_flat(cls, args, super().apply(*args, **kwargs))
+            output = super().apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return _checked_flat(cls, args, output)
         if (tracing := tracer.recording()) is not None:
             return tracing.call_function(cls, cls.apply, args, kwargs)
         return eager.apply(cls, args, kwargs)

@@ -21,7 +21,7 @@ def apply(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) ->
     places: list[Tensor] = []
     shapes = tuple([traceable.split(arg, places, [], may_share=True) for arg in args])
     tensors, positions = _distinct(places)
-    result = _Bridge.apply(function, args, shapes, positions, *tensors)
+    result = _Bridge.apply(function, args, shapes, positions, *tensors)  # type: ignore[no-untyped-call]
     output, made = result[-1]
     if all(new is old for new, old in zip(result[:-1], made, strict=True)):
         return output
@@ -101,9 +101,9 @@ class _Context:
 
 class _Bridge(_Torch):
     @staticmethod
-    def forward(
-        node: Any, function: Any, args: tuple[object, ...], shapes: Shape, positions: Any, *inputs: Tensor
-    ) -> tuple[object, ...]:
+    def forward(node: Any, *arguments: Any) -> tuple[object, ...]:
+        # With no gradient to find, Dynamo leaves `node` out if there is one parameter for each argument.
+        function, args, shapes, positions, *inputs = arguments
         needs = [any(tensor.requires_grad for tensor in traceable.tensors_in(arg)) for arg in args]
         ctx = _Context(node, tuple(needs))
         if _has_separate_context(function):

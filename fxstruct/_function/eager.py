@@ -200,9 +200,10 @@ class _Context:
         return tuple(needs[i] or row in needy for i, row in enumerate(spec.nodes[0].children))
 
 
-def _tensors_of(values: Sequence[object]) -> Sequence[object]:
-    """With no tensor among `values`, torch is left to refuse them."""
-    return flatten(values, whole=is_tensor)[0] or values
+def _tensors_of(values: Sequence[object]) -> list[object]:
+    """A value that holds no tensor is left for torch to refuse, unless it is beside a structure."""
+    layout, inner = _lay_out(values, "marked")
+    return [value for value in values if layout.spec is None or is_tensor(value)] + list[object](inner)
 
 
 def _forward(function: Any, node: Any, flat: tuple[Any, ...]) -> object:

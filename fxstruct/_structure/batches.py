@@ -41,9 +41,39 @@ def _runs(examples: Sequence[Tensor], lengths: list[int]) -> list[Sequence[Tenso
     return [examples[end - length : end] for end, length in zip(ends, lengths, strict=True)]
 
 
-def _split_sparse(tensor: Tensor, lengths: list[int], dim: int) -> list[Tensor]:
-    indices = torch.arange(sum(lengths), device=tensor.device)
-    return [tensor.index_select(dim, run) for run in indices.split(lengths)]
+# Torch's own ways to split and join sparse tensors have no backward, and their values' have.
+
+
+def _split_sparse(tensor: Tensor, lengths: list[int], dim: int) -> Iterator[Tensor]:
+    tensor, dim = tensor.coalesce(), dim % tensor.dim()
+    if dim >= tensor.sparse_dim():
+        raise ValueError("it is sparse in other dimensions only")
+    for end, length in zip(itertools.accumulate(lengths), lengths, strict=True):
+        inside = (tensor.indices()[dim] >= end - length) & (tensor.indices()[dim] < end)
+        indices = _shifted(tensor.indices()[:, inside], dim, length - end)
+        yield _sparse(indices, tensor.values()[inside], tensor, dim, length)
+
+
+def _join_sparse(parts: list[Tensor], dim: int) -> Tensor:
+    shape = torch.cat([part.detach() for part in parts], dim).shape
+    parts, dim = [part.coalesce() for part in parts], dim % len(shape)
+    if dim >= parts[0].sparse_dim():
+        raise ValueError("it is sparse in other dimensions only")
+    starts = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
+    indices = [_shifted(part.indices(), dim, start) for part, start in zip(parts, starts, strict=False)]
+    values = torch.cat([part.values() for part in parts])
+    return _sparse(torch.cat(indices, 1), values, parts[0], dim, shape[dim])
+
+
+def _shifted(indices: Tensor, dim: int, offset: int) -> Tensor:
+    indices = indices.clone()
+    indices[dim] += offset
+    return indices
+
+
+def _sparse(indices: Tensor, values: Tensor, like: Tensor, dim: int, size: int) -> Tensor:
+    shape = (*like.shape[:dim], size, *like.shape[dim + 1 :])
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
 
 
 _DENSE = Batching(
@@ -51,7 +81,7 @@ _DENSE = Batching(
     lambda value, lengths, dim: value.split(lengths, dim),
     lambda parts, dim: torch.cat(parts, dim),
 )
-_SPARSE = _DENSE._replace(split=_split_sparse)
+_SPARSE = Batching(_DENSE.size, _split_sparse, _join_sparse)
 _NESTED = Batching(
     lambda tensor, _: tensor.size(0),
     lambda tensor, lengths, _: [_nest(run, tensor) for run in _runs(tensor.unbind(), lengths)],

@@ -23,7 +23,9 @@ def _flatten_partial(call: "functools.partial[object]") -> tuple[list[object], o
 
 def _unflatten_partial(parts: list[Any], context: tuple[int, tuple[str, ...]]) -> object:
     count, names = context
-    return functools.partial(*parts[: count + 1], **dict(zip(names, parts[count + 1 :], strict=True)))
+    return functools.partial(
+        parts[0], *parts[1 : count + 1], **dict(zip(names, parts[count + 1 :], strict=True))
+    )
 
 
 _BUILTIN_METHOD = Codec(

@@ -7,15 +7,17 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from fxstruct._structure.spec import Field
+
+T = TypeVar("T")
 
 ATOMS = (
     type(None), bool, int, float, complex, str, bytes, range, Enum, type, types.EllipsisType,
@@ -27,9 +29,14 @@ SHARED = (
     types.FunctionType, types.BuiltinFunctionType, types.ModuleType, weakref.ref,
     nn.Module, logging.Logger, fx.Proxy,
 )  # fmt: skip
+_CANNOT_BE_MADE = 1 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION, as iterators and generators have
 MAPPINGS = (dict, OrderedDict, defaultdict)
 CONTAINERS = (*MAPPINGS, list, set, deque, tuple, frozenset)
 MUTABLE = frozenset({*MAPPINGS, list, set, deque, object, types.SimpleNamespace})
+
+
+def _by_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def is_atom(obj: object) -> bool:
@@ -39,13 +46,15 @@ def is_atom(obj: object) -> bool:
     return type(obj) in ATOMS or isinstance(obj, (Enum, type)) or not attributes_of(obj)
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def native_base(cls: type) -> Any:
     """The C type that lays out instances of `cls`."""
     return next(
         base
         for base in cls.__mro__
-        if base in CONTAINERS or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if base in CONTAINERS
+        or base.__flags__ & _CANNOT_BE_MADE
+        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
 
 
@@ -55,7 +64,7 @@ def has_known_layout(cls: type) -> bool:
     return base in MUTABLE or issubclass(base, (tuple, frozenset))
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def _slots(cls: type) -> dict[str, types.MemberDescriptorType]:
     return {
         name: member
@@ -81,7 +90,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
     """The instance attributes of `obj`, slots included."""
     namespace = namespace_of(obj)
     found = {} if namespace is None else dict(dict.items(namespace))
-    for name, member in _slots(type(obj)).items():  # type: ignore[arg-type]
+    for name, member in _slots(type(obj)).items():
         with contextlib.suppress(AttributeError):  # the slot is empty
             found[name] = member.__get__(obj)
     return found
@@ -89,7 +98,7 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 def set_attribute(obj: object, name: str, value: object) -> None:
     """Set an attribute, even on a frozen object."""
-    if member := _slots(type(obj)).get(name):  # type: ignore[arg-type]
+    if member := _slots(type(obj)).get(name):
         member.__set__(obj, value)
     else:
         dict.__setitem__(object.__getattribute__(obj, "__dict__"), name, value)
@@ -109,7 +118,7 @@ def items_of(obj: Any) -> tuple[Sequence[object], list[object], object]:
     return keys, values, obj.maxlen if base is deque else None
 
 
-def fill(obj: object, keys: Sequence[object], values: Sequence[object], state: object) -> None:
+def fill(obj: Any, keys: Sequence[object], values: Sequence[object], state: Any) -> None:
     """The inverse of `items_of`, for an empty mutable object."""
     base = native_base(type(obj))
     if base in MAPPINGS:

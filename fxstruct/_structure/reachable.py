@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,9 +84,10 @@ def _read(owner: Any, kind: str) -> dict[Any, Any]:
     if kind == "cell":
         return {0: owner.cell_contents}
     if kind == "class":  # Python keeps caches of its own under special names
-        return {k: v for k, v in vars(owner).items() if not k.startswith(("__", "_fxstruct")) or callable(v)}
-    if isinstance(owner, dict):
-        return dict(dict.items(owner))
+        members = vars(owner).items()
+        return {k: v for k, v in members if not k.startswith("_fxstruct") and (k[:2] != "__" or callable(v))}
+    if isinstance(owner, dict):  # an OrderedDict keeps an order of its own
+        return dict(objects.native_base(type(owner)).items(owner))
     return {id(item): item for item in owner} if isinstance(owner, set) else dict(enumerate(owner))
 
 
@@ -169,7 +170,8 @@ class Reachable:
             yield from self._visit_instance(visit)
 
     def _visit_instance(self, visit: _Visit) -> Iterator[_Visit]:
-        obj, items = visit.obj, ()
+        obj = visit.obj
+        items: Iterable[object] = ()
         if isinstance(obj, (dict, list, set, deque)):
             yield from self._add(visit, "items")
         elif isinstance(obj, (tuple, frozenset)):

@@ -1,6 +1,6 @@
 """Everything that running a model can change, captured so that it can be put back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,7 +149,7 @@ def _stand_in(tensor: Tensor) -> tuple[Tensor, Tensor]:
             result = leaf = torch_tensors.make_subclass(type(tensor), tensor.data, tensor.requires_grad)
         else:
             leaf = tensor.data.requires_grad_()
-            result = _Computed.apply(leaf, lambda: torch_tensors.make_subclass(type(tensor), tensor.data))
+            result = _computed(leaf, lambda: torch_tensors.make_subclass(type(tensor), tensor.data))
     for name, value in subclass.attributes(tensor).items():
         if not subclass.is_wrapper(tensor) or not hasattr(result, name):
             set_attribute(result, name, value)
@@ -164,5 +164,8 @@ class _Computed(torch.autograd.Function):
         return alias()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+_computed: Callable[[Tensor, Callable[[], Tensor]], Tensor] = _Computed.apply

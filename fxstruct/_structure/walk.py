@@ -89,7 +89,8 @@ class _Walker:
                 if node.kind is not Kind.ATOM:
                     rows[id(obj)] = row
                 if inside:
-                    node.children = own = []
+                    own: list[int] = []
+                    node.children = own
                     stack.append((row, own, iter(inside)))
                     break
             else:

@@ -28,15 +28,24 @@ _LITERALS = (
 )  # fmt: skip
 _SPELLED_OUT = (tuple, list, dict, slice, torch.Size)
 _DEEPEST_LITERAL = 8
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_RUN_PYTHON = (
+    nodes.apply_function, nodes.assemble, nodes.tensors_of, nodes.rewrap, "register_hook", "retain_grad",
+)  # fmt: skip
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _RESERVED = {*dir(fx.GraphModule), "meta", "run_graph", "plan", "restore_outputs"}
 
 
-def user_line() -> str:
+def user_frame() -> tuple[str, int]:
+    """The file and line of the model's code that is running."""
     frame: Any = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(tuple(path + os.sep for path in _LIBRARIES)):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def user_line() -> str:
+    file, line = user_frame()
+    return f"{os.path.basename(file)}:{line}"
 
 
 def refusal(cause: str) -> TraceError:
@@ -61,14 +70,17 @@ class Builder:
             for key, value in place.contents.items()
             if isinstance(value, (Tensor, torch.Generator))
         }
-        self.is_plain = True  # whether the graph holds only what a compiler keeps whole
+        self._has_plain_tensors = True
         self._state = state.objects
         self._inputs: dict[int, tuple[object, fx.Node]] = {}  # the objects in them that are not tensors
-        self._literals: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._fixed: set[fx.Node] = set()
         # Weak, so that tracing holds no more memory than a forward without gradients.
         self._known: dict[int, tuple[weakref.ref[Tensor], fx.Node, dict[str, Any]]] = {}
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def is_plain(self) -> bool:
+        """Whether the graph is only torch calls on plain tensors, which a compiler keeps whole."""
+        return self._has_plain_tensors and not any(node.target in _RUN_PYTHON for node in self.graph.nodes)
 
     def attribute_path(self, module: Any, name: str = "") -> str:
         path = ".".join(filter(None, (self.paths[module], name)))
@@ -154,7 +166,7 @@ class Builder:
     def _bind_tensor(self, tensor: Tensor, node: fx.Node) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), node, subclass.attributes(tensor)
         if not _is_plain(tensor):
-            self.is_plain = False
+            self._has_plain_tensors = False
         if node.op == "get_attr":
             return
         if subclass.is_wrapper(tensor):
@@ -162,11 +174,6 @@ class Builder:
                 if isinstance(part, Tensor) and not self.is_traced(part):
                     self._bind_tensor(part, self.add("call_function", getattr, (node, name)))
         self.note_made(tensor)
-
-    def note_literal(self, tensor: Tensor) -> None:
-        """A tensor that was made from Python's or NumPy's data by no torch call."""
-        if self._has_storage(tensor):
-            self._literals.add(tensor.untyped_storage())
 
     def note_made(self, tensor: Tensor) -> None:
         """Memory that this run made must never be taken for a constant."""
@@ -241,7 +248,7 @@ class Builder:
             for name, value in subclass.attributes(tensor).items():
                 if not unchanged(known.get(name, ABSENT), value):
                     known[name] = value
-                    self.is_plain = False
+                    self._has_plain_tensors = False
                     self.call(setattr, node, name, value)
         return node
 
@@ -250,6 +257,7 @@ class Builder:
             return self.add("get_attr", self.attributes[id(tensor)])
         if id(tensor) in self._state:
             return self.constant(tensor)
+        made = self._has_storage(tensor) and tensor.untyped_storage() in self._storages
         if subclass.is_wrapper(tensor):
             parts, context = subclass.inner_tensors(tensor)
             if any(isinstance(part, Tensor) and self.is_traced(part) for part in parts.values()):
@@ -257,9 +265,10 @@ class Builder:
                 for name, value in subclass.attributes(tensor).items():
                     self.call(setattr, node, name, value)
                 return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
-        elif self._has_storage(tensor) and tensor.untyped_storage() in self._literals:
+        elif self._has_storage(tensor) and not tensor.untyped_storage().resizable() and not made:
+            # The memory is an array's or a buffer's, which the guards compare by value.
             return self.add("call_method", "clone", (self.constant(tensor.clone()),))  # each call has its own
-        elif self._has_storage(tensor) and tensor.untyped_storage() in self._storages:
+        elif made:
             raise refusal(
                 f"a {type(tensor).__name__} from this one call arrives "
                 f"by a way that is not a torch call ({user_line()})"

@@ -26,6 +26,12 @@ def _added_children(graph: fx.GraphModule) -> dict[str, nn.Module]:
     return {name: child for name, child in torch_modules.children_table(graph).items() if name not in own}
 
 
+def attributes_read(module: ModelGraph) -> dict[str, object]:
+    """The plain attributes of `module` itself that its graph reads."""
+    names = (str(node.target).partition(".")[0] for node in module.graph.find_nodes(op="get_attr"))
+    return {name: vars(module)[name] for name in names if name in vars(module) and name != "_source"}
+
+
 def copy_graph(
     source: ModelGraph,
     target: ModelGraph,

@@ -1,6 +1,7 @@
 """What a trace took for granted, and whether it still holds."""
 
 import copy
+import operator
 import os
 from collections.abc import Collection
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_modes, torch_modules, torch_tensors
 from fxstruct._structure import Kind, subclass
 from fxstruct._structure.compare import first_difference, same_value
-from fxstruct._structure.objects import SHARED
+from fxstruct._structure.objects import CONTAINERS, SHARED
 from fxstruct._structure.reachable import ABSENT, Place, unchanged
 from fxstruct._structure.state import Snapshot
 from fxstruct._structure.walk import walk
@@ -85,28 +86,38 @@ class Assumptions:
     """The Python state that a trace ran in."""
 
     def __init__(self, state: Snapshot, modules: Collection[nn.Module]) -> None:
-        by_name = set()
+        by_name: set[int] = set()
         for place in state.places:
             if place.module in modules:
                 tensors = {key: value for key, value in place.contents.items() if isinstance(value, Tensor)}
                 by_name.update(map(id, tensors.values()))
                 place.contents.update({key: _Described(tensor) for key, tensor in tensors.items()})
-        self._places = [p for p in state.places if not (p.kind == "tensor" and id(p.owner) in by_name)]
+        places = [p for p in state.places if not (p.kind == "tensor" and id(p.owner) in by_name)]
+        # Most places are a module's empty tables of hooks.
+        self._empty = [p.owner for p in places if _is_empty_container(p)]
+        self._places = [place for place in places if not _is_empty_container(place)]
         self._tensors = [(tensor, describe(tensor)) for tensor in state.tensors if id(tensor) not in by_name]
         self._arrays = state.array_copies
         self._environment = None if state.own_names.isdisjoint({"environ", "getenv"}) else dict(os.environ)
 
     def hold(self) -> bool:
         return (
-            all(map(_is_as_traced, self._places))
+            not any(self._empty)
+            and all(map(_is_as_traced, self._places))
             and all(describe(tensor) == description for tensor, description in self._tensors)
             and all(same_value(np.asarray(array), np.asarray(values)) for array, values in self._arrays)
             and (self._environment is None or self._environment == dict(os.environ))
         )
 
 
+def _is_empty_container(place: Place) -> bool:
+    return place.kind == "items" and not place.contents and type(place.owner) in CONTAINERS
+
+
 def _is_as_traced(place: Place) -> bool:
     now = place.read()
+    if list(now) == list(place.contents) and all(map(operator.is_, now.values(), place.contents.values())):
+        return True
     if place.kind == "items" and list(now) != list(place.contents):  # a loop follows the order of the keys
         return False
     return len(now) == len(place.contents) and all(

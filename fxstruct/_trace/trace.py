@@ -83,7 +83,7 @@ def trace(
     vars(graph).update(builder.constants)
     graph.graph = builder.graph
     assumptions = Assumptions(snapshot, builder.paths)
-    return Traced(graph, outputs, builder.constants, builder.is_plain, signature, assumptions)
+    return Traced(graph, outputs, builder.constants, builder.is_plain(), signature, assumptions)
 
 
 class _NeedsBackward(Exception):
@@ -166,12 +166,18 @@ def _python_changes(state: Snapshot, builder: Builder) -> Iterator[tuple[Place, 
                 yield place, key
 
 
-def _trace_once(
-    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Snapshot
-) -> tuple[Builder, Spec]:
+def with_stand_ins(args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
+    """The example, rebuilt around tensors that autograd does not tie to its own, and those tensors."""
     found, spec = walk((args, kwargs), closures=True)
     tensors, _ = stand_ins([found[row] for row in spec.tensor_rows])
     args, kwargs = unflatten(tensors, spec, in_place=True)
+    return args, kwargs, tensors
+
+
+def _trace_once(
+    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Snapshot
+) -> tuple[Builder, Spec]:
+    args, kwargs, tensors = with_stand_ins(args, kwargs)
     builder = Builder(model, state)
     with torch_tensors.no_torch_function():
         for name, value in zip(_input_names(model, args, kwargs), (*args, *kwargs.values()), strict=True):

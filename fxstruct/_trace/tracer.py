@@ -6,6 +6,7 @@ custom Function is one call. So the graph keeps custom backward formulas, tensor
 
 import contextlib
 import itertools
+import linecache
 import operator
 import threading
 import traceback
@@ -26,7 +27,7 @@ from fxstruct._structure import flatten
 from fxstruct._tape import modes
 from fxstruct._tape.values import tensors_in
 from fxstruct._trace import ambient, nodes
-from fxstruct._trace.builder import Builder, refusal, user_line
+from fxstruct._trace.builder import Builder, refusal, user_frame, user_line
 
 _READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 _READS_DATA = frozenset({
@@ -61,9 +62,6 @@ class _Dispatch(modes.QuietMode):
             masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
             tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
         result = op(*args, **kwargs or {})
-        if not tracer.busy and op is torch.ops.aten.lift_fresh.default:
-            with torch_tensors.no_torch_function():
-                tracer.builder.note_literal(result)
         if (
             tracer.busy
             and isinstance(op, torch_ops.OpOverload)
@@ -214,7 +212,9 @@ class Tracer(TorchFunctionMode):
             calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(Region("checkpoint"))))
         paths = self.builder.paths
         stack = {key: (paths[module], type(module)) for key, module in self._modules if module in paths}
-        self.builder.meta = {"nn_module_stack": stack, CALLS_KEY: tuple(calls)}
+        file, line = user_frame()
+        source = f'  File "{file}", line {line}, in forward\n    {linecache.getline(file, line).strip()}\n'
+        self.builder.meta = {"nn_module_stack": stack, "stack_trace": source, CALLS_KEY: tuple(calls)}
         settings = ambient.current()
         for setter, arguments in ambient.changes(self._settings, settings):
             self.builder.call(setter, *arguments)

@@ -8,11 +8,22 @@ import types
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 import fxstruct
 from tests.cases.subclass import Boxed, Tagged
+
+
+class Apply(nn.Module):
+    """A model whose forward is `function(layer, *inputs)`."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(3, 3), function
+
+    def forward(self, *inputs):
+        return self.function(self.layer, *inputs)
 
 
 class Pair(NamedTuple):

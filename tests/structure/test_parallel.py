@@ -1,6 +1,5 @@
 import pytest
 import torch
-from tensordict import TensorDict
 from torch import nn
 
 import fxstruct
@@ -8,6 +7,7 @@ from tests.cases.harness import Snapshot, differences
 from tests.cases.models import Pair
 from tests.cases.subclass import Tagged, tag
 from tests.helpers import Output, Stack, rows, stateful_layer, twins
+from tests.structure.graphs import Apply
 from tests.structure.test_structure import BUILDERS
 
 
@@ -35,7 +35,8 @@ def test_shards_keep_types_and_gradients_flow(device):
 
 
 def test_a_tensordict_keeps_its_batch_size_right():
-    shards = fxstruct.scatter([TensorDict({"a": torch.ones(4, 3)}, [4])], ["cpu", "cpu"])
+    tensordict = pytest.importorskip("tensordict")
+    shards = fxstruct.scatter([tensordict.TensorDict({"a": torch.ones(4, 3)}, [4])], ["cpu", "cpu"])
     assert shards[0][0].batch_size == (2,) and fxstruct.gather(shards, "cpu")[0].batch_size == (4,)
 
 
@@ -68,3 +69,87 @@ def test_only_the_first_shard_updates_buffers():
     model = Stack(1, stateful_layer)
     fxstruct.DataParallel(model, ["cpu", "cpu"])(rows(8))
     assert model.layers[0].middle[0].num_batches_tracked == 1
+
+
+CPUS = ["cpu", "cpu"]
+
+
+def parallel(function):
+    return fxstruct.DataParallel(Apply(lambda _, *inputs: function(*inputs)), CPUS)
+
+
+@pytest.mark.parametrize("lengths", [(4, 3, 3, 1), (2, 5, 1), (3,)])
+def test_a_packed_sequence_is_split_by_sequence(lengths):
+    gru, sequences = nn.GRU(3, 3), [torch.randn(length, 3, requires_grad=True) for length in lengths]
+    is_sorted = list(lengths) == sorted(lengths, reverse=True)
+    results = [
+        run(nn.utils.rnn.pack_sequence(sequences, is_sorted))
+        for run in (parallel(lambda packed: gru(packed)[0]), lambda packed: gru(packed)[0])
+    ]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(result.data.sin().sum(), sequences) for result in results)
+    )
+
+
+def test_sparse_and_jagged_tensors():
+    x = torch.randn(4, 3, requires_grad=True)
+    result = parallel(lambda sparse: sparse * 2)(x.to_sparse())
+    assert result.is_sparse and torch.autograd.grad(result.to_dense().sum(), x)[0].eq(2).all()
+    jagged = torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 1, 2, 4]))
+    torch.testing.assert_close(parallel(torch.sin)(jagged).unbind(), jagged.sin().unbind())
+    with pytest.raises(fxstruct.StructureError, match=r"inputs\['a'\] cannot be split along dimension 0"):
+        fxstruct.scatter({"a": torch.eye(4).to_sparse_csr()}, CPUS)
+
+
+def test_a_tensordict_with_no_batch_size_is_a_dict():
+    tensordict = pytest.importorskip("tensordict")
+    x = torch.randn(4, 3)
+    result = parallel(lambda given: tensordict.TensorDict(y=given["x"] * 2))(tensordict.TensorDict(x=x))
+    assert torch.equal(result["y"], x * 2)
+
+
+class Sized:
+    def __init__(self, x, name, value):
+        self.x = x
+        setattr(self, name, value)
+
+
+STALE = {
+    "a distribution": (lambda x: torch.distributions.Normal(x, 1.0), r"_batch_shape is torch.Size"),
+    "a shape": (lambda x: Sized(x, "form", tuple(x.shape)), r"\.form is \(\d, 3\)"),
+    "a count": (lambda x: Sized(x, "batch_size", len(x)), r"\.batch_size is \d"),
+    "a closure": (lambda x: Sized(x, "read", lambda: x), r"\.read is a function"),
+}
+
+
+@pytest.mark.parametrize(("make", "message"), STALE.values(), ids=STALE)
+def test_what_would_go_stale_is_refused(make, message):
+    with pytest.raises(fxstruct.StructureError, match=message):
+        fxstruct.scatter(make(torch.ones(4, 3)), CPUS)
+    with pytest.raises(fxstruct.StructureError, match=message.replace(" is a function", "")):
+        parallel(make)(torch.ones(4, 3))
+
+
+def test_a_registered_type_works_its_batch_size_out_again():
+    class Counted(Sized):
+        def __init__(self, x):
+            super().__init__(x, "size", len(x))
+
+    fxstruct.register(Counted, lambda counted: ([counted.x], None), lambda parts, _: Counted(*parts))
+    assert parallel(lambda given: Counted(given.x * given.size))(Counted(torch.ones(4))).size == 4
+    assert fxstruct.scatter(Sized(torch.ones(4), "classes", 4), CPUS)[0].classes == 4
+
+
+def test_batches_that_do_not_match_are_refused():
+    assert len(fxstruct.scatter([torch.ones(4), torch.ones(12)], CPUS)[1][1]) == 6
+    with pytest.raises(fxstruct.StructureError, match=r"inputs\[1\] into shards of \[2, 1\]"):
+        fxstruct.scatter([torch.ones(4, 3), torch.ones(3)], CPUS)
+    with pytest.raises(fxstruct.StructureError, match="is a set that holds tensors"):
+        parallel(lambda x: {x, x + 1})(torch.ones(4))
+
+
+def test_shards_can_be_written_to():
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3)), torch.randn(4, 3, requires_grad=True)
+    runs = (fxstruct.DataParallel(model, CPUS), model)
+    torch.testing.assert_close(*(torch.autograd.grad(run(x * 1).sum(), (x, model[1].weight)) for run in runs))

@@ -5,10 +5,8 @@ import sys
 import types
 from typing import NamedTuple
 
-import attrs
 import pytest
 import torch
-from tensordict import TensorDict
 from torch.utils import _pytree
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -17,6 +15,7 @@ from fxstruct._structure import flatten, unflatten
 from tests.cases.harness import Snapshot, differences
 from tests.cases.structure import Node, Scaled
 from tests.cases.subclass import Boxed, Tagged, tag
+from tests.structure.graphs import AttrDict
 
 
 class Named(NamedTuple):
@@ -30,9 +29,12 @@ class Slotted:
     unset: int = dataclasses.field(init=False)
 
 
-@attrs.frozen
-class Converted:
-    value: torch.Tensor = attrs.field(converter=lambda t: t + 1)
+@functools.cache
+def converting_class():
+    attrs = pytest.importorskip("attrs")
+    return attrs.make_class(
+        "Converted", {"value": attrs.field(converter=lambda t: t + 1)}, frozen=True, slots=True
+    )
 
 
 class Counting(dict):
@@ -62,13 +64,13 @@ BUILDERS = {
     "return type": lambda t: t.max(0),
     "post_init": lambda t: Scaled(t, 0.5),
     "slots": Slotted,
-    "attrs": Converted,
+    "attrs": lambda t: converting_class()(t),
     "dict subclass": Counting,
     "defaultdict": lambda t: collections.defaultdict(list, a=[t]),
     "deque": lambda t: collections.deque([t], maxlen=3),
     "namespace": lambda t: types.SimpleNamespace(a=t, b=None),
     "model output": lambda t: CausalLMOutput(logits=t, hidden_states=(t + 1,)),
-    "tensordict": lambda t: TensorDict({"a": t, "b": {"c": t + 1}}, [2]),
+    "tensordict": lambda t: pytest.importorskip("tensordict").TensorDict({"a": t, "b": {"c": t + 1}}, [2]),
     "partial": lambda t: functools.partial(torch.add, t),
     "shared": lambda t: [t, t, (inner := [t]), inner],
     "cyclic": cyclic,
@@ -161,3 +163,51 @@ def test_recording_is_linear_in_the_operators():
 
     run(1)
     assert calls_made(lambda: run(3000)) < 11 * calls_made(lambda: run(300))
+
+
+def test_a_dict_that_is_a_namespace_stays_one():
+    owner = types.SimpleNamespace(value=torch.ones(1))
+    first, second = Node(torch.ones(1)), Node(None)
+    second.__dict__ = first.__dict__
+    tensors, spec = flatten([AttrDict(y=torch.ones(1)), owner, vars(owner), first, second])
+    attribute_dict, owner, namespace, first, second = unflatten([t + 1 for t in tensors], spec)
+    assert vars(attribute_dict) is attribute_dict and vars(owner) is namespace and vars(first) is vars(second)
+    assert attribute_dict.y == owner.value == second.hidden == 2
+
+
+def test_a_registered_type_comes_apart_its_own_way_and_keeps_what_that_leaves_out():
+    @dataclasses.dataclass
+    class Doubling:
+        value: torch.Tensor
+
+        def __post_init__(self):
+            self.value, self.derived = self.value * 2, self.value + 1
+
+    _pytree.register_pytree_node(Doubling, lambda d: ([d.value], None), lambda parts, _: Doubling(*parts))
+    original = Doubling(torch.ones(1))
+    original.added = torch.ones(1)
+    _, spec = flatten(original)
+    rebuilt = unflatten([torch.tensor(5), torch.tensor(7)], spec)
+    assert spec.paths == ["value.value", "value.added"]
+    assert (rebuilt.value, rebuilt.derived, rebuilt.added) == (5, 6, 7)
+
+
+def test_a_model_output_keeps_keys_that_its_constructor_does_not_take():
+    output = CausalLMOutput(logits=torch.ones(1))
+    output["auxiliary"] = torch.ones(1)
+    assert unflatten([torch.tensor(2), torch.tensor(3)], flatten(output)[1]).auxiliary == 3
+
+
+def test_what_an_object_that_is_handed_back_holds_is_handed_back_too():
+    config = types.SimpleNamespace(names=[])
+    assert unflatten(*flatten([config.names, config]))[0] is config.names
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [lambda t: {t: 1}, lambda t: {Node(t): 1}, lambda t: iter([[[[t]]]]), lambda t: KeyError(t)],
+    ids=["as a key", "in a key", "deep in an iterator", "in an extension type"],
+)
+def test_a_tensor_that_cannot_be_replaced_is_refused(hide):
+    with pytest.raises(fxstruct.StructureError, match=r"value\[1\]\['a'\] (is|has) a"):
+        flatten([0, {"a": hide(torch.ones(1))}])

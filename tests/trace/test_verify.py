@@ -1,17 +1,22 @@
+import collections
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxstruct
 from tests.cases.harness import Snapshot, differences, gradients
+from tests.cases.subclass import tag
 from tests.helpers import Layer, Stack, rows, stateful_layer, step
+from tests.structure.graphs import Apply, Batch
 
 _calls = itertools.count()
 
 
-@torch.library.custom_op("fxstruct_tests::impure", mutates_args=())
+@torch.library.custom_op("fxstruct_tests::impure", mutates_args=(), tags=(torch.Tag.pointwise,))
 def impure(x: torch.Tensor) -> torch.Tensor:
     """Breaks its promise to be pure: it gives another result during backward."""
     return x + (torch._C._current_autograd_node() is not None)
@@ -58,3 +63,102 @@ def test_a_model_that_is_not_repeatable_blames_no_region():
 def test_a_model_without_regions_is_refused():
     with pytest.raises(fxstruct.Error, match="No region ran"):
         fxstruct.verify(Stack(1), (rows(2),))
+
+
+def leaf():
+    return torch.randn(4, 3, requires_grad=True)
+
+
+def wrong_for(pick):
+    """A marked model whose only wrong gradient is that of `pick(model, x)`."""
+    model = fxstruct.region(Apply(lambda layer, x: impure(pick(model, x)).sin() + layer(torch.ones(3))))
+    return model
+
+
+OUTER = nn.Linear(3, 3)
+GRADIENTS = {
+    "a leaf input": (leaf, lambda _, x: x),
+    "a computed input": (lambda: leaf() * 1, lambda _, x: x),
+    "a subclass input": (lambda: tag(leaf(), 1.0), lambda _, x: x),
+    "an attribute of an input": (lambda: Batch([], leaf() * 1), lambda _, x: x.mask),
+    "a parameter of another module": (leaf, lambda *_: OUTER.bias),
+    "a computed attribute": (leaf, lambda model, _: model.memory),
+}
+
+
+@pytest.mark.parametrize(("make", "pick"), GRADIENTS.values(), ids=GRADIENTS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_every_gradient_is_compared_and_none_is_kept(make, pick, mode):
+    model, x = wrong_for(pick), make()
+    model.memory = OUTER(leaf()).tanh()
+    with mode():
+        report = fxstruct.verify(model, (x,))
+    assert not report and report.differences[0].startswith("gradient of")
+    assert all(parameter.grad is None for parameter in (*OUTER.parameters(), *model.parameters()))
+    torch.autograd.grad(model.memory.sum(), OUTER.weight)  # its graph is whole
+
+
+def test_a_loss_that_is_left_on_the_model_is_compared():
+    def forward(layer, x):
+        model.auxiliary = impure(layer(x)).sin().sum()
+        return x * 2
+
+    model = fxstruct.region(Apply(forward))
+    assert not fxstruct.verify(model, (leaf(),)) and not hasattr(model, "auxiliary")
+
+
+def test_it_does_not_pass_without_a_gradient():
+    model = fxstruct.region(Apply(lambda layer, x: layer(x).argmax()))
+    with pytest.raises(fxstruct.Error, match="computes no gradient"):
+        fxstruct.verify(model, (leaf(),))
+
+
+def test_hooks_optimizers_and_frozen_gradients_are_left_alone():
+    model, calls = fxstruct.region(Apply(lambda layer, x: layer(x).sin())), []
+    model(leaf()).sum().backward()
+    frozen, optimizer = model.layer.bias.requires_grad_(False).grad, torch.optim.Adam([model.layer.weight])
+    model.layer.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    model.layer.weight.register_hook(calls.append)
+    assert fxstruct.verify(model, (leaf(),))
+    assert model.layer.bias.grad is frozen and not optimizer.state and not calls
+    model(leaf()).sum().backward()
+    assert optimizer.state and len(calls) == 1
+
+
+def test_a_buffer_that_took_a_history_is_given_back_without_it():
+    model = fxstruct.region(Apply(lambda layer, x: model.total.add_(layer(x)).sin()))
+    model.register_buffer("total", torch.zeros(4, 3))
+    assert fxstruct.verify(model, (leaf(),))
+    assert not model.total.requires_grad and not model.total.any()
+
+
+def test_a_reentrant_checkpoint_beside_a_region():
+    inner = fxstruct.region(nn.Sequential(nn.Linear(3, 3), Impure(), nn.GELU()))
+    model = Apply(lambda layer, x: inner(checkpoint(layer, x, use_reentrant=True)))
+    assert not fxstruct.verify(model, (leaf(),))
+    assert all(parameter.grad is None for parameter in (*inner.parameters(), *model.parameters()))
+
+
+OUTPUTS = {
+    "jagged": lambda y: torch.nested.nested_tensor_from_jagged(y, torch.tensor([0, 1, 4])),
+    "a new lambda": lambda y: collections.defaultdict(lambda: 0, y=y),
+    "sparse": lambda y: y.to_sparse(),
+    "complex": lambda y: torch.complex(y, y.cos()),
+    "an array": lambda y: (y, np.arange(3)),
+}
+
+
+@pytest.mark.parametrize("wrap", OUTPUTS.values(), ids=OUTPUTS)
+def test_no_false_alarm_and_no_miss(wrap):
+    assert fxstruct.verify(fxstruct.region(Apply(lambda layer, x: wrap(layer(x).sin()))), (leaf(),))
+    assert not fxstruct.verify(
+        fxstruct.region(Apply(lambda layer, x: wrap(impure(layer(x)).sin()))), (leaf(),)
+    )
+
+
+def test_a_lazy_model_is_refused_and_still_works():
+    model = fxstruct.region(nn.Sequential(nn.LazyLinear(3), nn.Tanh()))
+    with pytest.raises(fxstruct.OptionError, match="Call the model once before verify"):
+        fxstruct.verify(model, (leaf(),))
+    model(leaf())
+    assert fxstruct.verify(model, (leaf(),))
