@@ -28,6 +28,8 @@ from fxstruct.passes import mark_regions, outline_regions, restore_outputs
 
 MAX_TRACES = 32
 
+Run = Callable[..., object]
+
 _tracing = threading.RLock()  # a trace changes and restores the model and the generators
 
 
@@ -119,7 +121,7 @@ class _Variant:
     traced: Traced
     as_traced: edits.Listing
     listing: edits.Listing  # of the graph that it has now
-    run: Callable[..., object] | None = None
+    runners: dict[bool, Run] = dataclasses.field(default_factory=dict)  # by whether they are compiled
 
 
 class Transformed(ModelGraph):
@@ -164,13 +166,11 @@ class Transformed(ModelGraph):
         is_like_the_first = variant.as_traced == self._fxstruct_as_traced
         if is_like_the_first and variant.listing != listing:
             edits.copy_graph(self, variant.traced.graph, self._added_attributes())
-            variant.listing, variant.run = listing, None
+            variant.listing, variant.runners = listing, {}
         elif not is_like_the_first and listing != self._fxstruct_as_traced:
             raise edits.not_carried(
                 "this call needs another graph, since its inputs, modes or attributes differ"
             )
-        if variant.run is None:
-            variant.run = self._runner(variant.traced)
         return variant
 
     def _add_variant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
@@ -190,15 +190,24 @@ class Transformed(ModelGraph):
             del variants[1]
         return variant
 
-    def _runner(self, traced: Traced) -> Callable[..., object]:
-        if self._fxstruct_backend is None or not torch.is_grad_enabled():
-            return traced.graph.run_graph
-        stages = stages_of(traced.graph)
-        if traced.is_plain:
-            backend = with_origins(self._fxstruct_backend, stages.core)
-            return stages.around(torch.compile(stages.core.run_graph, backend=backend, dynamic=False))
-        # Dynamo would lose some of its subclasses, attributes, hooks or structures.
-        return stages.around(limit(Weighted(stages.core), self._fxstruct_options.budget, defer=False))
+    @torch_dynamo.never_compiled
+    def runner_for(self, variant: _Variant) -> Run:
+        """A budget is met by the planner where compiling changes nothing, and otherwise by `limit`."""
+        graph, backend = variant.traced.graph, self._fxstruct_backend
+        if backend is None or not torch.is_grad_enabled():
+            run: Run = graph.run_graph
+            return run
+        compiles = variant.traced.is_plain and ambient.autograd_is_plain()
+        if compiles not in variant.runners:
+            stages = stages_of(graph)
+            if compiles:
+                run = torch.compile(
+                    stages.core.run_graph, backend=with_origins(backend, stages.core), dynamic=False
+                )
+            else:
+                run = limit(Weighted(stages.core), self._fxstruct_options.budget, defer=False)
+            variant.runners[compiles] = stages.around(run)
+        return variant.runners[compiles]
 
     def _is_edited(self) -> bool:
         return edits.listing(self) != self._fxstruct_as_traced
@@ -258,6 +267,5 @@ def _retransform(
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _run(graph: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     variant = graph.variant_for(args, kwargs)
-    assert variant.run is not None
     with ambient.preserved(variant.traced.signature.settings):
-        return variant.run(*args, *kwargs.values())
+        return graph.runner_for(variant)(*args, *kwargs.values())

@@ -37,6 +37,10 @@ def claiming_to_compile() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def return_unchanged(graph: fx.Graph) -> None:
     """Stop an exported graph's generated code from unflattening what the graph returns."""
     codegen: Any = graph._codegen

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from fxstruct._compat import torch_tracing
+from fxstruct._compat import torch_autograd, torch_modes, torch_tracing
 
 Setting = tuple[Any, ...]  # the function that makes it, and its arguments
 
@@ -41,6 +41,12 @@ def current() -> list[Setting]:
         (set_attention_backends, *(backend.name for backend in torch_tracing.sdpa_backends())),
         (set_default_dtype, torch.get_default_dtype()),
     ]
+
+
+def autograd_is_plain() -> bool:
+    """False under saved-tensor hooks, forward mode and torch.func, which a compiled graph does not follow."""
+    has_hooks = torch_autograd.top_hooks(False) is not None
+    return not (has_hooks or torch_tracing.in_forward_mode() or torch_modes.functorch_is_active())
 
 
 def changes(before: list[Setting], after: list[Setting]) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:

@@ -20,7 +20,7 @@ from fxstruct._structure.generators import default_generators
 from fxstruct._structure.objects import attributes_of, hidden_tensors, is_atom
 from fxstruct._structure.reachable import ABSENT, Reachable, unchanged
 from fxstruct._structure.walk import walk
-from fxstruct._trace import nodes
+from fxstruct._trace import ambient, nodes
 
 _LITERALS = (
     type(None), bool, int, float, complex, str, type(Ellipsis), torch.dtype, torch.device, torch.layout,
@@ -30,6 +30,7 @@ _SPELLED_OUT = (tuple, list, dict, slice, torch.Size)
 _DEEPEST_LITERAL = 8
 _RUN_PYTHON = (
     nodes.apply_function, nodes.assemble, nodes.tensors_of, nodes.rewrap, "register_hook", "retain_grad",
+    ambient.set_autocast, ambient.set_attention_backends, ambient.set_default_dtype,
 )  # fmt: skip
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _RESERVED = {*dir(fx.GraphModule), "meta", "run_graph", "plan", "restore_outputs"}
