@@ -12,7 +12,7 @@ from fxstruct._call import calling
 from fxstruct._compat import torch_modules
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._regions.label import Region
-from fxstruct._regions.marks import marks_for
+from fxstruct._regions.marks import check_offload, marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._step import installed
@@ -25,17 +25,22 @@ DECORATED = "_fxstruct_decorated"
 PREPARED = "_fxstruct_prepared"
 
 
-def mark(model: Model, regions: Selectors = "auto", *, keep: Choices = None, **unknown: Any) -> Model:
+def mark(
+    model: Model, regions: Selectors = "auto", *, keep: Choices = None, offload: bool = False, **unknown: Any
+) -> Model:
     """Make submodules of `model` regions, in place. Returns `model`.
 
         fxstruct.mark(model)                     # its repeated blocks
         fxstruct.mark(model, ["model.layers.*"])
 
-    `regions` is "auto", or module classes, qualified-name globs and predicates. `keep` is as for `region`.
+    `regions` is "auto", or module classes, qualified-name globs and predicates. `keep` and `offload` are
+    as for `region`.
     """
-    reject_unknown(unknown, ("regions", "keep"), "mark")
+    reject_unknown(unknown, ("regions", "keep", "offload"), "mark")
+    check_offload(offload)
     root = torch_modules.uncompiled(model) if isinstance(model, nn.Module) else model
-    mark_all({name or type(root).__name__: module for name, module in select(root, regions).items()}, keep)
+    blocks = {name or type(root).__name__: module for name, module in select(root, regions).items()}
+    mark_all(blocks, keep, offload)
     return model
 
 
@@ -57,8 +62,8 @@ def own_code(wrapper: Any, wrapped: Any) -> Any:
     return functools.update_wrapper(wrapper, wrapped, updated=())
 
 
-def mark_all(blocks: dict[str, nn.Module], keep: Choices) -> None:
-    marks = marks_for(blocks, keep)
+def mark_all(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> None:
+    marks = marks_for(blocks, keep, offload)
     for module, settings in marks.items():
         if isinstance(module, torch.jit.ScriptModule) or not (
             "forward" in vars(module) or type(module).forward is not nn.Module.forward

@@ -15,7 +15,7 @@ from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._keep import keep
 from fxstruct._marking import DECORATED, PREPARED, mark_all, mark_of, own_code, set_mark
 from fxstruct._regions.label import Region, warned_about
-from fxstruct._regions.marks import kept_submodules
+from fxstruct._regions.marks import check_offload, kept_submodules
 from fxstruct._regions.policy import Choices, split_choices
 from fxstruct._regions.selectors import Selector
 
@@ -26,10 +26,22 @@ Marked = TypeVar("Marked", bound=Callable[..., Any])
 
 
 @overload
-def region(target: Marked, /, *, name: str | None = None, keep: Choices = None) -> Marked: ...
+def region(
+    target: Marked, /, *, name: str | None = None, keep: Choices = None, offload: bool = False
+) -> Marked: ...
 @overload
-def region(*, name: str | None = None, keep: Choices = None) -> Callable[[Marked], Marked]: ...
-def region(target: Any = None, /, *, name: str | None = None, keep: Choices = None, **unknown: Any) -> Any:
+def region(
+    *, name: str | None = None, keep: Choices = None, offload: bool = False
+) -> Callable[[Marked], Marked]: ...
+def region(
+    target: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    keep: Choices = None,
+    offload: bool = False,
+    **unknown: Any,
+) -> Any:
     """Recompute the activations of a function, method, module class or module in backward.
 
         @fxstruct.region
@@ -39,28 +51,29 @@ def region(target: Any = None, /, *, name: str | None = None, keep: Choices = No
 
     A class or module is marked in place and returned. `name` appears in messages and graphs. `keep`
     says what to store anyway: ATen operators, "matmul", "attention", submodules by name or class, or
-    a predicate on the operator.
+    a predicate on the operator. `offload` moves its inputs, and what it stores, to pinned host memory.
     """
-    reject_unknown(unknown, ("name", "keep"), "region")
+    reject_unknown(unknown, ("name", "keep", "offload"), "region")
+    check_offload(offload)
     if target is None:
-        return functools.partial(region, name=name, keep=keep)
+        return functools.partial(region, name=name, keep=keep, offload=offload)
     if isinstance(target, nn.Module):
         target_module = torch_modules.uncompiled(target)
-        mark_all({name or type(target_module).__name__: target_module}, keep)
+        mark_all({name or type(target_module).__name__: target_module}, keep, offload)
         return target
     if isinstance(target, type) and issubclass(target, nn.Module):
-        target.forward = _decorate(target.forward, name or target.__name__, keep)
+        target.forward = _decorate(target.forward, name or target.__name__, keep, offload)
         if submodules := split_choices(keep)[1]:
             _prepare_new_instances(target, submodules)
         return target
     if isinstance(target, (staticmethod, classmethod)):
-        return type(target)(region(target.__func__, name=name, keep=keep))
+        return type(target)(region(target.__func__, name=name, keep=keep, offload=offload))
     if isinstance(target, type) or not callable(target):
         raise OptionError(
             f"region marks a function, an nn.Module or an nn.Module class, not {target!r}. "
             "Its options are keyword-only: region(name=..., keep=...)."
         )
-    return _decorate(target, name or _name_of(target), keep)
+    return _decorate(target, name or _name_of(target), keep, offload)
 
 
 def checkpoint(
@@ -113,9 +126,9 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
-def _decorate(function: Callable[..., Any], name: str, keep: Choices) -> Callable[..., Any]:
+def _decorate(function: Callable[..., Any], name: str, keep: Choices, offload: bool) -> Callable[..., Any]:
     kept_ops, submodules = split_choices(keep)
-    settings = Region(name, kept_ops, serves_many_models=True)
+    settings = Region(name, kept_ops, offload=offload, serves_many_models=True)
     bound_to = getattr(function, "__self__", None)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:

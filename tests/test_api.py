@@ -14,8 +14,8 @@ from tests.test_docs import ROOT, examples
 
 TRACED = "model, args=(), kwargs=None, *, regions=None, budget=None, dynamic_shapes=None"
 SIGNATURES = {
-    "region": "target=None, /, *, name=None, keep=None",
-    "mark": "model, regions='auto', *, keep=None",
+    "region": "target=None, /, *, name=None, keep=None, offload=False",
+    "mark": "model, regions='auto', *, keep=None, offload=False",
     "unmark": "model",
     "keep": "tensor",
     "verify": "model, args=(), kwargs=None",

@@ -23,6 +23,7 @@ from fxstruct._regions import policy
 from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
 from fxstruct._regions.policy import Contexts, Fate, KeptOps, Policy
 from fxstruct._structure import flatten
+from fxstruct._structure.traceable import tensors_in
 from fxstruct._tape import recording
 
 T = TypeVar("T")
@@ -48,7 +49,8 @@ def keep(structure: T) -> T:
     if not torch.compiler.is_dynamo_compiling():
         _keep_eagerly(structure)
     elif not torch_checkpoint.is_exporting():
-        torch_checkpoint.comptime(_keep_traced)
+        for tensor in tensors_in(structure):
+            _keep_in_graph(tensor)
     return structure
 
 
@@ -138,16 +140,20 @@ def _call_in_graph(
     """Torch's checkpoint operator carries the region into the joint graph, for any backend."""
     modes = torch_modes.function_modes()
 
-    def body() -> T:
-        if not torch.compiler.is_dynamo_compiling():
-            return _take_over(region, function, args, kwargs)
+    def within_modes() -> T:
         # Dispatching the operator itself has switched off the function modes around it.
         lost = modes[len(torch_modes.function_modes()) :]
         for mode in lost:
             torch_modes.push_function_mode(mode)
-        result: T = torch_checkpoint.allow_side_effects(function, *args, **kwargs)
+        result = function(*args, **kwargs)
         for _ in lost:
             torch_modes.pop_function_mode()
+        return result
+
+    def body() -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return _take_over(region, function, args, kwargs)
+        result: T = torch_checkpoint.allow_side_effects(within_modes)
         return result
 
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
@@ -167,6 +173,11 @@ def _claim_operator(context: Any) -> None:
             subgraph, region = torch_checkpoint.subgraph_and_local(context, node, "region")
             set_calls(subgraph, [RegionCall(region)])
             node.target = run_subgraph
+            if region.offload:
+                message = (
+                    f"region {region.name!r} is compiled, and a compiler keeps its inputs on the device."
+                )
+                region.warn("compiled offload", f"{message} Call the model without torch.compile to offload.")
             return
 
 
@@ -212,10 +223,7 @@ def _tagging_contexts(token: str) -> Any:
     return stock.create_selective_checkpoint_contexts(tag, allow_cache_entry_mutation=True)
 
 
-def _keep_traced(context: object) -> None:
-    torch_checkpoint.call_on_tensors(context, "structure", _keep_in_graph)
-
-
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _keep_in_graph(tensor: Tensor) -> None:
     """Runs while the joint graph is traced, and tags the node that made `tensor`."""
     if mode := get_proxy_mode():

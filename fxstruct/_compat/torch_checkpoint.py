@@ -1,6 +1,5 @@
 """Torch's checkpoint operator, which carries a region through Dynamo."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +15,7 @@ __getattr__ = on_first_use(
     checkpoint_op="torch._higher_order_ops.wrap:tag_activation_checkpoint",
     comptime="torch._dynamo.comptime:comptime",
     from_functional="torch._functorch._aot_autograd.functional_utils:from_fun",
-    VariableTracker="torch._dynamo.variables:VariableTracker",
-    TensorVariable="torch._dynamo.variables:TensorVariable",
 )
-_this = sys.modules[__name__]
 
 
 def subgraph_and_local(context: Any, node: fx.Node, name: str) -> tuple[fx.GraphModule, Any]:
@@ -27,27 +23,6 @@ def subgraph_and_local(context: Any, node: fx.Node, name: str) -> tuple[fx.Graph
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     body = translator.output.nn_modules[node.all_input_nodes[0].target]
     return body, context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
-
-
-def call_on_tensors(context: Any, name: str, function: Callable[[torch.Tensor], None]) -> None:
-    """Within `comptime`: add a call of `function` for each traced tensor that a local variable reaches.
-
-    Dynamo has already taken the object apart, whatever its class.
-    """
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    assigned = output.side_effects.store_attr_mutations
-    seen: dict[int, object] = {}
-
-    def visit(variable: Any) -> None:
-        if not variable.is_realized():  # it comes from outside the graph
-            return
-        if isinstance(variable, _this.TensorVariable):
-            output.create_proxy("call_function", function, (variable.as_proxy(),), {})
-        elif variable in assigned:
-            _this.VariableTracker.visit(visit, assigned[variable], seen)
-
-    root = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
-    _this.VariableTracker.visit(visit, root, seen)
 
 
 def before_output(graph: fx.Graph, act: Callable[[fx.Graph], None]) -> None:

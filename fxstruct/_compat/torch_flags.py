@@ -14,12 +14,6 @@ import torch
 
 Flags = tuple[object, ...]  # the first few settings, or all of them
 
-_FOR_EVERY_KERNEL = 3
-_SWITCHES = (
-    "mkldnn_enabled", "mkldnn_deterministic", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic",
-    "nnpack_enabled", "blas_preferred_backend", "linalg_preferred_backend", "cublas_allow_fp16_accumulation",
-    "cublas_allow_bf16_reduced_precision_reduction", "cublas_allow_fp16_reduced_precision_reduction",
-)  # fmt: skip
 _changing = threading.RLock()
 
 
@@ -51,20 +45,36 @@ def _set_deterministic(on: bool) -> None:
     torch._C._set_deterministic_algorithms(on, warn_only=torch._C._get_deterministic_algorithms_warn_only())
 
 
-_SETTINGS = (
-    _Setting(torch.is_grad_enabled, torch.set_grad_enabled),  # an LSTM returns its workspace only with it
-    _Setting(torch.get_default_dtype, torch.set_default_dtype),
-    *(_switch(name) for name in _SWITCHES if hasattr(torch._C, f"_get_{name}")),
-    _Setting(torch._C._get_deterministic_algorithms, _set_deterministic),
-    *(_precision(backend, kind) for backend in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")),
+def _switches(*names: str) -> tuple[_Setting, ...]:
+    return tuple(_switch(name) for name in names if hasattr(torch._C, f"_get_{name}"))
+
+
+_ELEMENT_WISE = (_Setting(torch.get_default_dtype, torch.set_default_dtype), _switch("mkldnn_enabled"))
+_PRODUCTS = (
+    *_ELEMENT_WISE,
+    *(_precision(backend, "matmul") for backend in ("cuda", "mkldnn")),
+    *_switches(
+        "cublas_allow_bf16_reduced_precision_reduction", "cublas_allow_fp16_reduced_precision_reduction"
+    ),
+    *_switches("cublas_allow_fp16_accumulation"),
 )
-_ALL = tuple(setting.get for setting in _SETTINGS)
-_FEW = _ALL[:_FOR_EVERY_KERNEL]
+_SETTINGS = (
+    *_PRODUCTS,
+    *_switches("mkldnn_deterministic", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
+    *_switches("nnpack_enabled", "blas_preferred_backend", "linalg_preferred_backend"),
+    *(_precision(backend, kind) for backend in ("cuda", "mkldnn") for kind in ("conv", "rnn")),
+    _Setting(torch._C._get_deterministic_algorithms, _set_deterministic),
+    _Setting(torch.is_grad_enabled, torch.set_grad_enabled),  # an LSTM returns its workspace only with it
+)
+
+Getters = tuple[Callable[[], object], ...]
+FOR_ELEMENT_WISE, FOR_PRODUCTS, FOR_ANY = (
+    tuple(setting.get for setting in settings) for settings in (_ELEMENT_WISE, _PRODUCTS, _SETTINGS)
+)
 
 
-def current(everything: bool = True) -> Flags:
-    """Element-wise kernels depend on only a few."""
-    return tuple(map(operator.call, _ALL if everything else _FEW))
+def current(getters: Getters = FOR_ANY) -> Flags:
+    return tuple(map(operator.call, getters))
 
 
 @contextlib.contextmanager

@@ -11,6 +11,9 @@ __getattr__ = on_first_use(
     "eager regions",
     no_python_dispatch="torch._C:_DisableTorchDispatch",
     below_autograd="torch._C:_AutoDispatchBelowADInplaceOrView",
+    with_dispatch_keys="torch._C:_ForceDispatchKeyGuard",
+    included_keys="torch._C:_dispatch_tls_local_include_set",
+    excluded_keys="torch._C:_dispatch_tls_local_exclude_set",
     mode_count="torch._C:_len_torch_dispatch_stack",
     no_functorch="torch._C:_DisableFuncTorch",
     no_autocast="torch._C:_DisableAutocast",
@@ -24,6 +27,11 @@ __getattr__ = on_first_use(
     no_modes="torch.utils._python_dispatch:_disable_current_modes",
 )
 _this = sys.modules[__name__]
+
+
+def dispatch_keys() -> tuple[object, object]:
+    """The thread's included and excluded keys, for `with_dispatch_keys`."""
+    return _this.included_keys(), _this.excluded_keys()
 
 
 def is_tracing() -> bool:

@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -75,14 +76,19 @@ def is_only_user(tensor: Tensor) -> bool:
 
 @functools.cache
 def _nothing(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(0, device=device)
+    return torch.empty(0, device=device)
+
+
+def _tracking_views() -> AbstractContextManager[None]:
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
 def version_witness(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`, and none of its memory."""
-    witness = tensor.detach()
-    witness.data = _nothing(tensor.device)
+    # Below autograd, as in a dispatch mode, `detach` would start a new counter.
+    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), _tracking_views():
+        witness = tensor.detach()
+        witness.data = _nothing(tensor.device)
     return witness
 
 

@@ -8,6 +8,13 @@ from fxstruct._regions.policy import Choices, split_choices
 from fxstruct._regions.selectors import Selector, matching, no_match
 
 
+def check_offload(offload: object) -> None:
+    if not isinstance(offload, bool):
+        raise OptionError(
+            f"offload= is True or False, not {offload!r}. What a region stores is chosen by keep=."
+        )
+
+
 def kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
     found = []
     for selector in selectors:

@@ -113,11 +113,20 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
         return [child for child in children if alike[type(child)] > 1]
 
     def is_stage(module: nn.Module) -> bool:
-        """A stage holds its own run of like blocks, and they make up most of it."""
-        runs = [module, *(child for child in module.children() if isinstance(child, _SEQUENCES))]
-        inner = [block for run in runs if isinstance(run, _SEQUENCES) for block in siblings(run)]
-        alike = len(inner) > 1 and len(set(map(type, inner))) == 1 and any(map(_has_nested_parts, inner))
-        return alike and 2 * sum(map(_weights, inner)) > _weights(module) and not _routes(module)
+        """A stage is made mostly of runs of like blocks. A U-Net's interleaves two or three lists of them."""
+        sequences = [run for run in (module, *module.children()) if isinstance(run, _SEQUENCES)]
+        runs = [(run, siblings(run)) for run in sequences]
+        inner = [block for _, blocks in runs for block in blocks]
+        lists_alike = all(
+            isinstance(run, nn.ModuleList) and _are_alike(blocks) for run, blocks in runs if blocks
+        )
+        return (
+            len(inner) > 1
+            and (_are_alike(inner) or lists_alike)
+            and any(_has_nested_parts(block) and repeats[type(block)] > 1 for block in inner)
+            and 2 * sum(map(_weights, inner)) > _weights(module)
+            and (not _routes(module) or all(map(_normalizes, inner)))
+        )
 
     def visit(parent: nn.Module) -> Iterator[nn.Module]:
         blocks = siblings(parent)
@@ -133,6 +142,15 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def _is_composite(module: nn.Module) -> bool:
     return _is_called(module) and any(True for _ in module.children()) and _weights(module) > 0
+
+
+def _are_alike(modules: list[nn.Module]) -> bool:
+    return len(set(map(type, modules))) == 1
+
+
+def _normalizes(module: nn.Module) -> bool:
+    """Blocks that follow one another have norms of their own. Experts and heads, side by side, do not."""
+    return any("Norm" in type(part).__name__ for part in module.modules())
 
 
 def _has_nested_parts(module: nn.Module) -> bool:

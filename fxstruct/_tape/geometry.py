@@ -36,6 +36,10 @@ def span_of(geometry: Geometry) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) if size.numel() else 0
 
 
+def span_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else span_of(geometry_of(tensor)) * tensor.element_size()
+
+
 def overlap(first: Geometry, second: Geometry) -> bool:
     """Whether two views of a storage may share a byte."""
     starts = [geometry[2] * geometry[3].itemsize for geometry in (first, second)]

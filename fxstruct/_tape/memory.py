@@ -14,18 +14,18 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_autograd, torch_storage, torch_tensors
+from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
 from fxstruct._regions.policy import Fate
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
-from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, view_storage
+from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
+from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes, view_storage
 from fxstruct._tape.held import Held
 from fxstruct._tape.undo import Write
 from fxstruct._tape.values import Operand, Operation, Segment, Slot, Value, View, clock
 
-SMALL_BYTES = 2**12  # a tensor up to this size is always copied, so any later write to it is harmless
+SMALL_BYTES = 2**11  # a tensor up to this size is always copied, so any later write to it is harmless
 VECTOR_BYTES = 2**18  # and so is a bias or a statistic up to this size
-FROM_OUTSIDE = -1
 MAX_LEAVING = 2  # storages that are on their way to the host, and still take device memory
 
 
@@ -36,57 +36,6 @@ def owner_of(tensor: Tensor) -> Tensor:
 
 def is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(torch_tensors.view_base(tensor), nn.Parameter)
-
-
-class Buffer(weakref.ref[torch.UntypedStorage]):
-    """One storage, followed through the writes to it. It does not keep the storage alive."""
-
-    __slots__ = (
-        "born",
-        "escaped",
-        "is_activation",
-        "kept",
-        "key",
-        "leaving",
-        "marked",
-        "saved",
-        "slot",
-        "value",
-    )
-
-    key: int
-    born: int  # the order of the operation that made it
-    is_activation: bool
-    value: Value | None  # its contents, if they can be recomputed
-    kept: weakref.ref[Value] | None  # or else its contents as some operation has read them
-    slot: weakref.ref[Slot] | None
-    marked: bool
-    escaped: bool  # someone has its address, and may write at any time
-    saved: bool  # autograd holds it as it is
-    leaving: weakref.ref[offload.HostCopy] | None
-
-    def held(self) -> Held | None:
-        value = self.kept and self.kept()
-        return None if value is None else value.held
-
-    def forget(self) -> None:
-        """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
-        if (slot := self.slot and self.slot()) is not None and slot.value is not None:
-            slot.value.slot = None
-            slot.pinned, slot.value, self.saved = self(), None, True
-        self.value = self.kept = None
-
-    def become(self, value: Value) -> None:
-        """Its contents are `value` now, also for the tensors that were saved before."""
-        self.value, self.kept, self.marked, self.escaped = value, None, True, False
-        if (slot := self.slot and self.slot()) is not None and slot.data is None:
-            if slot.value is not None:
-                slot.value.slot = None
-            slot.value, slot.geometry, slot.pinned, value.slot = value, value.geometry, None, self.slot
-
-    def wait_for_offload(self) -> None:
-        if (copy := self.leaving and self.leaving()) is not None:
-            copy.let_go()
 
 
 class Memory:
@@ -100,13 +49,16 @@ class Memory:
         self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
         self._holders: list[tuple[weakref.ref[Held], Buffer]] = []
         self._overwritten: list[weakref.ref[Held]] = []
+        self._may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.in_function = False  # whether what is being saved is a custom Function's
+        self.has_odd_views = False  # whether a tensor on a known storage may yet not be ordinary
         self._leaving: collections.deque[offload.HostCopy] = collections.deque()
 
     def _add(self, storage: torch.UntypedStorage, born: int, is_activation: bool) -> Buffer:
         buffer = self.buffers[id(storage)] = Buffer(storage, self._on_death)
         buffer.key, buffer.born, buffer.is_activation = id(storage), born, is_activation
         buffer.value = buffer.kept = buffer.slot = buffer.leaving = None
-        buffer.marked = buffer.escaped = buffer.saved = False
+        buffer.marked = buffer.escaped = buffer.saved = buffer.is_parameter = False
         return buffer
 
     def find(self, tensor: Tensor) -> Buffer | None:
@@ -120,25 +72,42 @@ class Memory:
         return buffer
 
     def buffer_of(self, tensor: Tensor) -> Buffer:
-        buffer = self.find(tensor)
-        if buffer is not None:
+        return self.find(tensor) or self.meet(tensor)
+
+    def meet(self, tensor: Tensor) -> Buffer:
+        """Add the buffer of a tensor that no recorded operator has made."""
+        storage, owner = tensor.untyped_storage(), owner_of(tensor)
+        if type(owner) is nn.Parameter or is_parameter(tensor):
+            buffer = self._add(storage, FROM_OUTSIDE, False)
+            buffer.is_parameter = True
             return buffer
-        storage, computed = tensor.untyped_storage(), not owner_of(tensor).is_leaf
+        computed = not owner.is_leaf
         is_activation = computed or id(storage) in self._inputs
         buffer = self._add(storage, FROM_OUTSIDE, is_activation and storage.resizable())
         if computed and self.segment.offloads and (link := self._link_for(storage)):
-            copy = offload.shared_copy(storage, link, torch_tensors.version(tensor))
-            self._stand_in(buffer, tensor, Value(geometry_of(tensor), None), copy)
+            self.has_odd_views = True
+            with torch_modes.no_python_dispatch(), torch_modes.below_autograd():
+                copy = offload.shared_copy(storage, link, torch_tensors.version(tensor))
+                self._stand_in(buffer, tensor, Value(geometry_of(tensor), None), copy)
         return buffer
 
-    def operand(self, tensor: Tensor, buffer: Buffer, geometry: Geometry) -> Operand:
+    def read(self, tensor: Tensor) -> tuple[Buffer, Operand, Value]:
+        buffer, geometry = self.buffer_of(tensor), geometry_of(tensor)
+        value = buffer.value
+        if value is None:
+            value = self._stored_value(tensor, buffer, geometry)
+        elif (source := value.operation) is not None and source.order < self.segment.start:
+            self.segment.owner_of(source).exports.append(weakref.ref(value))
+        return buffer, value if geometry == value.geometry else View(value, geometry), value
+
+    def _stored_value(self, tensor: Tensor, buffer: Buffer, geometry: Geometry) -> Value:
         """For a tensor that cannot be recomputed: what it holds now, whatever happens to it later."""
         value = buffer.kept and buffer.kept()
         if value is None:
             owner = tensor
-            if not buffer.is_activation and is_parameter(tensor):
-                # Not the view, which would keep a gathered parameter alive after its engine has freed it.
-                owner = owner_of(tensor)
+            if buffer.is_parameter:
+                # A view would keep a gathered parameter alive after its engine has freed it.
+                owner = owner_of(tensor) if self._may_be_sharded else tensor
             elif buffer.escaped or not (buffer.is_activation or _can_be_watched(tensor)):
                 return Value(geometry, None, held=Held(copy_span(tensor), geometry, is_copy=True))
             value = Value(geometry if owner is tensor else geometry_of(owner), None)
@@ -147,14 +116,13 @@ class Memory:
         assert held is not None
         if held.witness is None and not held.is_copy:
             held.follow(tensor)
-        if geometry == value.geometry:
-            return value
-        held.many_views = True
-        return View(value, geometry)
+        held.many_views |= geometry != value.geometry
+        return value
 
     def _hold(self, buffer: Buffer, value: Value, tensor: Tensor) -> Held:
         value.held, value.operation = Held(tensor, value.geometry, is_copy=False), None
         buffer.kept = weakref.ref(value)
+        self.segment.stores_results |= buffer.born != FROM_OUTSIDE and tensor.nbytes > SMALL_BYTES
         self._holders.append((weakref.ref(value.held), buffer))
         return value.held
 
@@ -183,6 +151,7 @@ class Memory:
         """Nothing that was read earlier is lost, and the tensor keeps its address and can be resized."""
         buffer = self.buffer_of(write.target)
         buffer.wait_for_offload()
+        buffer.watch_slot()
         self._overwritten += map(weakref.ref, holding.protect(write))
         buffer.kept = None
         self.unmark(buffer)
@@ -267,10 +236,10 @@ class Memory:
             value.operation, value.index, buffer.leaving = fetch, 0, weakref.ref(copy)
             buffer.become(value)
 
-    def slot_for(self, buffer: Buffer, value: Value) -> Slot:
+    def slot_for(self, buffer: Buffer, value: Value, owner: Tensor) -> Slot:
         slot = buffer.slot and buffer.slot()
         if slot is None or slot.value is not value:
-            slot = Slot(value, buffer)
+            slot = Slot(value, buffer, owner)
             buffer.slot = value.slot = weakref.ref(slot)
             if self.segment.on_demand and value.operation is not None:
                 value.operation.siblings += (weakref.ref(value),)
@@ -297,6 +266,7 @@ class Memory:
                 self.find(held.tensor)
             elif value is not None and buffer.slot and buffer.slot():
                 self.find(view_storage(storage, value.geometry))
+                buffer.watch_slot()
             self.unmark(buffer)
             buffer.value = None
         self.buffers.clear()
@@ -311,9 +281,11 @@ class Memory:
     def _settle(self, held: Held, buffer: Buffer, largest_result: int) -> None:
         """The plain model lets the caller overwrite whatever autograd has not saved."""
         tensor = held.tensor
-        nbytes, computed = tensor.nbytes, buffer.born != FROM_OUTSIDE or not tensor.is_leaf
+        nbytes, computed = span_bytes(tensor), buffer.born != FROM_OUTSIDE or not tensor.is_leaf
         small = nbytes <= (VECTOR_BYTES if tensor.dim() == 1 and not buffer.saved else SMALL_BYTES)
-        if not isinstance(tensor, nn.Parameter) and not torch_autograd.is_flat_parameter(tensor):
+        if buffer.is_parameter and not small:
+            return
+        if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
             # A later in-place operator could lead from the tensor's grad_fn back to this recording.
             held.tensor = tensor = tensor.detach()
             if held.witness is not None:
@@ -350,7 +322,7 @@ def _remove(buffers: dict[int, Buffer], buffer: Buffer) -> None:
 
 def _can_be_watched(tensor: Tensor) -> bool:
     """Kernels write small buffers, and NumPy its own memory, without moving the version."""
-    small = tensor.nbytes <= (VECTOR_BYTES if tensor.dim() == 1 else SMALL_BYTES)
+    small = span_bytes(tensor) <= (VECTOR_BYTES if tensor.dim() == 1 else SMALL_BYTES)
     return not small and tensor.untyped_storage().resizable()
 
 

@@ -16,11 +16,11 @@ from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ten
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._regions.policy import Fate, save_everything
-from fxstruct._structure import subclass
+from fxstruct._structure import ATOMS, subclass
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
-from fxstruct._structure.walk import ATOMS
+from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
 from fxstruct._tape.geometry import copy_storage, tensors_in
-from fxstruct._tape.memory import FROM_OUTSIDE, Buffer, is_parameter
+from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import Reading, Recorder
 from fxstruct._tape.values import Operation, clock
 

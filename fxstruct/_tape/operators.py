@@ -1,20 +1,24 @@
 """What the recorder must know about an operator, worked out once for each."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_ops
+from fxstruct._compat import torch_flags, torch_ops
 from fxstruct._compat.torch_ops import Operator
-from fxstruct._regions.policy import is_attention
+from fxstruct._regions.policy import MATMULS, is_attention
 from fxstruct._regions.repeatable import Repeats, how_it_repeats, selects
 from fxstruct._tape.geometry import tensors_in
 
 aten = torch.ops.aten
 _RESIZES = (aten.resize_, aten.resize_as_)
+_ODD_VIEWS = ("_conj", "_neg_view", "_nested_view_from_buffer")
+# Like the element-wise operators, these call no library whose settings could matter.
+_NO_LIBRARY = ("_to_copy", "cat", "mean", "sum", "_softmax", "_log_softmax", "scalar_tensor", "embedding")
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "heaviside")
 # On a GPU these add with atomics, so their last bits differ from run to run.
 _UNSTEADY = (
@@ -23,10 +27,12 @@ _UNSTEADY = (
 )  # fmt: skip
 
 
-class Facts(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Facts:
     operator: Operator  # keeps its id taken
     run: Callable[..., Any]
     is_view: bool = False  # or a query of metadata
+    is_odd_view: bool = False  # its result says more than a storage and a geometry do
     may_copy: bool = False  # a view by its schema, such as `to`, that has not been decomposed yet
     has_effects: bool = False
     writes_unseen: bool = False  # it may write any argument
@@ -34,7 +40,8 @@ class Facts(NamedTuple):
     writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it may write
     only_writes: bool = False  # it returns nothing new
     dropout: tuple[int, str] | None = None  # the argument without which it draws nothing
-    heeds_flags: bool = True
+    flags: torch_flags.Getters = torch_flags.FOR_ANY
+    is_simple: bool = False  # one ordinary result from ordinary operands, and nothing else to know
     selects: bool = False
     rounds: bool = False
     unsteady: bool = False
@@ -61,10 +68,14 @@ def _work_out(op: Operator) -> Facts:
     repeats = how_it_repeats(op)
     # `set_` may resize the storage that it is given.
     effects = torch_ops.has_effects(op) or packet is aten.set_ or not (ours or schema.returns or writes)
+    flags = torch_flags.FOR_PRODUCTS if name in MATMULS else torch_flags.FOR_ANY
+    if torch.Tag.pointwise in op.tags or name in _NO_LIBRARY:
+        flags = torch_flags.FOR_ELEMENT_WISE
     return Facts(
         op,
         torch_ops.entry_point(op),
-        is_view=view and not (may_copy or effects),
+        is_view=view and not (may_copy or effects or name in _ODD_VIEWS),
+        is_odd_view=name in _ODD_VIEWS,
         may_copy=may_copy,
         has_effects=effects,
         writes_unseen=op.namespace in torch_ops.WRITES_ANY_ARGUMENT,
@@ -72,7 +83,15 @@ def _work_out(op: Operator) -> Facts:
         writes=() if reshapes else writes,
         only_writes=bool(writes) and all(result.alias_info for result in schema.returns),
         dropout=places.get("dropout_p") if is_attention(name) else None,
-        heeds_flags=torch.Tag.pointwise not in op.tags and name not in ("_to_copy", "cat"),
+        flags=flags,
+        is_simple=op.namespace == "aten"
+        and flags is not torch_flags.FOR_ANY
+        and repeats is Repeats.ALWAYS
+        and not (view or effects or writes or selects(op) or name in _UNSTEADY)
+        and [str(result.type) for result in schema.returns] == ["Tensor"]
+        and not any(
+            "Tensor" in str(a.type) and (a.kwarg_only or "List" in str(a.type)) for a in schema.arguments
+        ),
         selects=selects(op),
         rounds=name in _ROUNDINGS,
         unsteady=not ours or name in _UNSTEADY or torch.Tag.nondeterministic_bitwise in op.tags,

@@ -1,26 +1,29 @@
 """The dispatch mode that records a region's operators. It runs for each one, so it is written for speed."""
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from fxstruct._compat import torch_fakes, torch_flags, torch_tensors
+from fxstruct._compat import torch_fakes, torch_flags, torch_storage, torch_tensors
+from fxstruct._compat.torch_flags import Flags
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions.policy import Fate, Policy, save_everything
 from fxstruct._regions.repeatable import Repeats
 from fxstruct._tape import modes
+from fxstruct._tape.buffer import Buffer
 from fxstruct._tape.geometry import tensors_in
 from fxstruct._tape.guide import Guide
-from fxstruct._tape.memory import SMALL_BYTES, Buffer, Memory
+from fxstruct._tape.memory import SMALL_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
 from fxstruct._tape.undo import Write
 from fxstruct._tape.values import Operand, Operation, Value, View, value_of
 
+_NO_KEYWORDS: dict[str, object] = {}
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 
@@ -58,17 +61,7 @@ class Reading:
         return encoded
 
     def _read(self, memory: Memory, tensor: Tensor) -> Operand:
-        buffer = memory.buffer_of(tensor)
-        geometry: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-        value, operand = buffer.value, None
-        if value is None:
-            operand = memory.operand(tensor, buffer, geometry)
-            value = value_of(operand)
-        else:
-            operand = value if geometry == value.geometry else View(value, geometry)
-            segment, source = memory.segment, value.operation
-            if source is not None and source.order < segment.start:
-                segment.owner_of(source).exports.append(weakref.ref(value))
+        buffer, operand, value = memory.read(tensor)
         self.tensors.append(tensor)
         self.buffers.append(buffer)
         self.operands.append(operand)
@@ -90,17 +83,27 @@ class Recorder(modes.QuietMode):
         self.effects = 0
         self.outside_writes: list[Buffer] | None = None  # collected while a custom Function runs
         self.any_unsteady = False
+        self._no_torch_function = torch_tensors.no_torch_function
+        self._is_marked = torch_storage.is_copy_on_write
+        self._flags: Flags = ()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs is None:
-            kwargs = {}
+    @property
+    def is_simple(self) -> bool:
+        return self.policy is None and self.guide is None and not (self.paused or self.memory.has_odd_views)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
         for cls in types:
             if torch_tensors.defines_dispatch(cls):
                 # The subclass runs first, and the operators on its parts come back here.
                 return op(*args, **kwargs) if cls is torch_fakes.FakeTensor else NotImplemented
         facts = KNOWN.get(id(op)) or facts_of(op)
-        with torch_tensors.no_torch_function():
-            if facts.is_view:
+        if facts.is_view and not has_torch_function(args):
+            return facts.run(*args, **kwargs)
+        with self._no_torch_function():
+            if facts.is_simple and self.is_simple:
+                return self._record_simple(op, facts, args, kwargs)
+            if facts.is_view or facts.is_odd_view:
+                self.memory.has_odd_views |= facts.is_odd_view
                 return facts.run(*args, **kwargs)
             if facts.has_effects:
                 return self._run_once(facts, args, kwargs)
@@ -131,6 +134,56 @@ class Recorder(modes.QuietMode):
         result = facts.run(*args, **kwargs)
         if self.guide is not None and not self.paused:
             self.guide.ran(op, args, kwargs, reads, _ordinary(result), written, False)
+        return result
+
+    def _record_simple(self, op: Operator, facts: Facts, args: Any, kwargs: dict[str, object]) -> object:
+        """What `_record` does, for the nine calls in ten that need few of its steps."""
+        memory, is_marked = self.memory, self._is_marked
+        known, start = memory.buffers, memory.segment.start
+        encoded, reads = [], []
+        touched: list[Buffer] = []  # the activations that are stored, or whose mark the call may clear
+        tensors: list[Tensor] = []
+        for arg in args:
+            if type(arg) not in _PLAIN and isinstance(arg, Tensor):
+                try:
+                    buffer = known.get(id(arg.untyped_storage()))
+                except RuntimeError:  # it has no storage
+                    return self._record(op, facts, args, kwargs)
+                value = None if buffer is None else buffer.value
+                if (
+                    value is None
+                    or not is_marked(arg)
+                    or not value.operation
+                    or value.operation.order < start
+                ):
+                    if not is_ordinary(arg):
+                        return self._record(op, facts, args, kwargs)
+                    buffer, operand, value = memory.read(arg)
+                    if buffer.is_activation:
+                        touched.append(buffer)
+                        tensors.append(arg)
+                else:
+                    geometry: Any = arg.shape, arg.stride(), arg.storage_offset(), arg.dtype
+                    operand = value if geometry == value.geometry else View(value, geometry)
+                    if arg.is_cpu or facts.flags is torch_flags.FOR_PRODUCTS:
+                        touched.append(buffer)
+                        tensors.append(arg)
+                reads.append(value)
+                arg = operand
+            encoded.append(arg)
+        if touched:
+            memory.before_reading(touched)
+            result = facts.run(*args, **kwargs)
+            memory.after_reading(touched, tensors)
+        else:
+            result = facts.run(*args, **kwargs)
+        if type(result) is Tensor and (not kwargs or is_ordinary(result)):
+            if (flags := torch_flags.current(facts.flags)) != self._flags:
+                self._flags = flags
+            operation = Operation(op, facts.run, encoded, kwargs or _NO_KEYWORDS, reads, (), self._flags)
+            operands = [arg for arg in args if isinstance(arg, Tensor)] if self.any_unsteady else None
+            decided = operands is not None and self._is_decision(operation, facts, operands, [result])
+            memory.add_result(result, None if decided else operation, 0)
         return result
 
     def _record(
@@ -170,7 +223,7 @@ class Recorder(modes.QuietMode):
         results = [result] if type(result) is Tensor else tensors_in(result)
         operation = None
         if recorded and run is not None and reading.ordinary:
-            flags = torch_flags.current(facts.heeds_flags)
+            flags = torch_flags.current(facts.flags)
             operation = Operation(op, run, reading.args, reading.kwargs, reading.values, (), flags)
             if written:
                 operation.written = overwritten

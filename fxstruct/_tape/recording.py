@@ -58,6 +58,7 @@ class Recording:
 
     def pack(self, tensor: Tensor, for_function: bool = False) -> saved.Saved:
         with torch_tensors.no_torch_function():
+            self.memory.in_function = for_function or self.users_hooks is not None
             handle = saved.save(tensor, self.recorder)
             plain = type(tensor) in (Tensor, nn.Parameter) and not (vars(tensor) and is_ordinary(tensor))
             if plain or (subclass.is_wrapper(tensor) and not for_function):
@@ -105,7 +106,7 @@ class Recording:
         """Whether a tensor that a Function has saved may be dropped, or has to be shown to the guide."""
         if subclass.is_wrapper(tensor):
             return not (tensor.requires_grad and tensor.is_leaf) and any(
-                map(self._takes_over, _innermost(tensor))
+                map(self._takes_over, subclass.innermost(tensor))
             )
         if not is_ordinary(tensor):
             return False
@@ -117,7 +118,7 @@ class Recording:
 
     def keep(self, tensor: Tensor, fate: Fate = Fate.SAVE) -> None:
         with _bookkeeping():
-            for part in _innermost(tensor):
+            for part in subclass.innermost(tensor):
                 if is_ordinary(part) and (buffer := self.memory.find(part)) is not None:
                     self.memory.store(buffer, fate, part)
 
@@ -155,14 +156,6 @@ def _bookkeeping() -> Iterator[None]:
     """Hide fxstruct's own operators from every mode, the recorder included."""
     with modes.stacked([]), torch_tensors.no_torch_function(), torch_modes.no_functorch():
         yield
-
-
-def _innermost(tensor: Tensor) -> list[Tensor]:
-    if not subclass.is_wrapper(tensor):
-        return [tensor]
-    return [
-        t for part in tensors_in(list(subclass.inner_tensors(tensor)[0].values())) for t in _innermost(part)
-    ]
 
 
 def _packed_already(box: list[saved.Saved], tensor: Tensor) -> saved.Saved:

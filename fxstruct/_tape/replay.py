@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops
+from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops, torch_storage
 from fxstruct._errors import ReplayError
 from fxstruct._tape import modes
 from fxstruct._tape.geometry import copy_storage, geometry_of, tensors_in, view_beside
@@ -46,38 +46,50 @@ class _Replay:
         self.segment, self.again, self.observers = segment, again, observers
         self.ready: dict[Value, Tensor] = {}
         self.borrowed: set[Value] = set()  # those of `ready` that something else holds, too
-        self.streams: dict[torch.device, torch.Stream | None] = {}
-        self.usual_flags = (torch_flags.current(), torch_flags.current(everything=False))
+        self.rewinds = False  # whether a tensor that it starts from has writes to take back
+        self.streams: dict[int, tuple[torch.Stream, int]] = {}
 
     def run(self, wanted: dict[Value, Slot | None], exports: set[Value]) -> None:
-        ready = self.ready
+        ready, on_demand = self.ready, self.segment.on_demand
         products, uses = self._plan([*wanted, *exports])
         for value, slot in wanted.items():
-            if value not in products.get(value.operation, ()):  # type: ignore[arg-type]
-                self._deliver(value, slot, self._source(value))
-        for operation in sorted(products, key=operator.attrgetter("order")):
-            results = self._call(operation)
-            for value in products.pop(operation):
-                data = results[value.index]
-                if geometry_of(data) != value.geometry:
-                    data = _conform(data, value, operation, self.segment.name)
-                if value in uses:
-                    ready[value] = data
-                if value in exports:
-                    value.held = Held(data, value.geometry, is_copy=True)
-                    value.operation = value.operation if self.again else None
-                    self.borrowed.add(value)
-                if value in wanted:
-                    self._deliver(value, wanted[value], data)
-                elif self.segment.on_demand:
-                    self._deliver(value, value.slot and value.slot(), data)
-            if self.segment.on_demand:
-                self._deliver_siblings(operation, results)
-            results = data = None  # type: ignore[assignment]
-            for value in operation.reads:
-                uses[value] -= 1
-                if not uses[value]:
-                    ready.pop(value, None)
+            if value in ready:
+                self._deliver(value, slot, ready[value])
+        flags = torch_flags.current()
+        groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)
+        usual = [] if self.observers or self.rewinds else [flags[: len(group)] for group in groups]
+        self.keys = torch_modes.dispatch_keys()
+        with torch_modes.below_autograd():
+            for operation in sorted(products, key=operator.attrgetter("order")):
+                if operation.flags in usual and not operation.written:
+                    kwargs = operation.kwargs and _fill_keywords(operation.kwargs, ready, {})
+                    results = operation.run(*_fill(operation.args, ready, {}), **kwargs)
+                    results = (results,) if type(results) is Tensor else tensors_in(results)
+                else:
+                    results = self._call_as_in_forward(operation)
+                for value in products.pop(operation):
+                    data = results[value.index]
+                    if (data.shape, data.stride()) != value.geometry[:2] or data.dtype is not value.geometry[
+                        3
+                    ]:
+                        data = _conform(data, value, operation, self.segment.name)
+                    if value in uses:
+                        ready[value] = data
+                    if value in wanted:
+                        self._deliver(value, wanted[value], data)
+                    elif on_demand:
+                        self._deliver(value, value.slot and value.slot(), data)
+                    if value in exports:
+                        value.held = Held(data, value.geometry, is_copy=True)
+                        value.operation = value.operation if self.again else None
+                        self.borrowed.add(value)
+                if on_demand:
+                    self._deliver_siblings(operation, results)
+                results = data = None
+                for value in operation.reads:
+                    uses[value] -= 1
+                    if not uses[value]:
+                        del ready[value]
 
     def _plan(self, wanted: Iterable[Value]) -> tuple[dict[Operation, list[Value]], dict[Value, int]]:
         """The operations that lead to `wanted`, with the results needed of each, and each value's readers."""
@@ -94,14 +106,17 @@ class _Replay:
                 if owner is not segment and any(reference() is value for reference in owner.exports):
                     with modes.stacked(self.observers):
                         restore(owner)
-            if value.held is not None or operation is None:
-                continue
-            if (slot := value.slot and value.slot()) is not None and slot.data is not None:
+            if (held := value.held) is not None:
+                self.ready[value] = held.get(segment.name)
+                self.borrowed.add(value)
+                self.rewinds |= bool(held.undo)
+            elif (slot := value.slot and value.slot()) is not None and slot.data is not None:
                 self.ready[value] = slot.take()
                 self.borrowed.add(value)
             elif operation in products:
                 products[operation].append(value)
             else:
+                assert operation is not None
                 products[operation] = [value]
                 for source in operation.reads:
                     uses[source] = uses.get(source, 0) + 1
@@ -113,14 +128,20 @@ class _Replay:
     def _deliver(self, value: Value, slot: Slot | None, data: Tensor) -> None:
         if slot is None or slot.value is not value or slot.data is not None or slot.home() is not None:
             return
-        device = data.device
-        if device not in self.streams:
-            self.streams[device] = torch.accelerator.current_stream(device) if data.is_cuda else None
-        slot.data, slot.stream, slot.unread = data, self.streams[device], slot.users
+        slot.data, slot.unread = data, slot.users
+        if data.is_cuda:
+            if (device := data.get_device()) not in self.streams:
+                self.streams[device] = (
+                    torch.accelerator.current_stream(device),
+                    torch_storage.raw_stream(device),
+                )
+            slot.stream = self.streams[device]
         self.borrowed.add(value)
         if self.segment.adopt is not None:
             self.segment.adopt(data, value)
-        if not self.again:
+        # With its recipe, a slot can hand its data over for good, which frees it a little sooner.
+        # A recipe that holds stored results would cost more than that gains.
+        if not self.again and (self.segment.on_demand or self.segment.stores_results or slot.for_function):
             slot.value = None
 
     def _deliver_siblings(self, operation: Operation, results: list[Tensor]) -> None:
@@ -130,54 +151,48 @@ class _Replay:
                 if geometry_of(data) == value.geometry:
                     self._deliver(value, value.slot(), data)
 
-    def _source(self, value: Value) -> Tensor:
-        return self.ready[value] if value.held is None else value.held.get(self.segment.name)
-
-    def _call(self, operation: Operation) -> list[Tensor]:
-        with torch_modes.below_autograd():
-            sources = {value: self._source(value) for value in operation.reads}
-            for value in set(map(value_of, operation.written)):
-                if value.held is not None or value in self.borrowed:
-                    sources[value] = copy_storage(sources[value])
-            made: dict[View, Tensor] = {}
-            args = _fill(operation.args, sources, made)
-            kwargs = operation.kwargs
-            if kwargs:
-                kwargs = dict(zip(kwargs, _fill(kwargs.values(), sources, made), strict=True))
-            written = _fill(operation.written, sources, made) if operation.written else []
-            usual = operation.flags in self.usual_flags and not self.observers
-            if usual and not any(v.held and v.held.undo for v in sources):
-                result = operation.run(*args, **kwargs)
-                return [result, *written] if type(result) is Tensor else tensors_in(result) + written
-        return tensors_in(self._call_as_in_forward(operation, args, kwargs)) + written
-
-    def _call_as_in_forward(self, operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> object:
-        run = operation.run
+    def _call_as_in_forward(self, operation: Operation) -> list[Tensor]:
         with contextlib.ExitStack() as contexts:
-            for value in set(operation.reads):
-                if (held := value.held) is not None and held.undo:
-                    contexts.enter_context(undone(held.tensor.untyped_storage(), held.undo))
+            sources = {value: self.ready[value] for value in operation.reads}
+            for value, source in sources.items():
+                if value.held is not None and value.held.undo:
+                    contexts.enter_context(undone(source.untyped_storage(), value.held.undo))
+            for value in self.borrowed.intersection(map(value_of, operation.written)):
+                sources[value] = copy_storage(sources[value])
+            views: dict[View, Tensor] = {}
+            args, written = _fill(operation.args, sources, views), _fill(operation.written, sources, views)
+            kwargs, run, op = (
+                _fill_keywords(operation.kwargs, sources, views),
+                operation.run,
+                operation.operator,
+            )
             if operation.flags is None:
-                return run(*args, **kwargs)
+                contexts.enter_context(torch_modes.with_dispatch_keys(*self.keys))
+                return tensors_in(run(*args, **kwargs)) + written
             contexts.enter_context(torch_flags.restored(operation.flags))
-            contexts.enter_context(torch_modes.below_autograd())
-            if self.observers and not operation.written and run is torch_ops.entry_point(operation.operator):
-                return modes.run_observed(self.observers, operation.operator, args, kwargs)
-            return run(*args, **kwargs)
+            if self.observers and not written and run is torch_ops.entry_point(op):
+                return tensors_in(modes.run_observed(self.observers, op, args, kwargs))
+            return tensors_in(run(*args, **kwargs)) + written
 
 
-def _fill(template: Iterable[Any], sources: dict[Value, Tensor], made: dict[View, Tensor]) -> list[Any]:
+def _fill_keywords(
+    template: dict[str, Any], sources: dict[Value, Tensor], views: dict[View, Tensor]
+) -> dict[str, Any]:
+    return dict(zip(template, _fill(template.values(), sources, views), strict=True))
+
+
+def _fill(template: Iterable[Any], sources: dict[Value, Tensor], views: dict[View, Tensor]) -> list[Any]:
     filled = []
     for item in template:
         kind = type(item)
         if kind is Value:
             item = sources[item]
         elif kind is View:
-            if item not in made:
-                made[item] = view_beside(sources[item.value], item.value.geometry, item.geometry)
-            item = made[item]
+            if item not in views:
+                views[item] = view_beside(sources[item.value], item.value.geometry, item.geometry)
+            item = views[item]
         elif kind is list or kind is tuple:
-            item = kind(_fill(item, sources, made))
+            item = kind(_fill(item, sources, views))
         filled.append(item)
     return filled
 

@@ -1,5 +1,6 @@
 """What autograd holds in place of a tensor that a region saved for backward."""
 
+import contextlib
 import threading
 import weakref
 from typing import Any
@@ -12,10 +13,12 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
+from fxstruct._tape.buffer import Buffer
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
 from fxstruct._tape.guide import Guide
+from fxstruct._tape.memory import Memory, owner_of
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import Segment, Slot
+from fxstruct._tape.values import Segment, Value
 
 _replaying = threading.RLock()  # autograd has a thread for each device, and a region may span several
 
@@ -33,9 +36,14 @@ class Stored:
 
     __slots__ = ("segment", "tensor", "version")
 
-    def __init__(self, tensor: Tensor, segment: Segment) -> None:
+    def __init__(self, tensor: Tensor, segment: Segment, is_parameter: bool = False) -> None:
+        self.tensor = tensor
         # Holding an operator's own output would make a cycle through its grad_fn.
-        self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
+        if not is_parameter and tensor.grad_fn is not None:
+            with (
+                contextlib.nullcontext() if subclass.is_wrapper(tensor) else torch_modes.no_python_dispatch()
+            ):
+                self.tensor = tensor.detach()
         self.version, self.segment = torch_tensors.version(tensor), segment
 
     def unpack(self) -> Tensor:
@@ -49,14 +57,20 @@ class Dropped:
 
     __slots__ = ("geometry", "segment", "slot", "version", "witness")
 
-    def __init__(self, tensor: Tensor, slot: Slot, segment: Segment) -> None:
-        self.witness, self.version = torch_storage.version_witness(tensor), torch_tensors.version(tensor)
-        self.geometry, self.slot, self.segment = geometry_of(tensor), slot, segment
+    def __init__(self, tensor: Tensor, buffer: Buffer, value: Value, memory: Memory) -> None:
+        owner = owner_of(tensor)
+        self.slot = slot = memory.slot_for(buffer, value, owner)
+        slot.for_function |= memory.in_function
+        self.witness = None if slot.owner() is owner else torch_storage.version_witness(tensor)
+        geometry = geometry_of(tensor)
+        self.geometry = value.geometry if geometry == value.geometry else geometry
+        self.version, self.segment = torch_tensors.version(tensor), memory.segment
 
     def unpack(self) -> Tensor:
-        if (version := torch_tensors.version(self.witness)) != self.version:
-            raise _modified(self.segment, self.geometry[0], version, self.version)
         slot = self.slot
+        witness = slot.witness if self.witness is None else self.witness
+        if witness is not None and (version := torch_tensors.version(witness)) != self.version:
+            raise _modified(self.segment, self.geometry[0], version, self.version)
         with _replaying:
             if slot.data is None:
                 if (storage := slot.home()) is not None:
@@ -64,7 +78,7 @@ class Dropped:
                 replay.restore(self.segment, slot)
             data = slot.take()
             slot.unread -= 1
-            if slot.value is not None and slot.unread <= 0:  # the graph is retained, and the recipe with it
+            if slot.value is not None and slot.unread <= 0:
                 slot.data = None
         return data if self.geometry == slot.geometry else view_beside(data, slot.geometry, self.geometry)
 
@@ -134,24 +148,26 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
     memory = recorder.memory
     if type(tensor) is not Tensor and subclass.is_wrapper(tensor):
         return _save_wrapper(tensor, recorder)
-    with torch_modes.no_python_dispatch():
+    buffer = memory.find(tensor) if tensor.layout is torch.strided else None
+    if buffer is None or buffer.value is None or memory.has_odd_views:
         if not is_ordinary(tensor):
             return Stored(tensor, memory.segment)
-        buffer = memory.buffer_of(tensor)
-        saved: Stored | Dropped
-        if buffer.value is not None:
-            saved = Dropped(tensor, memory.slot_for(buffer, buffer.value), memory.segment)
-        else:
-            saved, buffer.saved = Stored(tensor, memory.segment), True
-            if buffer.escaped and buffer.born >= 0:
-                memory.segment.warn(
-                    "code outside the dispatcher took the address of a tensor. Call such kernels from a "
-                    "torch.autograd.Function to have their results recomputed."
-                )
-        guide = recorder.guide
-        if guide is not None and (token := guide.saved(tensor)) is not None:
-            return Guided(saved, guide, token)
-        return saved
+        buffer = buffer or memory.meet(tensor)
+    saved: Stored | Dropped
+    if buffer.value is not None:
+        saved = Dropped(tensor, buffer, buffer.value, memory)
+    else:
+        saved, buffer.saved = Stored(tensor, memory.segment, buffer.is_parameter), True
+        if buffer.escaped and buffer.born >= 0:
+            memory.segment.warn(
+                "code outside the dispatcher took the address of a tensor. Call such kernels from a "
+                "torch.autograd.Function to have their results recomputed."
+            )
+    if (guide := recorder.guide) is not None:
+        with torch_modes.no_python_dispatch():
+            if (token := guide.saved(tensor)) is not None:
+                return Guided(saved, guide, token)
+    return saved
 
 
 def _save_wrapper(wrapper: Tensor, recorder: Recorder) -> Saved:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_storage
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._regions.label import RegionCall
 from fxstruct._tape.geometry import Geometry
@@ -100,32 +101,44 @@ class Slot:
     __slots__ = (
         "__weakref__",
         "data",
+        "for_function",
         "geometry",
         "home",
+        "owner",
         "pinned",
         "segment",
         "stream",
         "unread",
         "users",
         "value",
+        "witness",
     )
 
-    def __init__(self, value: Value, home: Callable[[], torch.UntypedStorage | None]) -> None:
+    def __init__(self, value: Value, home: Callable[[], torch.UntypedStorage | None], owner: Tensor) -> None:
         self.value: Value | None = value  # the recipe
         self.geometry = value.geometry
         self.home = home  # the storage of forward, while something else keeps it alive
         self.pinned: torch.UntypedStorage | None = None  # the same, once it cannot be recomputed
         self.data: Tensor | None = None  # the recomputed contents
-        self.stream: torch.Stream | None = None  # on which they were recomputed
+        self.stream: tuple[torch.Stream, int] | None = None  # on which that was done, and its handle
         self.segment: Segment | None = None  # the latest to have saved it
         self.users = self.unread = 0
+        self.for_function = False  # whose backward may ask for it any number of times
+        self.owner = weakref.ref(owner)  # the tensor that they are, or are views of
+        self.witness: Tensor | None = None  # shares its version counter, once the storage can be written
+
+    def watch(self) -> bool:
+        if self.witness is None and (owner := self.owner()) is not None:
+            self.witness = torch_storage.version_witness(owner)
+        return self.witness is not None
 
     def take(self) -> Tensor:
         """The recomputed contents, safe to read on the current stream."""
-        data, stream = self.data, self.stream
+        data = self.data
         assert data is not None
-        if stream is not None and (reader := torch.accelerator.current_stream(stream.device_index)) != stream:
-            reader.wait_stream(stream)
+        if self.stream is not None and torch_storage.raw_stream(data.get_device()) != self.stream[1]:
+            reader = torch.accelerator.current_stream(data.device)
+            reader.wait_stream(self.stream[0])
             data.record_stream(reader)
         return data
 
@@ -133,13 +146,24 @@ class Slot:
 class Segment:
     """One call of a region: the tensors that are recomputed together."""
 
-    __slots__ = ("adopt", "call", "exports", "offloads", "on_demand", "outer", "slots", "start")
+    __slots__ = (
+        "adopt",
+        "call",
+        "exports",
+        "offloads",
+        "on_demand",
+        "outer",
+        "slots",
+        "start",
+        "stores_results",
+    )
 
     def __init__(self, call: RegionCall, outer: "Segment | None", on_demand: bool = False) -> None:
         self.call = call
         self.start = next(clock)
         self.outer = outer
         self.on_demand = on_demand  # each tensor is recomputed when it is asked for, and not with the rest
+        self.stores_results = False
         self.offloads: bool = call.region.offload or (outer is not None and outer.offloads)
         self.slots: list[weakref.ref[Slot]] = []
         self.exports: list[weakref.ref[Value]] = []  # what the regions nested in it start from

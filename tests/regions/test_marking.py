@@ -191,12 +191,14 @@ def test_a_region_that_cannot_save_memory_warns_once():
     assert len(caught) == 1
 
 
-def test_a_parameter_that_torch_cannot_copy_lazily_is_watched():
+def test_a_weight_that_changes_before_backward_is_noticed():
     model = fxstruct.mark(Stack(1)).share_memory()
     model.layers[0].norm.requires_grad_(False)
     step(model, rows(2))
     loss = model(rows(2)).loss
     with torch.no_grad():
         model.layers[0].up.weight.add_(1)
-    with pytest.raises(fxstruct.ReplayError, match=r"'layers\.0' needs a parameter of shape \[128, 32\]"):
+    with pytest.raises(
+        fxstruct.ReplayError, match=r"'layers\.0' recomputes from a tensor of shape \[128, 32\]"
+    ):
         loss.backward()

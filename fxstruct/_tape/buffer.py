@@ -1,0 +1,74 @@
+"""What a recording knows of one storage."""
+
+import weakref
+
+import torch
+
+from fxstruct._tape import offload
+from fxstruct._tape.held import Held
+from fxstruct._tape.values import Slot, Value
+
+FROM_OUTSIDE = -1
+
+
+class Buffer(weakref.ref[torch.UntypedStorage]):
+    """One storage, followed through the writes to it. It does not keep the storage alive."""
+
+    __slots__ = (
+        "born",
+        "escaped",
+        "is_activation",
+        "is_parameter",
+        "kept",
+        "key",
+        "leaving",
+        "marked",
+        "saved",
+        "slot",
+        "value",
+    )
+
+    key: int
+    born: int  # the order of the operation that made it
+    is_activation: bool
+    is_parameter: bool
+    value: Value | None  # its contents, if they can be recomputed
+    kept: weakref.ref[Value] | None  # or else its contents as some operation has read them
+    slot: weakref.ref[Slot] | None
+    marked: bool
+    escaped: bool  # someone has its address, and may write at any time
+    saved: bool  # autograd holds it as it is
+    leaving: weakref.ref[offload.HostCopy] | None
+
+    def held(self) -> Held | None:
+        value = self.kept and self.kept()
+        return None if value is None else value.held
+
+    def forget(self) -> None:
+        """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
+        if (slot := self.slot and self.slot()) is not None and slot.value is not None:
+            slot.watch()
+            slot.value.slot = None
+            slot.pinned, slot.value, self.saved = self(), None, True
+        self.value = self.kept = None
+
+    def become(self, value: Value) -> None:
+        """Its contents are `value` now, also for the tensors that were saved before."""
+        self.value, self.kept, self.marked, self.escaped = value, None, True, False
+        if (slot := self.slot and self.slot()) is not None and slot.data is None:
+            if slot.value is not None:
+                slot.value.slot = None
+            slot.value, slot.geometry, slot.pinned, value.slot = value, value.geometry, None, self.slot
+
+    def watch_slot(self) -> None:
+        """Before the contents may change: have the tensors that were dropped notice, or not follow."""
+        if (slot := self.slot and self.slot()) is not None and not slot.watch() and slot.value is not None:
+            slot.home, self.slot = _nowhere, None
+
+    def wait_for_offload(self) -> None:
+        if (copy := self.leaving and self.leaving()) is not None:
+            copy.let_go()
+
+
+def _nowhere() -> None:
+    return None
