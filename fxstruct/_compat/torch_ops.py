@@ -14,6 +14,7 @@ __getattr__ = on_first_use(
     "operators",
     OpOverload="torch._ops:OpOverload",
     OpOverloadPacket="torch._ops:OpOverloadPacket",
+    custom_ops="torch._library.custom_ops:OPDEFS",
     effect_of="torch._higher_order_ops.effects:_get_effect",
 )
 _this = sys.modules[__name__]
@@ -48,6 +49,12 @@ entry_point: Callable[[Operator], Callable[..., Any]] = operator.attrgetter("_op
 def is_composite(op: Operator) -> bool:
     """Autograd decomposes these, but a tensor subclass calls them from below autograd."""
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def python_kernels(op: Operator) -> list[object]:
+    """The function that `torch.library.custom_op` made `op` from, if it did."""
+    definition = _this.custom_ops.get(op.name())
+    return [] if definition is None else [definition._init_fn]
 
 
 def is_operator(obj: object) -> bool:

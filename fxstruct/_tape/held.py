@@ -96,6 +96,8 @@ class Held:
             problem = "modified by an inplace operation"
         else:
             return tensor
+        base = torch_tensors.view_base(tensor)
+        size = size if base is None else base.shape
         raise ReplayError(
             f"Region {region!r} recomputes from a tensor of shape {list(size)} that has been {problem} since "
             "forward. Change weights and large buffers after backward, or give the region a clone. "

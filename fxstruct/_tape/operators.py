@@ -37,6 +37,7 @@ class Facts:
     has_effects: bool = False
     writes_unseen: bool = False  # it may write any argument
     repeats: Repeats = Repeats.NEVER
+    on_trial: bool = False  # nothing is known of it, but a second run could do no harm
     writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it may write
     only_writes: bool = False  # it returns nothing new
     dropout: tuple[int, str] | None = None  # the argument without which it draws nothing
@@ -80,6 +81,9 @@ def _work_out(op: Operator) -> Facts:
         has_effects=effects,
         writes_unseen=op.namespace in torch_ops.WRITES_ANY_ARGUMENT,
         repeats=repeats,
+        on_trial=repeats is Repeats.NEVER
+        and not writes
+        and torch.Tag.nondeterministic_bitwise not in op.tags,
         writes=() if reshapes else writes,
         only_writes=bool(writes) and all(result.alias_info for result in schema.returns),
         dropout=places.get("dropout_p") if is_attention(name) else None,

@@ -20,6 +20,7 @@ from fxstruct._tape.guide import Guide
 from fxstruct._tape.memory import SMALL_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
+from fxstruct._tape.trials import run_on_trial
 from fxstruct._tape.undo import Write
 from fxstruct._tape.values import Operand, Operation, Value, View, value_of
 
@@ -192,7 +193,8 @@ class Recorder(modes.QuietMode):
         memory = self.memory
         written: Sequence[Tensor] = ()
         targets: Sequence[tuple[Buffer, bool]] = ()
-        recorded = facts.repeats is not Repeats.NEVER and self.policy is not save_everything
+        on_trial = facts.on_trial and self.guide is None  # a budget has no room for a second run
+        recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
         if facts.writes:
             written = _ordinary(written_tensors(facts, args, kwargs))
             # What is written to a stored tensor is stored with it, so such a write needs no record.
@@ -212,6 +214,8 @@ class Recorder(modes.QuietMode):
         try:
             if recorded and facts.repeats is Repeats.FROM_SAME_SEED and _draws(facts, args, kwargs):
                 result, run = run_random(op, args, kwargs, tensors)
+            elif recorded and on_trial:
+                result, run = run_on_trial(op, args, kwargs, tensors)
             else:
                 result = facts.run(*args, **kwargs)
         except BaseException:
@@ -296,8 +300,8 @@ class Recorder(modes.QuietMode):
     def _warn_of_unknown(self, op: Operator, results: list[Tensor]) -> None:
         if self.policy is not save_everything and any(t.nbytes > SMALL_BYTES for t in _ordinary(results)):
             self.memory.segment.warn(
-                f"nothing shows that {op} gives the same result twice. If it keeps no state, and draws only "
-                "from torch's generators, declare it with tags=(torch.Tag.nondeterministic_seeded,)."
+                f"{op} keeps state, writes to its arguments or gave two results for one input. If it can be "
+                "run again, declare it with tags=(torch.Tag.nondeterministic_seeded,)."
             )
 
 

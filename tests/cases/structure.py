@@ -6,7 +6,6 @@ from enum import Enum
 from unittest import mock
 
 import torch
-from tensordict import TensorDict
 from torch import nn
 from torch.nn.parallel import gather
 from torch.nn.parallel._functions import Gather
@@ -112,6 +111,7 @@ def nested_dicts():
 @case
 def tensordict_in_out():
     """A TensorDict goes in and a nested one comes out."""
+    from tensordict import TensorDict  # a machine that runs only the device tests may lack it
 
     class B(Block):
         def forward(self, td):

@@ -263,9 +263,7 @@ def test_a_total_counts_weights_gradients_and_the_optimizer():
         optimizer.step()
         optimizer.zero_grad()
     assert 14 * MIB < fxstruct.plan_of(model).total_bytes <= 16 * MIB
-    with pytest.raises(
-        fxstruct.BudgetError, match=r"weights \(1\.2 MiB\), gradients \(1\.2 MiB\)"
-    ):
+    with pytest.raises(fxstruct.BudgetError, match=r"weights \(1\.2 MiB\), gradients \(1\.2 MiB\)"):
         fxstruct.limit(model, total="2MiB")(x)
 
 
