@@ -196,3 +196,7 @@ def outcome(model, run, inputs):
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad(set_to_none=True)
     return loss.detach(), gradients
+
+
+def assert_same(model, run, inputs):
+    torch.testing.assert_close(outcome(model, run, inputs), outcome(model, model, inputs), rtol=1e-4, atol=1e-5)
