@@ -70,6 +70,11 @@ def one_from_each_row(matrix: Tensor, columns: Tensor) -> Tensor:
     return matrix.gather(1, columns.to(matrix.device).unsqueeze(1)).squeeze(1)
 
 
+def _copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """The functional form of `copy_` has no derivative."""
+    return src.to(self).expand(self.shape).clone()
+
+
 def _eye(n: int, m: int | None = None, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     rows, columns = (torch.arange(size, device=options.get("device")) for size in (n, n if m is None else m))
     return (rows.unsqueeze(1) == columns).to(dtype or torch.get_default_dtype())
@@ -96,6 +101,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **_each(_elementwise_loss, *ELEMENTWISE_LOSSES),
     **_each(_nll_loss, "nll_loss_forward", "nll_loss2d_forward"),
     **_each(_scattered_sum, "index_add", "scatter_add"),
+    aten.copy.default: _copy,
     aten.scatter_reduce.two: _scatter_reduce,
     aten.index_put.default: _index_put,
     aten.log_sigmoid_forward.default: _log_sigmoid,

@@ -279,7 +279,7 @@ def _table(*rows: tuple[Any, str]) -> dict[str, Any]:
 
 _AXES: dict[str, Axes] = _table(
     # Beside every operator that torch tags as pointwise.
-    (_pointwise, "_to_copy alias clone copy detach fill full_like ones_like zeros_like masked_fill where"),
+    (_pointwise, "_to_copy alias clone detach fill full_like ones_like zeros_like masked_fill where"),
     (
         _pointwise,
         "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus",

@@ -24,7 +24,7 @@ CALLS = [
     ("abc", lambda x: F.hardswish(x) + F.hardtanh(x) + F.softplus(x) + F.logsigmoid(x) + F.hardsigmoid(x)),
     ("abc", lambda x: F.softshrink(x) + F.hardshrink(x) + F.threshold(x, 0.1, 2.0) + (1 - x)),
     ("abc b", lambda x, w: F.prelu(x, w)),
-    ("ab ab", lambda x, y: aten.copy(x, y) + torch.fill(x, 2) + torch.full_like(x, 3) + torch.zeros_like(x)),
+    ("ab ab", lambda x, y: x.clone().copy_(y) + torch.fill(x, 2) + torch.full_like(x, 3) + torch.zeros_like(x)),
     ("ab ab", lambda x, y: aten.alias(x) * torch.floor_divide(x.detach(), y.detach())),
     ("ab bc", torch.mm),
     ("c ab bc", lambda bias, x, w: torch.addmm(bias, x, w, beta=0.5, alpha=2)),
@@ -155,7 +155,7 @@ def test_every_rule_is_tried():
 
 @pytest.mark.parametrize(
     "function",
-    [torch.tril, torch.rand_like, torch.linalg.inv, lambda x: x.roll(1), lambda x: x.max(), torch.diagonal],
+    [torch.tril, lambda x: torch.bernoulli(x), lambda x: x.repeat(2, 2), lambda x: x.roll(1), lambda x: x.max(), torch.diagonal],
 )
 def test_an_operator_with_no_independent_axis_is_not_tiled(function):
     result, _ = lowered(function, [torch.randn(4, 4)])

@@ -1,0 +1,141 @@
+"""What the planner tiles and defers, and that the step then fits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxstruct
+from benchmarks.meter import peak_bytes
+from fxstruct._deferred import DeferredTensor
+from tests.helpers import assert_same_training, llama, peak, tokens, twins
+from tests.tiling import jobs
+from tests.tiling.jobs import assert_same, outcome
+
+VOCABULARY, LENGTH = 2048, 512
+LOGITS = 4 * VOCABULARY * LENGTH
+
+
+def compiled(model, budget, compiler="eager", dynamic=False, **options):
+    backend = fxstruct.backend(budget=budget, compiler=compiler, **options)
+    return torch.compile(model, backend=backend, dynamic=dynamic), backend.plans
+
+
+def language_model(**options):
+    return llama(1, VOCABULARY, use_cache=False, tie_word_embeddings=True, **options)
+
+
+def batch():
+    return tokens(4, LENGTH // 4, VOCABULARY)
+
+
+@pytest.mark.parametrize("job", [jobs.Tied, jobs.Preference, jobs.Distilled, jobs.Transducer, jobs.Messages, jobs.Contrastive])
+def test_a_job_fits_half_of_its_widest_tensor(job, device):
+    with torch.device(device):
+        model = job(3)
+        inputs = model.inputs()
+    budget = model.widest_bytes(*inputs) // 2
+    run, plans = compiled(model, budget)
+    assert_same(model, run, inputs)
+    assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
+    assert plans[-1].tiled
+
+
+def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
+    with torch.device(device):
+        model = jobs.SoftCapped(3)
+        inputs = model.inputs(2, 64)
+    budget = model.widest_bytes(*inputs) // 2
+    run, _ = compiled(model, budget, "inductor")
+    assert_same(model, run, inputs)
+    assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
+
+
+def test_one_tiled_graph_serves_other_sizes():
+    model = jobs.Shifted(3)
+    budget = model.widest_bytes(*model.inputs()) // 2
+    run, plans = compiled(model, budget, dynamic=True)
+    for inputs in (model.inputs(3, 67), model.inputs(3, 65)):
+        assert_same(model, run, inputs)
+        assert peak_bytes(lambda: outcome(model, run, inputs)) <= budget  # noqa: B023
+    assert len(plans) == 1
+
+
+def test_logits_are_deferred_only_where_the_budget_would_be_refused():
+    model, plain = twins(language_model())
+    inputs = batch()
+    run, plans = compiled(model, 1.0)
+    assert type(run(**inputs).logits) is torch.Tensor and not plans[-1].deferred
+    run, plans = compiled(model, LOGITS * 3 // 4)
+    assert_same_training(model, run, plain, **inputs)
+    assert peak(model, run, **inputs) <= LOGITS * 3 // 4
+    assert "lm_head: 4.0 MiB in" in str(plans[-1]) and "the output of lm_head" in str(plans[-1])
+    assert len(plans[-1].tiled) == 1 and plans[-1].baseline_peak_bytes > 3 * LOGITS
+
+    output, expected = run(**inputs), plain(**inputs)
+    assert isinstance(output.logits, DeferredTensor) and type(output) is type(expected)
+    for owner, result in ((model, output), (plain, expected)):
+        owner.zero_grad()
+        (result.loss + result.logits.square().mean()).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    torch.optim.SGD(model.parameters(), lr=10.0).step()
+    torch.testing.assert_close(output.logits.detach().clone(), expected.logits.detach())
+
+
+def test_a_loss_outside_the_graph_is_tiled_too():
+    model, plain = twins(language_model())
+    ids = batch()["input_ids"]
+    run, _ = compiled(model, LOGITS, defer=True)
+
+    def step(forward):
+        F.cross_entropy(forward(ids).logits.flatten(0, 1), ids.flatten()).backward()
+
+    step(run), step(plain)
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    model.zero_grad()
+    assert peak_bytes(lambda: step(run)) <= LOGITS
+
+
+def test_mlps_are_tiled_last_and_inside_regions():
+    model, plain = twins(language_model(intermediate_size=1024))
+    inputs = batch()
+    run, plans = compiled(fxstruct.mark(model, "model.layers.*"), "min", defer=True)
+    assert_same_training(model, run, plain, **inputs)
+    assert [line.split(":")[0] for line in plans[-1].tiled] == ["lm_head", "model.layers.0.mlp.gate_proj"]
+    assert peak(model, run, **inputs) < 4 * 1024 * LENGTH
+
+
+def test_a_budget_that_the_plain_step_fits_tiles_nothing():
+    model = jobs.Shifted(3)
+    inputs = model.inputs()
+    assert fxstruct.explain(model, inputs, budget="1GiB", compiler="eager").tiled == ()
+
+
+class Dropped(jobs.Shifted):
+    def loss(self, logits, ids, labels):
+        return super().loss(F.dropout(logits, 0.1), ids, labels)
+
+
+class Returned(jobs.Shifted):
+    def loss(self, logits, ids, labels):
+        return super().loss(logits, ids, labels), logits
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "message"),
+    [
+        (Dropped, {}, r"7\.0 MiB, shape \[3, 201, 3063\], cannot be tiled: dropout .*test_tiling\.py:\d+"),
+        (Returned, {"defer": False}, "cannot be tiled: it is returned, and defer=True would allow that"),
+        (jobs.Shifted, {"tile": False}, "cannot be met"),
+    ],
+)
+def test_a_refusal_names_what_stopped_tiling(job, options, message):
+    model = job(3)
+    inputs = model.inputs()
+    with pytest.raises(fxstruct.BudgetError, match=message):
+        fxstruct.explain(model, inputs, budget=model.widest_bytes(*inputs) // 2, compiler="eager", **options)
+
+
+@pytest.mark.parametrize("options", [{"tile": 4}, {"defer": "yes"}, {"tile": False, "defer": True}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(fxstruct.OptionError, match=next(iter(options))):
+        fxstruct.backend(**options)
