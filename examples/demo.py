@@ -1,11 +1,13 @@
-"""Fine-tunes distilgpt2 for a few steps, plain and through the fxstruct backend, and compares them."""
+"""Fine-tunes SmolLM2-135M for a few steps, plain and under `fxstruct.limit`, and compares the two.
+
+The text is Python's language reference, which comes with Python. Every token is scored.
+"""
 
 import argparse
 import gc
 import os
-import shutil
-import statistics
 import time
+from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -14,82 +16,67 @@ import fxstruct
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keep the profiler quiet
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MODEL = "distilbert/distilgpt2"
-TEXT = (
-    "Backward needs the activations that forward made. Keeping them all is fast and takes memory. "
-    "Recomputing them is slower and takes little. A good plan recomputes the cheap ones first. "
-)
-TRAINED_TOKENS = 32  # as in instruction tuning, only the end of each sequence is scored
 
 
-def peak_bytes(step):
-    """The allocator's peak during `step`, above what was live before it."""
+def with_peak(step):
+    """The result of `step`, and the allocator's peak above what was live before it."""
     gc.collect()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
+        return step(), torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
-        step()
+        result = step()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(
-        torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max()
-    )
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return result, int(changes.cumsum(0).max())
 
 
-def fine_tune(label, prepare, batch, steps):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        MODEL, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0
-    )
-    model.to(DEVICE).train().loss_type = "ForCausalLM"
-    model.transformer.wte.requires_grad_(False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    run, seconds = prepare(model), []
-    for step in range(1, steps + 1):
-        print(f"{label}: step {step} of {steps} ... ", end="", flush=True)
+def fine_tune(label, model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    peaks = []
+    for number, ids in enumerate(batches, 1):
+
+        def step(ids=ids):
+            output = model(input_ids=ids, labels=ids, use_cache=False)
+            output.loss.backward()
+            return output.loss.item(), type(output).__name__
+
         start = time.perf_counter()
-        output = run(**batch)
-        output.loss.backward()
+        (loss, kind), peak = with_peak(step)
         optimizer.step()
         optimizer.zero_grad()
-        loss, kind = output.loss.item(), type(output).__name__
-        seconds.append(time.perf_counter() - start)
-        print(f"loss {loss:.4f} in {seconds[-1]:.1f} s", flush=True)
-    del output
-    peak = peak_bytes(lambda: run(**batch).loss.backward())
-    return label, kind, f"{loss:.4f}", f"{peak / 2**20:.0f} MiB", f"{statistics.median(seconds[1:]):.2f} s"
+        seconds = time.perf_counter() - start
+        peaks.append(peak)
+        print(f"{label}: step {number}, loss {loss:.4f}, {peak / 2**20:.0f} MiB, {seconds:.1f} s", flush=True)
+    return label, kind, f"{loss:.4f}", f"{max(peaks) / 2**20:.0f} MiB", f"{seconds:.1f} s"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, choices=range(2, 101), metavar="N")
-    parser.add_argument("--tokens", type=int, default=256, choices=range(64, 1025), metavar="N")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--budget", default="800MiB", help="for one step, with its 513 MiB of gradients")
+    parser.add_argument("--steps", type=int, default=3, choices=range(1, 33), metavar="N")
+    parser.add_argument("--tokens", type=int, default=1024, choices=range(16, 2049), metavar="N")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
 
-    compiler = "inductor"
-    if not shutil.which(os.environ.get("CXX", "g++")) and not shutil.which(os.environ.get("CXX", "clang++")):
-        print("No C++ compiler was found, so the backend uses its eager compiler and not Inductor.")
-        compiler = "eager"
-    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXT * 120, return_tensors="pt").input_ids
-    ids = ids[0, : 4 * options.tokens].view(4, -1).to(DEVICE)
-    batch = {
-        "input_ids": ids[:, :-1],
-        "labels": ids[:, -TRAINED_TOKENS - 1 : -1],
-        "logits_to_keep": TRAINED_TOKENS,
-        "use_cache": False,
-    }
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    ids = tokenizer("\n".join(topics.values()), return_tensors="pt").input_ids
+    batches = ids.to(DEVICE).split(options.tokens, 1)[: options.steps]
 
-    def through_fxstruct(model):
-        print(f"The first step compiles with {compiler}, which can take a few minutes.")
-        return torch.compile(fxstruct.mark(model), backend="fxstruct", options={"compiler": compiler})
+    def load():
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        return model.to(DEVICE).train()
 
-    plain = fine_tune("plain", lambda model: model, batch, options.steps)
-    ours = fine_tune("fxstruct", through_fxstruct, batch, options.steps)
-    print()
-    for row in zip(("", "output type", "last loss", "peak memory", "step time"), plain, ours, strict=True):
-        print("{:12} {:36} {}".format(*row))
+    plain = fine_tune("plain", load(), batches)
+    model = fxstruct.limit(load(), options.budget)
+    limited = fine_tune("fxstruct", model, batches)
+    print(f"\n{fxstruct.plan_of(model)}\n")
+    for row in zip(
+        ("", "output type", "last loss", "measured peak", "last step"), plain, limited, strict=True
+    ):
+        print("{:14} {:26} {}".format(*row))
 
 
 if __name__ == "__main__":

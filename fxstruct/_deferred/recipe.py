@@ -80,11 +80,10 @@ def rehearse(
     if not hasattr(_thread, "fake_mode"):
         _thread.fake_mode = torch_fakes.FakeTensorMode()
     given = [value for _, value in operands]
+    counter = _row_counter(arguments[0][1]) if function is Tensor.__getitem__ else None
     with torch_tensors.no_torch_function(), torch_rehearsal.rehearsing(_thread.fake_mode):
         fakes = [_fake_like(value) for value in given]
-        terms = [
-            v.term if isinstance(v, Recipe) else leaf(fake) for v, fake in zip(given, fakes, strict=True)
-        ]
+        terms = [_term_of(value, fake, value is counter) for value, fake in zip(given, fakes, strict=True)]
         fake_of = {id(tensor): fake for (tensor, _), fake in zip(operands, fakes, strict=True)}
         lowering = Lowering(list(zip(fakes, terms, strict=True)))
         try:
@@ -106,7 +105,9 @@ def rehearse(
     sources = {term: source for recipe in recipes for term, source in recipe.sources.items()}
     with torch_tensors.no_torch_function():
         sources |= {
-            t: Source(value) for t, value in zip(terms, given, strict=True) if isinstance(value, Tensor)
+            t: Source(value)
+            for t, value in zip(terms, given, strict=True)
+            if isinstance(value, Tensor) and t.op is None
         }
 
     def outcome(tensor: Tensor, term: Term) -> Outcome:
@@ -120,6 +121,20 @@ def rehearse(
     return Rehearsed(
         value, outcomes, [i for i, fake in enumerate(fakes) if any(fake is t for t in lowering.written)]
     )
+
+
+def _row_counter(index: object) -> Tensor | None:
+    """The first index of `matrix[arange(rows), columns]`. Eager code shows what it is only by its values."""
+    rows = index[0] if isinstance(index, tuple) and len(index) == 2 else None
+    if type(rows) is not Tensor or rows.dim() != 1 or rows.dtype is not torch.int64:
+        return None
+    return rows if torch.equal(rows, torch.arange(len(rows), device=rows.device)) else None
+
+
+def _term_of(value: Recipe | Tensor, fake: Tensor, counts_rows: bool) -> Term:
+    if counts_rows:
+        return Term(fake, torch.ops.aten.arange.default, {"end": len(fake), "device": fake.device})
+    return value.term if isinstance(value, Recipe) else leaf(fake)
 
 
 def _fake_like(value: Recipe | Tensor) -> Tensor:

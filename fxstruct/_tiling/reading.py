@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -48,10 +49,11 @@ class Call:
 class Reading(fx.Interpreter):
     """The calls of one graph, and of the regions in it."""
 
-    def __init__(self, module: fx.GraphModule, fake_mode: Any, in_region: bool = False) -> None:
+    def __init__(self, module: fx.GraphModule, fake_mode: Any, caller: fx.Node | None = None) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.owner, self.in_region, self._fake_mode = module, in_region, fake_mode
+        self.owner, self.in_region, self._fake_mode = module, caller is not None, fake_mode
+        self._caller = caller
         self.calls: list[Call] = []
         self.regions: dict[str, Reading] = {}  # by the name of the body
         self.homes: dict[Term, Home] = {}  # where the graph holds a term
@@ -64,8 +66,7 @@ class Reading(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         reads = {
-            source: [self._terms[id(t)] for t in _tensors(self.env[source])]
-            for source in node.all_input_nodes
+            source: [self._terms[id(t)] for t in _tensors(self.env[source])] for source in self._sources(node)
         }
         call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
@@ -83,6 +84,15 @@ class Reading(fx.Interpreter):
                 self.homes.setdefault(self._terms[id(tensor)], (node, part))
         return call.value
 
+    def _sources(self, node: fx.Node) -> list[fx.Node]:
+        """Dynamo has a region return all its values, in case a side effect needs one. Few are taken."""
+        takers = self._caller.users if self._caller and node.op == "output" else ()
+        if not takers or any(taker.target is not operator.getitem for taker in takers):
+            return node.all_input_nodes
+        results: Any = node.args[0]
+        taken = (results[taker.args[1]] for taker in takers if taker.users)
+        return [source for source in taken if isinstance(source, fx.Node)]
+
     def _faked(self, value: Any) -> Any:
         is_real = isinstance(value, Tensor) and not torch_fakes.is_fake(value)
         return self._fake_mode.from_tensor(value, static_shapes=True) if is_real else value
@@ -96,7 +106,7 @@ class Reading(fx.Interpreter):
         node = call.node
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node.target is torch_checkpoint.checkpoint_op:
-            region = Reading(args[0], self._fake_mode, in_region=True)
+            region = Reading(args[0], self._fake_mode, caller=node)
             self.regions[str(node.all_input_nodes[0].target)] = region
             call.value = region.run(*args[1:])
             return

@@ -80,7 +80,7 @@ class _GraphWriter:
             self._write_deferring_output(call)
         elif call.node not in self.replaced:
             operands = {source: self._operand(call, source) for source in call.reads}
-            copy = self.copies[call.node] = self.graph.node_copy(call.node, operands.__getitem__)
+            copy = self.copies[call.node] = self.graph.node_copy(call.node, operands.get)
             vars(copy).update({name: v for name, v in vars(call.node).items() if name not in vars(copy)})
 
     def _operand(self, call: Call, source: fx.Node) -> Any:

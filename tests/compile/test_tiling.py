@@ -28,7 +28,9 @@ def batch():
     return tokens(4, LENGTH // 4, VOCABULARY)
 
 
-@pytest.mark.parametrize("job", [jobs.Tied, jobs.Preference, jobs.Distilled, jobs.Transducer, jobs.Messages, jobs.Contrastive])
+@pytest.mark.parametrize(
+    "job", [jobs.Tied, jobs.Preference, jobs.Distilled, jobs.Transducer, jobs.Messages, jobs.Contrastive]
+)
 def test_a_job_fits_half_of_its_widest_tensor(job, device):
     with torch.device(device):
         model = job(3)

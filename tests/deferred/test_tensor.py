@@ -16,7 +16,7 @@ from tests.helpers import OpCounts
 from tests.tiling import jobs
 from tests.tiling.jobs import assert_same, outcome
 
-WIDE_BYTES = 4 * 3 * 20 * 300
+WIDE_BYTES = 2 * 3 * 20 * 300
 
 
 class Scorer(nn.Module):

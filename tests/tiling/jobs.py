@@ -199,4 +199,6 @@ def outcome(model, run, inputs):
 
 
 def assert_same(model, run, inputs):
-    torch.testing.assert_close(outcome(model, run, inputs), outcome(model, model, inputs), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        outcome(model, run, inputs), outcome(model, model, inputs), rtol=1e-4, atol=1e-5
+    )

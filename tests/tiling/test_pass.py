@@ -53,7 +53,9 @@ def test_a_tiled_graph_survives_pickle_and_deepcopy():
 def test_it_composes_with_the_other_passes():
     model = jobs.Messages()
     inputs = model.inputs()
-    graph = passes.outline_regions(passes.tile(passes.mark_regions(fx.symbolic_trace(model), "layers.*"), inputs))
+    graph = passes.outline_regions(
+        passes.tile(passes.mark_regions(fx.symbolic_trace(model), "layers.*"), inputs)
+    )
     assert_same(model, graph, inputs)
 
 
@@ -103,7 +105,8 @@ def test_sixteen_bit_gradients_are_summed_in_32_bits():
     inputs = model.inputs()
     exact = outcome(twin := copy.deepcopy(model).double(), twin, inputs)[1]["head.weight"]
     errors = [
-        (outcome(model, run, inputs)[1]["head.weight"] - exact).norm() for run in (tiled(model, inputs, tiles=66), model)
+        (outcome(model, run, inputs)[1]["head.weight"] - exact).norm()
+        for run in (tiled(model, inputs, tiles=66), model)
     ]
     assert errors[0] < 1.1 * errors[1]
 

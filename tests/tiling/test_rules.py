@@ -24,7 +24,10 @@ CALLS = [
     ("abc", lambda x: F.hardswish(x) + F.hardtanh(x) + F.softplus(x) + F.logsigmoid(x) + F.hardsigmoid(x)),
     ("abc", lambda x: F.softshrink(x) + F.hardshrink(x) + F.threshold(x, 0.1, 2.0) + (1 - x)),
     ("abc b", lambda x, w: F.prelu(x, w)),
-    ("ab ab", lambda x, y: x.clone().copy_(y) + torch.fill(x, 2) + torch.full_like(x, 3) + torch.zeros_like(x)),
+    (
+        "ab ab",
+        lambda x, y: x.clone().copy_(y) + torch.fill(x, 2) + torch.full_like(x, 3) + torch.zeros_like(x),
+    ),
     ("ab ab", lambda x, y: aten.alias(x) * torch.floor_divide(x.detach(), y.detach())),
     ("ab bc", torch.mm),
     ("c ab bc", lambda bias, x, w: torch.addmm(bias, x, w, beta=0.5, alpha=2)),
@@ -53,7 +56,12 @@ CALLS = [
     ("abc", lambda x: x.flip(1) * x.roll(1, 1)),
     ("abc", lambda x: F.glu(torch.cat([x, x.cos()], 1), 1)),
     ("ab", lambda x: x + x.new_zeros(x.shape) + x.new_ones(x.shape) + x.new_full(x.shape, 2)),
-    ("ab", lambda x: x * torch.ones(x.shape) * torch.full(x.shape, 2) + torch.zeros(x.shape) + torch.eye(*x.shape)),
+    (
+        "ab",
+        lambda x: (
+            x * torch.ones(x.shape) * torch.full(x.shape, 2) + torch.zeros(x.shape) + torch.eye(*x.shape)
+        ),
+    ),
     ("abc", lambda x: x.softmax(1) + x.log_softmax(1) + aten._safe_softmax(x, 1)),
     ("abc", lambda x: x.cumsum(0) + x.cumprod(0) + x.logcumsumexp(0)),
     ("abc", lambda x: x.sort(1).values[:, :2] * x.topk(2, 1).values * x.topk(2, 1).indices),
@@ -79,11 +87,20 @@ CALLS = [
     ("ab cb<a cb", lambda x, i, y: x.scatter_add(0, i, y)),
     ("ab cb<a cb", lambda x, i, y: x.scatter_reduce(0, i, y, "sum")),
     ("ab c<a cb", lambda x, i, y: x.index_put((i,), y, accumulate=True)),
-    ("ab a<b b", lambda x, i, w: F.cross_entropy(x, i.index_fill(0, i[:1] * 0, 1), w.detach().abs(), ignore_index=0)),
+    (
+        "ab a<b b",
+        lambda x, i, w: F.cross_entropy(x, i.index_fill(0, i[:1] * 0, 1), w.detach().abs(), ignore_index=0),
+    ),
     ("abc ac<b", lambda x, i: F.cross_entropy(x, i, label_smoothing=0.2, reduction="sum", ignore_index=1)),
-    ("ab ab", lambda x, y: F.cross_entropy(x, y.softmax(1)) + F.kl_div(x, y, reduction="sum", log_target=True)),
+    (
+        "ab ab",
+        lambda x, y: F.cross_entropy(x, y.softmax(1)) + F.kl_div(x, y, reduction="sum", log_target=True),
+    ),
     ("ab ab", lambda x, y: F.mse_loss(x, y) + F.smooth_l1_loss(x, y) + F.huber_loss(x, y, reduction="sum")),
-    ("ab ab", lambda x, y: F.soft_margin_loss(x, y.detach()) + F.binary_cross_entropy(x.sigmoid(), y.sigmoid())),
+    (
+        "ab ab",
+        lambda x, y: F.soft_margin_loss(x, y.detach()) + F.binary_cross_entropy(x.sigmoid(), y.sigmoid()),
+    ),
     ("ab ab b", lambda x, y, w: F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=w.detach())),
 ]
 
@@ -133,7 +150,9 @@ def with_gradients(result, tensors):
     return result, torch.autograd.grad(result, wanted, weights, allow_unused=True, materialize_grads=True)
 
 
-@pytest.mark.parametrize(("spec", "function"), CALLS, ids=[f"{i}:{spec}" for i, (spec, _) in enumerate(CALLS)])
+@pytest.mark.parametrize(
+    ("spec", "function"), CALLS, ids=[f"{i}:{spec}" for i, (spec, _) in enumerate(CALLS)]
+)
 @settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(sizes=st.fixed_dictionaries({dim: st.integers(2, 6) for dim in "abcd"}), tiles=st.integers(2, 4))
 def test_tiles_give_what_the_whole_operator_does(spec, function, sizes, tiles):
@@ -155,7 +174,14 @@ def test_every_rule_is_tried():
 
 @pytest.mark.parametrize(
     "function",
-    [torch.tril, lambda x: torch.bernoulli(x), lambda x: x.repeat(2, 2), lambda x: x.roll(1), lambda x: x.max(), torch.diagonal],
+    [
+        torch.tril,
+        lambda x: torch.bernoulli(x),
+        lambda x: x.repeat(2, 2),
+        lambda x: x.roll(1),
+        lambda x: x.max(),
+        torch.diagonal,
+    ],
 )
 def test_an_operator_with_no_independent_axis_is_not_tiled(function):
     result, _ = lowered(function, [torch.randn(4, 4)])
