@@ -19,10 +19,10 @@ from fxstruct._compile.graph import DynamoGraph
 from fxstruct._errors import logger
 from fxstruct._model import cost
 from fxstruct._model.planning import Decision, Goal, decide
-from fxstruct._model.resident import innermost
 from fxstruct._model.step import StepModel
 from fxstruct._regions.label import calls_of
 from fxstruct._report.progress import progress
+from fxstruct._structure import subclass
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -81,12 +81,13 @@ def module_key(graph: DynamoGraph, module: fx.GraphModule, goal: Goal, *facts: o
     policies = [_policy(body) for body in bodies]
     if None in policies:
         return None
-    tensors = [part for fake in graph.fakes if isinstance(fake, Tensor) for part in innermost(fake)]
+    tensors = [part for fake in graph.fakes if isinstance(fake, Tensor) for part in subclass.innermost(fake)]
     devices = sorted({tensor.device for tensor in tensors}, key=str)
     return key_of(
         [(body.code, [node.meta.get("custom") for node in body.graph.nodes]) for body in bodies],
         [repr(inner) for inner in module.modules() if not isinstance(inner, fx.GraphModule)],
         policies,
+        graph.shortened,
         [
             (type(fake).__qualname__, getattr(fake, "requires_grad", None) or _size(fake))
             for fake in graph.fakes

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
+from fxstruct._model.depth import Shortened
 from fxstruct._model.nodes import outputs_of
 from fxstruct._model.sizes import UNKNOWN_SIZE, expression
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of
@@ -18,13 +19,20 @@ from fxstruct._structure import subclass
 class DynamoGraph:
     """Built while Dynamo compiles, and able to be compiled again long after Dynamo has finished.
 
-    Without `runs`, it is only planned, and no kernel is ever built for it.
+    Without `runs`, it is only planned, and no kernel is ever built for it. It may then lack some blocks
+    of the `shortened` stacks, which its model gets back.
     """
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[object], runs: bool = True) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[object],
+        runs: bool = True,
+        shortened: Sequence[Shortened] = (),
+    ) -> None:
         self.region_calls: list[RegionCall] = []
         _label_regions(module, (), self.region_calls)
-        self.module, self.runs = module, runs
+        self.module, self.runs, self.shortened = module, runs, shortened
         self._context = torch_dynamo.TracingContext.try_get()
         self.fake_mode = self._context.fake_mode
         self.shape_env = self.fake_mode.shape_env

@@ -5,6 +5,7 @@ The module is a Dynamo graph's own, or a rewrite of it that takes the same input
 
 import contextlib
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -21,6 +22,7 @@ from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.inductor.compiler import InductorCompiler, PartlyCached
 from fxstruct._errors import OptionError, near_matches
+from fxstruct._model.depth import deepened
 from fxstruct._model.from_joint import model_of_joint
 from fxstruct._model.joint import JointGraph
 from fxstruct._model.kernels import KernelOrder, order_kernels
@@ -99,6 +101,7 @@ def study(graph: DynamoGraph, module: fx.GraphModule, compiler: Compiler, goal: 
     def stop_at(joint: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
         start = time.perf_counter()
         *_, model = _read(graph, joint, outputs, parameters, compiler, goal.dims)
+        model = functools.reduce(deepened, graph.shortened, model)
         found.append(Study(model, decided(model, goal), time.perf_counter() - start))
         raise _Studied
 
@@ -135,6 +138,10 @@ def lower(
 
     `studied`, a study of the same module at the same sizes, gives the decision and saves the search.
     """
+    if graph.shortened:  # its model is all that there is to go by
+        if studied is None and (studied := study(graph, module, compiler, goal)) is None:
+            return module
+        return Variant(module, goal, studied.model, studied.decision, _report(graph, studied, None), [])
     facts = (compiler.name, headroom, studied and studied.decision.schedule)
     key = cache.module_key(graph, module, goal, *facts) if graph.runs and compiler.fuses else None
     known, known_guards = cache.load(key), len(graph.shape_env.guards)
@@ -156,16 +163,20 @@ def lower(
         run = torch_aot.without_alias_checks(run)
     if record.study is None:
         return run
-    model, decision, seconds = record.study
-    modelled = plan_for(model, decision)
-    report = dataclasses.replace(
+    found = record.study._replace(seconds=record.study.seconds + (studied.seconds if studied else 0))
+    guards = [] if graph.in_dynamo else [guard.expr for guard in graph.shape_env.guards[known_guards:]]
+    report = _report(graph, found, record.scheduled)
+    return Variant(refusing_double_backward(run), goal, found.model, found.decision, report, guards)
+
+
+def _report(graph: DynamoGraph, found: Study, scheduled: Timeline | None) -> Plan:
+    modelled = plan_for(found.model, found.decision)
+    return dataclasses.replace(
         modelled,
-        timeline=record.scheduled or modelled.timeline,
-        planning_seconds=seconds + (studied.seconds if studied else 0),
+        timeline=scheduled or modelled.timeline,
+        planning_seconds=found.seconds,
         holds_outputs=not graph.returns_loss,
     )
-    guards = [] if graph.in_dynamo else [guard.expr for guard in graph.shape_env.guards[known_guards:]]
-    return Variant(refusing_double_backward(run), goal, model, decision, report, guards)
 
 
 def _compile(

@@ -57,14 +57,9 @@ def resident_of(model: nn.Module, optimizer: OptimizerLike | None, device: torch
     )
 
 
-def innermost(tensor: Tensor) -> list[Tensor]:
-    parts = subclass.inner_tensors(tensor)[0].values() if subclass.is_wrapper(tensor) else ()
-    return [inner for part in parts if isinstance(part, Tensor) for inner in innermost(part)] or [tensor]
-
-
 def _pieces(tensors: Iterable[Tensor], device: torch.device) -> list[Tensor]:
     """The plain tensors on `device` that these are made of."""
-    pieces = (piece for tensor in tensors for piece in innermost(tensor))
+    pieces = (piece for tensor in tensors for piece in subclass.innermost(tensor))
     return [
         piece
         for piece in pieces
