@@ -11,7 +11,7 @@ CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 SIMULATED := tests/cuda/null_runtime/run $(CUDA_VENV)/bin/python
 
-.PHONY: demo test lint test-versions test-cuda gpu gpu-rehearsal
+.PHONY: demo test lint sweep test-versions test-cuda gpu gpu-rehearsal
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,11 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p fxstruct
+
+# Hours: torch's operators and modules through each entry point, then generated programs.
+sweep: $(VENV)/.test
+	$(BIN)/python -m tests.sweeps region limit backend
+	$(BIN)/python -m tests.programs 20000
 
 test-versions:
 	set -e; for torch in $(OTHER_TORCHES); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch; done
