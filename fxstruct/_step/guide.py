@@ -21,7 +21,7 @@ from fxstruct._step.journal import Entry, Journal, Request, compares_all_pairs, 
 from fxstruct._tape.recording import Recording
 
 WORTH_A_CUT = 3  # a cut keeps at most this fraction of what it spares a replay: a third
-BLOCK_SHARE = 0.75  # of the budget: a block that saves more is cut inside
+BLOCK_SHARE = 0.4  # of the budget: a block that saves more is cut inside
 SURPLUS_SHARE = 0.01  # of the budget: results may exceed their planned sizes by this much in all
 
 

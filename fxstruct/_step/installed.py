@@ -112,6 +112,17 @@ def _limited_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _limited_training_step(function: Callable[..., Any]) -> Callable[..., Any]:
+    limited = _limited_method(function)
+
+    @functools.wraps(function)
+    def training_step(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_one_forward = getattr(self, "automatic_optimization", True)  # or else it runs whole steps itself
+        return (limited if is_one_forward else function)(self, *args, **kwargs)
+
+    return training_step
+
+
 def _limited_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.ismethod(forward) and forward.__self__ is module:
         is_limited = getattr(forward, _UNLIMITED_FORWARD, None) is forward.__func__
@@ -150,6 +161,8 @@ def _limited_class(cls: type[nn.Module]) -> type[nn.Module]:
         _LIMITER: None,
         _UNLIMITED_CLASS: cls,
     }
+    if callable(training_step := getattr(cls, "training_step", None)):  # Lightning need not call `forward`
+        namespace["training_step"] = _limited_training_step(training_step)
     return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(namespace))
 
 

@@ -64,6 +64,8 @@ class Limiter:
             run = self.thread.run = self._new_run(model, arguments, shapes)
         with run.calling(model, arguments, shapes, is_compiled):
             yield lambda output: run.step.watch.follow(tensors_within(output))
+        if run.step.watch.reached and run.step.watch.is_open:  # it ran a backward itself, and none may follow
+            run.step.check(run.step.watch.measurement())
         if torch_callers.is_replica(model):  # its thread ends here, and another runs backward
             run.step.watch.close()
 

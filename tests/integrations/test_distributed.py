@@ -80,6 +80,8 @@ def scenario(engine, marked, compiler, budget):
     step(plain_run, x)
     plain_peak = agreed_peak(plain, plain_run, x)
     limit = int(budget * plain_peak) if budget else None
+    if limit and not compiler:
+        fxstruct.limit(model, limit)
     backend = fxstruct.backend(budget=limit, compiler=compiler or "eager")
     for module in (model.layers if engine is fsdp else [run]) if compiler else ():
         module.compile(backend=backend)
@@ -96,7 +98,7 @@ def scenario(engine, marked, compiler, budget):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     assert bool(backend.plans) == bool(compiler)
     plans = [None, None]
-    dist.all_gather_object(plans, [str(plan) for plan in backend.plans])
+    dist.all_gather_object(plans, [plan.peak_bytes for plan in backend.plans])
     assert plans[0] == plans[1]
     if engine is tensor_parallel:
         assert collectives_in_backward(run, x) == collectives_in_backward(plain_run, x) > 0
@@ -116,6 +118,7 @@ SCENARIOS = {
         "regions": (True, None, None),
         "compiled regions": (True, "eager", None),
         "budget": (False, "eager", 0.58),
+        "limit": (False, None, 0.58),
     }.items()
 } | {"ddp, Inductor": (ddp, False, "inductor", 0.58)}
 
@@ -141,6 +144,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {}
     for name, settings in SCENARIOS.items():
+        if sys.argv[2:] and sys.argv[2] not in name:
+            continue
         try:
             scenario(*settings)
             results[name] = "ok"

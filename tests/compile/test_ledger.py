@@ -1,0 +1,61 @@
+"""One measured budget for a compiled step, at many sizes."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fxstruct
+from tests.helpers import Stack, peak, rows
+
+MIB = 2**20
+pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
+
+
+def test_a_hundred_shapes_need_few_plans():
+    model, sizes, measured = Stack(4), random.Random(0), []
+    model.compile(backend=(backend := fxstruct.backend(budget="4MiB", compiler="eager", tile=False)))
+    for _ in range(100):
+        model(torch.randn(sizes.randint(1, 12), sizes.randint(16, 128), 32)).loss.backward()
+        model.zero_grad()
+        measured.append(fxstruct.plan_of(model).measured_peak_bytes)
+    assert len(backend.plans) <= 6 and 3.5 * MIB < max(measured) <= 4 * MIB
+
+
+class Interleaved(Stack):
+    """Eager code with many autograd nodes, and little memory, between the blocks."""
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+            for _ in range(8):
+                x = x + 1
+        return super().forward(x)
+
+
+def test_blocks_compiled_one_by_one_spend_the_budget():
+    model, x = Interleaved(6), rows(1024)
+    budget = int(0.7 * peak(model, model, x))
+    for layer in model.layers:
+        layer.compile(backend="fxstruct", options={"budget": budget, "compiler": "eager", "tile": False})
+    for _ in range(2):
+        model(x).loss.backward()
+        model.zero_grad()
+    assert 0.75 * budget < peak(model, model, x) <= budget
+
+
+def test_a_loss_that_grows_outside_the_graph_is_reported_and_then_allowed_for():
+    model, x = nn.Sequential(*Stack(6).layers), rows()
+    run = torch.compile(model, backend=fxstruct.backend(budget="12MiB", compiler="eager", tile=False))
+
+    def train(count):
+        y = run(x)[:count]
+        (y @ y.T).logsumexp(-1).mean().backward()
+        model.zero_grad()
+        return fxstruct.plan_of(model).measured_peak_bytes
+
+    with pytest.warns(fxstruct.MemoryUseWarning, match="outside the compiled graphs") as caught:
+        measured = [train(count) for count in (10, 10, 500, 500)]
+    assert sum(warning.category is fxstruct.MemoryUseWarning for warning in caught) == 1
+    assert measured[2] > 12 * MIB >= measured[3] > 9 * MIB
