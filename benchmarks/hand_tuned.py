@@ -76,7 +76,7 @@ def head_and_loss(hidden, weight, targets):
     def part(rows, wanted):
         return F.cross_entropy(F.linear(rows, weight).float(), wanted, reduction="sum")
 
-    chunks = zip(hidden.chunk(LOSS_CHUNKS), targets.chunk(LOSS_CHUNKS))
+    chunks = zip(hidden.chunk(LOSS_CHUNKS), targets.chunk(LOSS_CHUNKS), strict=True)
     return sum(checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks) / (targets != -100).sum()
 
 

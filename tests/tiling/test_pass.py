@@ -162,7 +162,7 @@ def test_what_the_example_fixed_is_checked():
     model.head.requires_grad_(False)
     inputs = model.inputs()
     graph = tiled(model, inputs)
-    with pytest.raises(fxstruct.TraceError, match="tiled for a torch.float32"):
+    with pytest.raises(fxstruct.TraceError, match=r"tiled for a torch\.float32"):
         copy.deepcopy(graph).double()(*inputs)
     model.head.requires_grad_()
     with pytest.raises(fxstruct.Error, match="Set requires_grad before tiling"):
