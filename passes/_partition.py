@@ -92,6 +92,8 @@ class _Writer:
         if self.in_backward and root in self.joint.forward:
             self.inlined.clear()
         result = self._random(root) if root in self.replayed_random else self._copy(root)
+        if self.joint.adds_in_place(root):
+            result.target = aten.index_add_.default
         if is_held_as_bytes(self.joint, root):
             result = self.masks[root] = to_bytes(result, self._elementwise)
         else:

@@ -53,7 +53,7 @@ def _described(op: StepOp, joint: JointGraph, kernel: Kernel, forward: bool, rep
         effort=_effort(kernel),
         recomputable=forward and role is not Role.SCALAR and is_repeatable(root, replays_random),
         workspace=scratch(root, channels_last=joint.fuses) if is_call else 0,
-        in_place=role is Role.POINTWISE and cost.op_name(root) != "clone",
+        in_place=(role is Role.POINTWISE and cost.op_name(root) != "clone") or joint.adds_in_place(root),
         origin=origin_of(root),
     )
     return loop_op(op, root) if root.target is TILED else op

@@ -59,6 +59,16 @@ class JointGraph:
                 found.append(user)
         return found
 
+    def adds_in_place(self, node: fx.Node) -> bool:
+        """Whether `node` adds rows to a gradient that nothing else reads, and so need not copy it."""
+        if self.fuses or op_name(node) != "index_add" or node in self.forward:
+            return False
+        total, *others = map(self.base, node.all_input_nodes)
+        is_own = self.roles[total] is Role.LIBRARY and total not in self.forward and total not in others
+        layouts = [tuple(map(expression, n.meta["val"].stride())) for n in (node, node.all_input_nodes[0])]
+        is_all = self.size(total) == self.size(node) and layouts[0] == layouts[1]
+        return is_own and is_all and self.consumers(total) == [node]
+
     def _forward_nodes(self) -> set[fx.Node]:
         backward = downstream(
             self.nodes, lambda n: torch_aot.is_tangent(n) or torch_aot.must_be_in_backward(n)

@@ -18,6 +18,7 @@ from fxstruct._tiling.module import TiledChain, symbols_of
 from fxstruct._tiling.program import Program
 from fxstruct._tiling.reading import Call, Reading
 from fxstruct._tiling.terms import Term
+from fxstruct._tiling.tying import look_up_and_pass_on, lookup_in
 
 _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "source_fn_stack")
 _VALUE_KEYS = ("val", "example_value", "tensor_meta", "unbacked_bindings")
@@ -68,6 +69,7 @@ class _GraphWriter:
         self.graph = fx.Graph()
         self.copies: dict[fx.Node, Any] = {}
         self.computed: dict[Term, fx.Node] = {}
+        self.passed_on: dict[Term, fx.Node] = {}  # tied weights, as they come out of their lookups
         self.added: dict[str, nn.Module] = {}
         self.deferred: list[DeferredOutput] = []
 
@@ -78,10 +80,30 @@ class _GraphWriter:
             self.copies[call.node] = self._answer(call.value)
         elif call.node.op == "output" and any(chain.deferred for chain in self.chains):
             self._write_deferring_output(call)
+        elif call.node not in self.replaced and (lookup := lookup_in(call)) and self._is_tied(lookup, call):
+            self._write_tied_lookup(call, lookup)
         elif call.node not in self.replaced:
             operands = {source: self._operand(call, source) for source in call.reads}
             copy = self.copies[call.node] = self.graph.node_copy(call.node, operands.get)
             vars(copy).update({name: v for name, v in vars(call.node).items() if name not in vars(copy)})
+
+    def _is_tied(self, lookup: Term, call: Call) -> bool:
+        weight = lookup.operands[0]
+        later = (piece for _, piece in self.pieces.values() if piece.after.position > call.position)
+        return weight not in self.reading.overwritten_at and any(weight in p.tiled.inputs for p in later)
+
+    def _write_tied_lookup(self, call: Call, lookup: Term) -> None:
+        weight, ids = lookup.operands
+        arguments = (self._tiled_input(weight), self._node_of(ids), lookup.get("padding_idx"))
+        both = self.graph.call_function(look_up_and_pass_on, arguments)
+        rows, self.passed_on[weight] = (self.graph.call_function(operator.getitem, (both, i)) for i in (0, 1))
+        for node in (both, self.passed_on[weight]):
+            node.meta.update({key: value for key, value in call.node.meta.items() if key not in _VALUE_KEYS})
+        rows.meta.update(call.node.meta)
+        self.copies[call.node] = rows
+
+    def _tiled_input(self, term: Term) -> fx.Node:
+        return self.passed_on.get(term) or self._node_of(term)
 
     def _operand(self, call: Call, source: fx.Node) -> Any:
         terms = call.reads[source]
@@ -128,7 +150,8 @@ class _GraphWriter:
         self.graph.output((*kept, *extra)).meta.update(call.node.meta)
 
     def _operands(self, piece: Piece) -> list[fx.Node]:
-        return [*map(self._node_of, piece.tiled.inputs), *map(self._size, symbols_of(piece.tiled))]
+        node_of = self._node_of if piece.after.node.op == "output" else self._tiled_input
+        return [*map(node_of, piece.tiled.inputs), *map(self._size, symbols_of(piece.tiled))]
 
     def _node_of(self, term: Term) -> fx.Node:
         if term in self.computed:

@@ -52,6 +52,20 @@ def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
     assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
 
 
+@pytest.mark.parametrize("padding", [None, 5])
+def test_a_tied_embedding_adds_its_rows_into_the_heads_gradient(padding):
+    model = jobs.Tied(12)
+    model.embedding.padding_idx = padding
+    ids = torch.randint(9, (2, 64))
+    run, plans = compiled(model, "min")
+    assert_same(model, run, (ids, ids))
+    timeline = plans[-1].timeline
+    weights = [a for a in timeline.allocations if a.size == model.head.weight.nbytes]
+    assert [a.origin.what for a in weights] == ["tiled", "mul", "index_add"] and weights[1].end < weights[
+        2
+    ].start
+
+
 def test_one_tiled_graph_serves_other_sizes():
     model = jobs.Shifted(3)
     budget = model.widest_bytes(*model.inputs()) // 2
