@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from fxstruct._deferred.outputs import with_deferred_outputs
 from fxstruct._errors import OptionError, logger
 from fxstruct._model.origin import origin_of
 from fxstruct._model.sizes import Dims, evaluator
+from fxstruct._model.step import StepModel
 from fxstruct._tiling.chains import Chain, Survey, survey
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.loop import Loop
@@ -75,16 +77,14 @@ class Form:
         wrap = functools.partial(with_deferred_outputs, outputs=rewritten.deferred, launcher=outside)
         return Build(as_module(self.reading.owner, rewritten), wrap)
 
-    def tiled_lines(self, tiles: Mapping[str, int], dims: Dims) -> tuple[str, ...]:
-        evaluate, places = evaluator(dims), dict[str, list[str]]()
-        for chain in self.chains:
-            for loop in _loops_of(chain):
-                places.setdefault(loop.key, []).append(_place(chain))
+    def tiled_lines(self, tiles: Mapping[str, int], model: StepModel, dims: Dims) -> tuple[str, ...]:
+        places = {loop.key: _place(chain) for chain in reversed(self.chains) for loop in _loops_of(chain)}
+        calls = Counter(op.loop[0] for op in model.ops[: model.boundary] if op.loop)
         return tuple(
-            f"{names[0]}{f' and {len(names) - 1} like it' if names[1:] else ''}: "
-            f"{format_bytes(evaluate(self.loops[key].widest_bytes))} in {tiles[key]} tiles"
-            f"{', with early gradients' if self.loops[key].has_early_gradients else ''}"
-            for key, names in places.items()
+            f"{places[key]}{f' and {calls[key] - 1} like it' if calls[key] > 1 else ''}: "
+            f"{format_bytes(evaluator(dims)(loop.widest_bytes))} in {tiles[key]} tiles"
+            f"{', with early gradients' if loop.has_early_gradients else ''}"
+            for key, loop in self.loops.items()
         )
 
     def deferred_lines(self) -> tuple[str, ...]:

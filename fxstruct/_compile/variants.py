@@ -98,7 +98,7 @@ class Variants:
             plan,
             baseline=plain.baseline(dims),
             work=plan.work._replace(base=base, extra=max(0.0, plan.work.base + plan.work.extra - base)),
-            tiled=form.tiled_lines(choice.tiles, dims),
+            tiled=form.tiled_lines(choice.tiles, choice.model, dims),
             deferred=form.deferred_lines(),
         )
         return variant

@@ -226,7 +226,12 @@ def _write(results: Sequence[Term], chain: _Chain, drafts: Sequence[_Draft], ear
             values[term] = writer.write(term.op, mapped(term.arguments, value_of), term.part)
         return values[term]
 
-    for term in results:
+    outputs: list[Value] = []
+    for term in results:  # equal results were separate tensors, and one may yet be written in place
         value_of(term)
+        is_repeat = values[term] in outputs
+        outputs.append(
+            writer.write(torch.ops.aten.clone.default, {"self": values[term]}) if is_repeat else values[term]
+        )
     rows = min([ENOUGH_ROWS, *(chain.lengths[draft.length] for draft in drafts)])
-    return Tiled(writer.program([values[term] for term in results]), inputs, rows)
+    return Tiled(writer.program(outputs), inputs, rows)

@@ -59,6 +59,7 @@ class Reading(fx.Interpreter):
         self.homes: dict[Term, Home] = {}  # where the graph holds a term
         self.overwritten_at: dict[Term, Call] = {}
         self.aliased: dict[Term, Call] = {}  # changed by a write that its terms do not show
+        self.failure: Exception | None = None
         self._terms: dict[int, Term] = {}  # by the id of a fake
         self._sharing: dict[int, dict[int, Tensor]] = defaultdict(dict)  # the fakes in each storage
         self._outside: set[int] = set()  # storages that the caller can see
@@ -71,7 +72,10 @@ class Reading(fx.Interpreter):
         call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
         if node.op.startswith("call_"):
-            self._lower(call)
+            try:
+                self._lower(call)
+            except Exception as error:  # go on, so that later nodes still leave autocast and the like
+                self.failure = self.failure or error
         else:
             call.value = self._faked(super().run_node(node))
             self._outside.update(map(storage_of, _tensors(call.value)))
@@ -109,6 +113,7 @@ class Reading(fx.Interpreter):
             region = Reading(args[0], self._fake_mode, caller=node)
             self.regions[str(node.all_input_nodes[0].target)] = region
             call.value = region.run(*args[1:])
+            self.failure = self.failure or region.failure
             return
         function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()
         if node.op == "call_module":
@@ -204,4 +209,6 @@ def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Readin
     reading = Reading(module, fake_mode)
     with torch.set_grad_enabled(torch.is_grad_enabled()), torch_rehearsal.rehearsing(fake_mode):
         reading.run(*map(own, fakes), enable_io_processing=False)
+    if reading.failure:
+        raise reading.failure
     return reading

@@ -169,6 +169,18 @@ def test_what_the_example_fixed_is_checked():
         graph(*inputs)
 
 
+def test_a_graph_that_fails_on_fakes_leaves_autocast_as_it_was():
+    graph = fx.Graph()
+    x = graph.placeholder("x")
+    entered = graph.call_function(torch.amp.autocast_mode._enter_autocast, ("cpu",))
+    found = graph.call_function(torch.equal, (x, x))
+    graph.call_function(torch.amp.autocast_mode._exit_autocast, (entered,))
+    graph.output(found)
+    with pytest.raises(fxstruct.TraceError, match="reads a tensor's data"):
+        passes.tile(fx.GraphModule(nn.Module(), graph), (torch.ones(3),))
+    assert not torch.is_autocast_enabled("cpu")
+
+
 def test_bad_arguments_name_the_fix():
     graph = fx.symbolic_trace(jobs.Shifted())
     with pytest.raises(fxstruct.OptionError, match="Pass examples"):

@@ -1,0 +1,43 @@
+"""Tiling at a real model's size, on the CUDA allocator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxstruct
+from benchmarks.meter import peak_bytes
+
+pytestmark = pytest.mark.cuda_memory
+
+TOKENS, WIDTH, VOCABULARY = 16384, 2048, 128256
+WEIGHT, LOGITS = 2 * WIDTH * VOCABULARY, 2 * TOKENS * VOCABULARY
+
+
+class TiedHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH, device="cuda", dtype=torch.bfloat16)
+
+    def forward(self, ids):
+        logits = F.linear(self.embedding(ids).tanh(), self.embedding.weight)
+        return F.cross_entropy(logits.float().flatten(0, 1), ids.flatten()), logits
+
+
+def by_backend(model, budget):
+    return torch.compile(model, backend=fxstruct.backend(budget=budget, compiler="eager"))
+
+
+@pytest.mark.parametrize("enter", [by_backend, fxstruct.limit])
+def test_a_bfloat16_head_trains_in_less_than_its_logits(enter):
+    model, ids = TiedHead(), torch.zeros(1, TOKENS, dtype=torch.long, device="cuda")
+    budget = 5 * WEIGHT
+    run = enter(model, budget)
+
+    def step():
+        run(ids)[0].backward()
+        model.zero_grad()
+
+    step()
+    assert peak_bytes(step, "cuda") <= budget < LOGITS
+    assert run(ids)[1].argmax(-1).shape == ids.shape
