@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from fxstruct._structure.objects import hidden_tensors
 
 Device = int | str | torch.device
 
+_thread = threading.local()  # carries the shards' sizes from DataParallel's scatter to its gather
+
 
 def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
     """Split every tensor in `inputs` along `dim`, and return one structure for each device.
@@ -23,6 +26,11 @@ def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
     Zero-dimensional tensors and all other leaves go to every shard. As with `torch.chunk`, a short
     batch makes fewer shards than there are devices. Gradients flow back.
     """
+    return _scatter(inputs, devices, dim)[0]
+
+
+def _scatter(inputs: object, devices: Sequence[Device], dim: int) -> tuple[list[Any], list[int]]:
+    """The shards, and the number of examples in each."""
     if not devices:
         raise OptionError("scatter needs at least one device.")
     values, spec = _flatten(inputs, "inputs", dim)
@@ -44,7 +52,7 @@ def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
                 shards, _split(value, lengths.get(index), dim), devices, strict=False
             ):
                 shard.append(_moved(part, device, copy=count > 1))
-    return [unflatten(shard, spec) for shard in shards]
+    return [unflatten(shard, spec) for shard in shards], min(filter(all, lengths.values()), default=[])
 
 
 def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
@@ -52,6 +60,11 @@ def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
 
     Zero-dimensional tensors are stacked. Other leaves must be equal, and are kept once. Gradients flow back.
     """
+    return _gather(outputs, device, dim, [])
+
+
+def _gather(outputs: Sequence[object], device: Device, dim: int, examples: list[int]) -> Any:
+    """With the number of `examples` in each shard, it can tell which tensors have no batch along `dim`."""
     shards = [_flatten(output, "output", dim) for output in outputs]
     if not shards:
         raise OptionError("gather needs at least one shard.")
@@ -66,9 +79,28 @@ def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
         _refuse_stale_parts(spec, values, dim, "joining", set())
     joined = []
     for index, parts in enumerate(zip(*(values for values, _ in shards), strict=True)):
+        if examples[1:] and _lacks_the_batch(parts, examples, dim):
+            if all(torch.equal(parts[0], part.to(parts[0].device)) for part in parts[1:]):
+                joined.append(_moved(parts[0], device, copy=False))  # such as a weight, or positions
+                continue
+            if all(count in part.shape for part, count in zip(parts, examples, strict=True)):
+                raise StructureError(
+                    f"{spec.paths[index]} has shape {list(parts[0].shape)} for {examples[0]} examples, "
+                    "so its "
+                    f"batch is not in dimension {dim}. Move it there with movedim before you return it."
+                )
         with _named_failure(spec, index, f"cannot be joined along dimension {dim}", "The shards of ", parts):
             joined.append(_join([_moved(part, device, copy=False) for part in parts], dim))
     return unflatten(joined, spec)
+
+
+def _lacks_the_batch(parts: Sequence[object], examples: list[int], dim: int) -> bool:
+    """A single number from each shard, such as its loss, is joined like a batch."""
+    dense = [p for p in parts if isinstance(p, Tensor) and p.layout is torch.strided and not p.is_nested]
+    if len(dense) < len(parts) or not all(-p.dim() <= dim < p.dim() and p.numel() > 1 for p in dense):
+        return False
+    sizes = {part.shape[dim] for part in dense}
+    return len(sizes) == 1 and (len(set(examples)) > 1 or sizes.pop() % examples[0] != 0)
 
 
 def _flatten(structure: object, name: str, dim: int) -> tuple[list[Any], Spec]:
@@ -191,19 +223,21 @@ class DataParallel(nn.DataParallel[nn.Module]):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self._cpu_shards:
             return super().forward(*inputs, **kwargs)
-        shards = scatter((inputs, kwargs), ["cpu"] * self._cpu_shards, self.dim)
+        shards, examples = _scatter((inputs, kwargs), ["cpu"] * self._cpu_shards, self.dim)
         buffers = [{name: buffer.clone() for name, buffer in self.module.named_buffers()} for _ in shards[1:]]
         outputs = [self.module(*shards[0][0], **shards[0][1])]
         outputs += (
             torch.func.functional_call(self.module, own, *shard)
             for own, shard in zip(buffers, shards[1:], strict=True)
         )
-        return gather(outputs, "cpu", self.dim)
+        return _gather(outputs, "cpu", self.dim, examples)
 
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]
     ) -> Any:
-        return tuple(zip(*scatter((inputs, kwargs or {}), device_ids, self.dim), strict=True))
+        shards, _thread.examples = _scatter((inputs, kwargs or {}), device_ids, self.dim)
+        return tuple(zip(*shards, strict=True))
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
-        return gather(outputs, output_device, self.dim)
+        examples = vars(_thread).pop("examples", [])
+        return _gather(outputs, output_device, self.dim, examples if len(examples) == len(outputs) else [])

@@ -174,7 +174,7 @@ class _Builder:
 
 def fresh_copy(obj: object, spec: Spec, row: int) -> object:
     """A copy of an opaque object, such as an array, if using it can change it."""
-    if type(obj).__hash__ is not None and not isinstance(obj, (Iterator, *GENERATOR_TYPES)):
+    if type(obj).__hash__ is not None and not isinstance(obj, (Iterator, BaseException, *GENERATOR_TYPES)):
         return obj
     try:
         return copy.deepcopy(obj)

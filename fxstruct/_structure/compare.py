@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fxstruct._errors import StructureError
-from fxstruct._structure.objects import has_full_cells, is_atom
+from fxstruct._structure.objects import captured, is_atom
 from fxstruct._structure.spec import Kind, Node, Spec
 
 
@@ -36,17 +36,10 @@ def _same_function(first: types.FunctionType, second: types.FunctionType) -> boo
     """Each run of a `lambda` or a `def` makes another object, which behaves alike if it captures the same."""
     if first.__code__ is not second.__code__ or first.__globals__ is not second.__globals__:
         return False
-    if not has_full_cells(first) or not has_full_cells(second):
-        return False
-    captured = _captured(first), _captured(second)
-    return len(captured[0]) == len(captured[1]) and all(
-        a is b or (is_atom(a) and same_value(a, b)) for a, b in zip(*captured, strict=True)
+    ours, theirs = captured(first), captured(second)
+    return len(ours) == len(theirs) and all(
+        a is b or (is_atom(a) and same_value(a, b)) for a, b in zip(ours, theirs, strict=True)
     )
-
-
-def _captured(function: types.FunctionType) -> list[object]:
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def first_difference(first: Spec, second: Spec) -> str | None:

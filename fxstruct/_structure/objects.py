@@ -136,6 +136,12 @@ def has_full_cells(function: types.FunctionType) -> bool:
     return all(gc.get_referents(cell) for cell in function.__closure__ or ())
 
 
+def captured(function: types.FunctionType) -> list[object]:
+    """The values in a function's closure, and its defaults."""
+    cells = gc.get_referents(*(function.__closure__ or ()))
+    return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
 def hidden_tensors(root: object) -> Iterator[Tensor]:
     """Tensors that a closure, iterator or extension object refers to, as far as Python can see."""
     seen, pending = {id(root): root}, [root]
@@ -152,7 +158,7 @@ def hidden_tensors(root: object) -> Iterator[Tensor]:
 
 def _referents(obj: object) -> Sequence[object]:
     if isinstance(obj, types.FunctionType):
-        return [*(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__]
+        return captured(obj)
     if isinstance(obj, weakref.ref):
         return [obj()]
     if isinstance(obj, np.ndarray):

@@ -1,11 +1,15 @@
 """Every mutable place that a model, its inputs and its code lead to."""
 
+import array
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
+import operator
 import sys
 import sysconfig
+import threading
 import types
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -23,6 +27,7 @@ from fxstruct._structure.spec import shortened
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 _LIBRARIES = frozenset({"torch", "numpy", "fxstruct", *sys.stdlib_module_names})
+_STATEFUL = (threading.local, contextvars.ContextVar, bytearray, array.array, Iterator)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 
 
@@ -32,7 +37,7 @@ class Place:
 
     path: str
     owner: Any
-    kind: str  # "items", "attributes", "tensor", "class", "cell" or "globals"
+    kind: str  # "items", "attributes", "tensor", "class", "cell", "globals" or "state"
     contents: dict[Any, Any]
     module: nn.Module | None = None  # set where the keys are that module's attribute names
     is_remote: bool = False  # reached only through a function that the model's own code names
@@ -43,10 +48,10 @@ class Place:
         return _read(self.owner, self.kind)
 
     def name(self, key: object) -> str:
-        if self.kind == "cell" or not self.path:
+        if self.kind in ("cell", "state") or not self.path:
             return self.path or str(key)
         return shortened(
-            self.path + (f"[{key!r}]" if self.kind == "items" and not self.module else f".{key}")
+            self.path + (f"[{key!r}]" if self.kind == "items" and self.module is None else f".{key}")
         )
 
     def changed_keys(self) -> list[Any]:
@@ -55,7 +60,7 @@ class Place:
         return [key for key in keys if not unchanged(self.contents.get(key, ABSENT), now.get(key, ABSENT))]
 
     def restore(self) -> None:
-        if not (keys := self.changed_keys()):
+        if self.kind == "state" or not (keys := self.changed_keys()):
             return
         if self.kind == "items":
             _refill(self.owner, self.contents)
@@ -83,12 +88,30 @@ def _read(owner: Any, kind: str) -> dict[Any, Any]:
         return subclass.attributes(owner)
     if kind == "cell":
         return {0: owner.cell_contents}
+    if kind == "state":
+        return _state_of(owner)
     if kind == "class":  # Python keeps caches of its own under special names
         members = vars(owner).items()
         return {k: v for k, v in members if not k.startswith("_fxstruct") and (k[:2] != "__" or callable(v))}
     if isinstance(owner, dict):  # an OrderedDict keeps an order of its own
         return dict(objects.native_base(type(owner)).items(owner))
     return {id(item): item for item in owner} if isinstance(owner, set) else dict(enumerate(owner))
+
+
+def _state_of(obj: Any) -> dict[object, object]:
+    """What can be seen of the state of an extension object. It can be compared, but not put back."""
+    if isinstance(obj, threading.local):
+        return {**vars(obj)}
+    if isinstance(obj, contextvars.ContextVar):
+        try:
+            return {0: obj.get()}
+        except LookupError:
+            return {}
+    if isinstance(obj, types.GeneratorType):
+        return {"at": obj.gi_frame.f_lasti, **obj.gi_frame.f_locals} if obj.gi_frame else {}
+    if isinstance(obj, Iterator):
+        return {"shown": repr(obj), "left": operator.length_hint(obj)}
+    return {0: bytes(obj)}
 
 
 def _refill(owner: Any, contents: dict[Any, Any]) -> None:
@@ -180,6 +203,8 @@ class Reachable:
             yield from (visit._replace(obj=obj.__self__), visit._replace(obj=obj.__func__))
         elif isinstance(obj, (functools.partial, types.MappingProxyType)):
             items = codecs.children_of(obj)
+        elif isinstance(obj, _STATEFUL) and not objects.has_known_layout(type(obj)):
+            yield from self._add(visit, "state")
         for index, item in enumerate(items):
             yield _Visit(shortened(f"{visit.path}[{index}]"), item, None, visit.is_remote)
         if namespace_of(obj) is not None or attributes_of(obj):
@@ -205,6 +230,8 @@ class Reachable:
         if not _is_library(cls.__module__):
             place = Place(cls.__name__, cls, "class", _read(cls, "class"), None, visit.is_remote)
             yield from self._add_members(place, place.contents)
+        elif cls.__module__.startswith("torch.nn.modules.") and cls is not nn.Module:  # it may be patched
+            self.places.append(Place(cls.__name__, cls, "class", _read(cls, "class")))
 
     def _add_members(self, place: Place, members: dict[str, object]) -> Iterator[_Visit]:
         """Visit the members that code has named, and keep the others for when it does."""
@@ -233,6 +260,8 @@ class Reachable:
         names = _names_in(function.__code__)
         if not _is_installed(function.__code__.co_filename):
             self.own_names |= names
+            imported = sorted(names & sys.modules.keys() - function.__globals__.keys())
+            yield from (_Visit(name, sys.modules[name], None, is_remote) for name in imported)
         for name in sorted(names - self._names):
             for place, member in self._members.pop(name, ()):
                 place.contents[name] = member.obj

@@ -4,6 +4,7 @@ import itertools
 import operator
 import os
 import sys
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from fxstruct._errors import TraceError
 from fxstruct._structure import Kind, Spec, flatten, subclass
 from fxstruct._structure.build import fresh_copy
 from fxstruct._structure.generators import default_generators
-from fxstruct._structure.objects import attributes_of, hidden_tensors, is_atom
+from fxstruct._structure.objects import attributes_of, captured, hidden_tensors, is_atom
 from fxstruct._structure.reachable import ABSENT, Reachable, unchanged
 from fxstruct._structure.walk import walk
 from fxstruct._trace import ambient, nodes
@@ -221,6 +222,8 @@ class Builder:
                     f"{spec.row_paths[row]} is a {type(leaf).__name__} that captures "
                     f"a tensor of this one call ({user_line()})"
                 )
+            if isinstance(leaf, types.FunctionType) and not all(map(self._is_constant, captured(leaf))):
+                raise refusal(f"{spec.row_paths[row]} is a function that captures an object of this one call")
             spec.nodes[row].context = fresh_copy(leaf, spec, row)  # it may be a view of an input's array
         return [
             self.node_of(part) if isinstance(part, Tensor) else self._reference(part) for part in parts
@@ -232,6 +235,11 @@ class Builder:
         if is_atom(value):
             return False
         return id(value) in self._inputs or id(value) in self._state or _is_singleton(value)
+
+    def _is_constant(self, value: object) -> bool:
+        if type(value) is tuple:
+            return all(map(self._is_constant, value))
+        return is_atom(value) or callable(value) or id(value) in self._state
 
     def _reference(self, value: object) -> fx.Node:
         if id(value) in self.attributes:

@@ -96,6 +96,7 @@ class Assumptions:
         # Most places are a module's empty tables of hooks.
         self._empty = [p.owner for p in places if _is_empty_container(p)]
         self._places = [place for place in places if not _is_empty_container(place)]
+        self._types = [(p.owner, type(p.owner)) for p in places if p.kind == "attributes"]
         self._tensors = [(tensor, describe(tensor)) for tensor in state.tensors if id(tensor) not in by_name]
         self._arrays = state.array_copies
         self._environment = None if state.own_names.isdisjoint({"environ", "getenv"}) else dict(os.environ)
@@ -103,6 +104,7 @@ class Assumptions:
     def hold(self) -> bool:
         return (
             not any(self._empty)
+            and all(type(owner) is cls for owner, cls in self._types)
             and all(map(_is_as_traced, self._places))
             and all(describe(tensor) == description for tensor, description in self._tensors)
             and all(same_value(np.asarray(array), np.asarray(values)) for array, values in self._arrays)

@@ -58,7 +58,7 @@ def expect_size(tensor: Tensor, size: tuple[int, ...], place: str) -> None:
 
 
 def expect_value(value: Any, traced: Any, place: str) -> None:
-    if value != traced:
+    if value is not None if traced is None else value != traced:
         raise TraceError(
             f"At {place}, Python reads a tensor's data. It was {traced!r} when traced and is {value!r} now. "
             "Use fxstruct.mark or the backend for this model."

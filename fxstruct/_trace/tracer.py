@@ -177,7 +177,7 @@ class Tracer(TorchFunctionMode):
             result = run(*args, **kwargs)
             with torch_tensors.no_torch_function():
                 self._random_state = torch.get_rng_state()
-                if checked:
+                if checked or (name in ("grad", "grad_fn") and form[1] is getattr and result is None):
                     builder.call(
                         nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line()
                     )

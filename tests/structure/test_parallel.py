@@ -153,3 +153,12 @@ def test_shards_can_be_written_to():
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 3)), torch.randn(4, 3, requires_grad=True)
     runs = (fxstruct.DataParallel(model, CPUS), model)
     torch.testing.assert_close(*(torch.autograd.grad(run(x * 1).sum(), (x, model[1].weight)) for run in runs))
+
+
+@pytest.mark.parametrize("examples", [4, 5])
+def test_an_output_with_no_batch_is_kept_once_and_one_with_it_elsewhere_is_refused(examples):
+    x, weight = torch.randn(examples, 3), torch.randn(3, 3)
+    torch.testing.assert_close(parallel(lambda x: (x @ weight, weight.T))(x), (x @ weight, weight.T))
+    assert parallel(lambda x: x.sum()[None])(x).shape == (2,)
+    with pytest.raises(fxstruct.StructureError, match="batch is not in dimension 0"):
+        parallel(lambda x: x[None])(x)

@@ -1,12 +1,15 @@
 """A transformed module holds on to nothing of its example, is never stale, and honours edits."""
 
 import argparse
+import contextvars
 import copy
 import dataclasses
 import gc
+import itertools
 import os
 import pickle
 import sys
+import threading
 import types
 import weakref
 
@@ -85,6 +88,7 @@ SETTINGS = argparse.Namespace(temperature=1.0, nested={"table": np.ones(1)})
 OPTIONS = types.ModuleType("options")
 OPTIONS.factor = 1.0
 HELPER_FACTOR = 1.0
+LOCAL, VARIABLE, BYTES = threading.local(), contextvars.ContextVar("factor", default=1), bytearray([1])
 
 
 def helper():
@@ -102,6 +106,7 @@ class Reader(Base):
         x = x * SETTINGS.temperature * float(SETTINGS.nested["table"][0]) * OPTIONS.factor * helper()
         x = x * self.scale * self.inherited * self.table["key"] * self.method() * getattr(SETTINGS, "new", 1)
         x = x * float(os.environ.get("FXSTRUCT_TEST_FACTOR", "1"))
+        x = x * getattr(LOCAL, "factor", 1) * VARIABLE.get() * BYTES[0]
         return head(x * torch.from_numpy(weights) * config.gain * config.value)
 
     def method(self):
@@ -123,6 +128,11 @@ CHANGES = {
     "a class's dict": lambda patch, _: patch.setitem(Reader.table, "key", 2.0),
     "a method": lambda patch, _: patch.setattr(Reader, "method", lambda self: 2.0),
     "the environment": lambda patch, _: patch.setenv("FXSTRUCT_TEST_FACTOR", "2"),
+    "a thread's variable": lambda patch, _: patch.setattr(LOCAL, "factor", 2, raising=False),
+    "a context's variable": lambda *_: VARIABLE.set(VARIABLE.get() + 1),
+    "a buffer": lambda *_: BYTES.insert(0, BYTES[0] + 1),
+    "a patched layer": lambda patch, _: patch.setattr(nn.Dropout, "forward", lambda self, x: 2 * x),
+    "a layer's class": lambda _, inputs: setattr(inputs[2], "__class__", nn.Tanh),
     "a NumPy input": lambda _, inputs: inputs[1].fill(2),
     "the mode of a module that is passed": lambda _, inputs: inputs[2].train(),
     "an input's attribute": lambda _, inputs: setattr(inputs[3], "value", 2.0),
@@ -197,6 +207,21 @@ def test_a_helper_may_fill_a_cache_but_not_keep_a_log():
     with pytest.raises(fxstruct.TraceError, match=r"changes LOG\[0\]"):
         fxstruct.transform(Apply(lambda layer, x: LOG.append(1) or layer(x)), (x,))
     assert not LOG
+
+
+@pytest.mark.parametrize("numbers", [itertools.count(1), iter([1] * 9), (n for n in range(9))])
+def test_drawing_from_an_iterator_is_refused(numbers):
+    with pytest.raises(fxstruct.TraceError, match="changes numbers"):
+        fxstruct.transform(Apply(lambda layer, x: layer(x) * next(numbers)), (leaf(),))
+
+
+def test_an_output_that_captures_an_object_of_the_call_is_refused():
+    def forward(layer, x):
+        notes = []
+        return layer(x), lambda: notes
+
+    with pytest.raises(fxstruct.TraceError, match=r"output\[1\] is a function that captures an object"):
+        fxstruct.transform(Apply(forward), (leaf(),))
 
 
 def test_a_distribution_is_refused_with_the_fix_and_works_with_it():
