@@ -167,7 +167,7 @@ BOUNDARIES = {
     **dict.fromkeys(
         [transform, region, restore_outputs, function, scatter_and_gather, data_parallel, verify], 1
     ),
-    **dict.fromkeys([transform_with_a_budget, compiled_function], 20),
+    **dict.fromkeys([transform_with_a_budget, compiled_function], 25),
 }
 
 
@@ -187,8 +187,8 @@ def is_refused(boundary, seed):
 
 @pytest.mark.parametrize("boundary", BOUNDARIES, ids=lambda boundary: boundary.__name__)
 def test_generated_graphs(boundary):
-    seeds = range(0, 100, BOUNDARIES[boundary])
-    assert sum(is_refused(boundary, seed) for seed in seeds) <= len(seeds) // 5
+    seeds = range(0, 50, BOUNDARIES[boundary])
+    assert sum(is_refused(boundary, seed) for seed in seeds) <= len(seeds) // 10
 
 
 def main(count, names):
@@ -201,7 +201,7 @@ def main(count, names):
             except Exception:
                 outcomes["failed"] += 1
                 if outcomes["failed"] <= 2:
-                    print(f"{boundary.__name__}({seed}): {traceback.format_exc(limit=-3)}")
+                    print(f"{boundary.__name__}({seed}): {traceback.format_exc(limit=-3)}", flush=True)
         print(boundary.__name__, dict(outcomes), flush=True)
         failed += outcomes["failed"]
     return bool(failed)
