@@ -13,6 +13,7 @@ from fxstruct._tiling.terms import Term, ancestry
 
 SMALLEST_BYTES = 2**19  # tiles of anything less cost more in launches than they can save
 TAIL = 16  # what lies between a chain and its loss is at least this many times narrower than the chain
+NARROW_ENOUGH = 32  # a chain whose ends are this many times narrower than it has no need to grow
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _LOOKUPS = ("index", "index_select", "embedding")
@@ -120,10 +121,11 @@ class _Finder:
         for power in range(int(math.log2(max(large))), -1, -1) if large else ():
             for wide in self._connected(self._wide(2**power, self.whole)):
                 members, border = frozenset(wide), self._border(wide)
+                width = max(term.elements for term in wide)
                 inside = [entry for entry in found if not members.isdisjoint(entry[0].wide)]
-                bar = max((old for _, old in inside), default=max(term.elements for term in wide))
+                bar = max((old for _, old in inside), default=width)
                 is_large = max(term.bytes for term in wide) >= self.smallest_bytes
-                is_large &= not inside or 4 * bar >= self.smallest_bytes
+                is_large &= not inside or (4 * bar >= self.smallest_bytes and NARROW_ENOUGH * bar > width)
                 if is_large and 2 * border <= bar and members not in tried:
                     tried.add(members)
                     chain = self._chain(wide, [other for other, _ in found if other not in dict(inside)])

@@ -83,7 +83,9 @@ class _TiledLoop(torch.autograd.Function):
         else:
             results = launcher.forward(loop, inputs, sizes)
         outputs = [total.to(port.dtype) for total, port in zip(results, loop.outputs, strict=False)]
-        ctx.save_for_backward(*inputs, *results[len(outputs) :])
+        trained = (port for port in loop.inputs if port.requires_grad)
+        found = [total.to(port.dtype) for total, port in zip(results[len(outputs) :], trained, strict=False)]
+        ctx.save_for_backward(*inputs, *found)
         ctx.mark_non_differentiable(
             *(t for t, p in zip(outputs, loop.outputs, strict=True) if not p.requires_grad)
         )
