@@ -44,7 +44,10 @@ class Chooser:
         tiling = self._tiling
         if goal.budget is None or not tiling.tile or not self._graph.may_need_backward:
             return None
-        if not self._levels(tiling.defer is not False) or (plain := self.model_of(None, goal.dims)) is None:
+        if (
+            not self._levels(tiling.defer is not False, goal)
+            or (plain := self.model_of(None, goal.dims)) is None
+        ):
             return None
         start = time.perf_counter()
         if isinstance(goal.budget, float):  # a share of the untiled peak
@@ -54,16 +57,21 @@ class Chooser:
         choice = search(bool(tiling.defer))
         budget = goal.budget if isinstance(goal.budget, int) else tiling.budget
         is_refused = isinstance(budget, int) and choice.decision.peak > budget and not _fits(choice, goal)
-        if tiling.defer is None and is_refused and self._levels(True) != self._levels(False):
+        if tiling.defer is None and is_refused and self._levels(True, goal) != self._levels(False, goal):
             choice = min(choice, search(True), key=lambda found: found.decision.peak)
         return choice._replace(seconds=time.perf_counter() - start)
 
-    def obstacle(self) -> str | None:
-        return self._forms.obstacle(self._tiling.defer is not False) if self._tiling.tile else None
-
-    def _levels(self, defer: bool) -> list[Form]:
+    def obstacle(self, goal: Goal) -> str | None:
         with self._graph.tracing():
-            return self._forms.levels(defer)
+            return (
+                self._forms.obstacle(self._tiling.defer is not False, goal.dims)
+                if self._tiling.tile
+                else None
+            )
+
+    def _levels(self, defer: bool, goal: Goal) -> list[Form]:
+        with self._graph.tracing():
+            return self._forms.levels(defer, goal.dims)
 
     def model_of(self, form: Form | None, dims: Dims) -> StepModel | None:
         key = (form, frozenset(dims.items()))
@@ -90,7 +98,7 @@ class Chooser:
 
     def _cheapest(self, goal: Goal, headroom: int, defer: bool) -> Choice:
         assert isinstance(goal.budget, int)
-        forms = [None, *self._levels(defer)]
+        forms = [None, *self._levels(defer, goal)]
         best: Choice | None = None
         for form in forms:
             if best and best.decision.fits and not _may_gain(best, form):
@@ -101,7 +109,7 @@ class Chooser:
 
     def _lowest(self, goal: Goal, headroom: int, defer: bool) -> Choice:
         best: Choice | None = None
-        for form in reversed([None, *self._levels(defer)]):
+        for form in reversed([None, *self._levels(defer, goal)]):
             bar = int(best.decision.peak * (1 + WORTHWHILE)) if best else None
             found = self._plan(form, goal, headroom, bar)
             if bar is not None and (found is None or found.decision.peak > bar):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +10,14 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxstruct._budget import Parsed, format_bytes
-from fxstruct._compat import torch_fakes
+from fxstruct._compat import torch_fakes, torch_sizes
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._deferred.outputs import with_deferred_outputs
 from fxstruct._errors import OptionError, logger
 from fxstruct._model.origin import origin_of
 from fxstruct._model.sizes import Dims, evaluator
 from fxstruct._model.step import StepModel
-from fxstruct._tiling.chains import Chain, Survey, survey
+from fxstruct._tiling.chains import SMALLEST_BYTES, Chain, Survey, survey
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.module import loops_of
@@ -25,6 +26,7 @@ from fxstruct._tiling.reading import Reading, read
 from fxstruct._tiling.rewriting import as_module, rewrite
 
 MAX_LEVELS = 3
+HIDDEN_WIDENING = 4  # how much wider than its operands and results the inside of a call is taken to be
 # For whoever narrows a deferred output, outside the graph and the plan.
 OUTSIDE_TILES, OUTSIDE_SHARE = 16, 4
 
@@ -108,7 +110,7 @@ def _place(chain: Chain) -> str:
 class Forms:
     def __init__(self, graph: DynamoGraph) -> None:
         self._graph = graph
-        self._surveys: dict[bool, Survey] = {}
+        self._surveys: dict[tuple[bool, int], Survey] = {}
         self._levels: dict[frozenset[object], Form] = {}
 
     @functools.cached_property
@@ -120,14 +122,26 @@ class Forms:
             logger.info("a graph cannot be tiled, because it does not run on fake tensors: %r", error)
             return None
 
-    def _survey(self, defer: bool) -> Survey:
-        if defer not in self._surveys:
-            self._surveys[defer] = survey(self._reading, defer) if self._reading else Survey([], [])
-        return self._surveys[defer]
+    def _survey(self, defer: bool, dims: Dims) -> Survey:
+        """The graph is read at its first sizes, so the bar for a chain falls as far as they have grown."""
+        first = torch_fakes.size_hints(self._graph.shape_env)
+        growth = math.prod(max(1, size // max(1, first.get(symbol, size))) for symbol, size in dims.items())
+        key = (defer, smallest := SMALLEST_BYTES >> (growth.bit_length() - 1))
+        if key not in self._surveys:
+            reading = self._reading if self._largest_bytes * HIDDEN_WIDENING >= smallest else None
+            self._surveys[key] = survey(reading, defer, smallest) if reading else Survey([], [])
+        return self._surveys[key]
 
-    def levels(self, defer: bool) -> list[Form]:
+    @functools.cached_property
+    def _largest_bytes(self) -> int:
+        bodies = (body for body in self._graph.module.modules() if isinstance(body, fx.GraphModule))
+        values = (node.meta.get("example_value") for body in bodies for node in body.graph.nodes)
+        tensors = (value for value in values if type(value) is torch_fakes.FakeTensor and not value.is_nested)
+        return max((math.prod(map(torch_sizes.hint, t.shape)) * t.element_size() for t in tensors), default=0)
+
+    def levels(self, defer: bool, dims: Dims) -> list[Form]:
         """Each form tiles what the one before it does, and then the widest of the remaining chains."""
-        chains = sorted(self._survey(defer).chains, key=lambda chain: -chain.widest.bytes)
+        chains = sorted(self._survey(defer, dims).chains, key=lambda chain: -chain.widest.bytes)
         ends, first = [], 0
         for index, chain in enumerate(chains):
             if 2 * chain.widest.bytes <= chains[first].widest.bytes or _is_free(chains[first]) > _is_free(
@@ -145,9 +159,9 @@ class Forms:
         for loop in form.loops.values():
             prepare(loop, torch_fakes.size_hints(self._graph.shape_env))
 
-    def obstacle(self, defer: bool) -> str | None:
+    def obstacle(self, defer: bool, dims: Dims) -> str | None:
         """What keeps the widest value whole, if that is wider than all that can be tiled."""
-        chains, obstacles = self._survey(defer)
+        chains, obstacles = self._survey(defer, dims)
         tiled = {term for chain in chains for term in chain.wide}
         found = max((o for o in obstacles if o.term not in tiled), key=lambda o: o.term.bytes, default=None)
         if found is None:

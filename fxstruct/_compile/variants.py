@@ -105,7 +105,7 @@ class Variants:
 
     def _add(self, variant: Variant) -> Variant:
         if variant.goal.budget == "min" or not variant.decision.fits:
-            variant.plan = dataclasses.replace(variant.plan, obstacle=self._chooser.obstacle())
+            variant.plan = dataclasses.replace(variant.plan, obstacle=self._chooser.obstacle(variant.goal))
         self.compiled.append(variant)
         self._plans.append(variant.plan)
         logger.info("planned a graph in %.1f s:\n%s", variant.plan.planning_seconds, variant.plan)

@@ -1,4 +1,4 @@
-"""Budgets, measured at the allocator."""
+"""Budgets that recomputation alone must meet, measured at the allocator."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ MIB = 2**20
 
 
 def compiled(model, budget, compiler="eager", **options):
-    backend = fxstruct.backend(budget=budget, compiler=compiler)
+    backend = fxstruct.backend(budget=budget, compiler=compiler, tile=False)
     return torch.compile(model, backend=backend, **options), backend.plans
 
 

@@ -66,6 +66,15 @@ def test_a_tied_embedding_adds_its_rows_into_the_heads_gradient(padding):
     ].start
 
 
+def test_a_graph_that_was_first_seen_small_is_tiled_when_it_grows():
+    model = jobs.Shifted()
+    inputs = model.inputs(2, 500)
+    run, _ = compiled(model, model.widest_bytes(*inputs) // 2, dynamic=True)
+    assert_same(model, run, model.inputs(2, 5))
+    assert_same(model, run, inputs)
+    assert peak_bytes(lambda: outcome(model, run, inputs)) <= model.widest_bytes(*inputs) // 2
+
+
 def test_one_tiled_graph_serves_other_sizes():
     model = jobs.Shifted(3)
     budget = model.widest_bytes(*model.inputs()) // 2
