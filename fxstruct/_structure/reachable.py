@@ -98,7 +98,7 @@ def _read(owner: Any, kind: str) -> dict[Any, Any]:
     return {id(item): item for item in owner} if isinstance(owner, set) else dict(enumerate(owner))
 
 
-def _state_of(obj: Any) -> dict[object, object]:
+def _state_of(obj: Any) -> dict[Any, object]:
     """What can be seen of the state of an extension object. It can be compared, but not put back."""
     if isinstance(obj, threading.local):
         return {**vars(obj)}

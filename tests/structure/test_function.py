@@ -334,6 +334,7 @@ CALLS = {
 }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this Dynamo cannot list an object's attributes")
 @pytest.mark.parametrize("run", CALLS.values(), ids=CALLS)
 def test_it_does_not_break_the_graph(run):
     inputs = doubles(2)
