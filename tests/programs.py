@@ -1,13 +1,16 @@
 """Small random models, and the comparison of one with its plain twin.
 
-python -m tests.programs 5000
+python -m tests.programs 20000
+python -m tests.programs 20000 region limit   # only the share of these entry points
 """
 
+import contextlib
 import copy
 import dataclasses
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -17,11 +20,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxstruct
+from fxstruct._deferred.mode import deferring
+from fxstruct._tape import memory
 from tests.cases.harness import Snapshot, differences, tensors
 from tests.cases.models import Pair
 from tests.cases.subclass import Boxed, GainedProduct, tag
+from tests.tape.late_link import offloading_on_cpu
 
-SIZE = 4
+SIZE, WIDE = 4, 64
 
 
 @dataclasses.dataclass
@@ -52,6 +58,40 @@ def wrapped(block, a, b):
     return (Boxed(a.detach(), "m") * 2).inner * b
 
 
+@torch.library.custom_op("programs::bend", mutates_args=())
+def bend(x: torch.Tensor, noisy: bool) -> torch.Tensor:
+    """It has no tags, whether it draws or not."""
+    return (x.tanh() + torch.rand(SIZE) if noisy else x.tanh()).contiguous()
+
+
+bend.register_fake(lambda x, noisy: x.new_empty(x.shape))
+bend.register_autograd(
+    lambda ctx, grad: (grad / ctx.saved_tensors[0].cosh().square(), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+)
+
+
+def resize(block, a, b):
+    grown = torch.mul(a.detach().contiguous(), 2, out=a.new_empty(0))
+    return grown.resize_(2 * SIZE, SIZE)[:SIZE] * b.sin()
+
+
+def route(block, a, b):
+    weights, experts = (a + block.ramp).topk(2)
+    return (b[experts] * weights.softmax(-1)[..., None]).sum(1)[(b - block.ramp)[:, 0].argsort()]
+
+
+def queue(block, a, b):
+    older = block.queue[2 : 2 + SIZE] + a
+    block.queue[3] = b.detach()[0]
+    block.queue.index_copy_(0, torch.arange(1, 3), a.detach()[:2])
+    return older.sin() + block.queue[:SIZE]
+
+
+def tiled_loss(block, a, b):
+    return b * F.cross_entropy(F.linear(a, block.wide), torch.arange(SIZE))
+
+
 OPERATIONS = {
     "linear": lambda block, a, b: block.linear(a),
     "shared": lambda block, a, b: block.shared(a),
@@ -77,6 +117,14 @@ OPERATIONS = {
     "subclass": lambda block, a, b: GainedProduct.apply(tag(a.sin(), 2.0), b).as_subclass(torch.Tensor),
     "wrapper": wrapped,
     "moving average": moving_average,
+    "custom": lambda block, a, b: bend(a, False),
+    "custom noise": lambda block, a, b: bend(a, True).sin(),
+    "resize": resize,
+    "route": route,
+    "queue": queue,
+    "recurrent": lambda block, a, b: block.lstm(a)[0],
+    "tiled loss": tiled_loss,
+    "tiled mlp": lambda block, a, b: F.gelu(F.linear(a, block.wide)) @ block.wide,
     "keep": lambda block, a, b: fxstruct.keep(a.cos()),
 }
 SHAPES = {
@@ -95,6 +143,10 @@ class Block(nn.Module):
         self.linear, self.shared, self.norm = nn.Linear(SIZE, SIZE), shared, nn.BatchNorm1d(SIZE, eps=0.1)
         self.register_buffer("mean", torch.randn(SIZE))
         self.register_buffer("ramp", torch.randn(SIZE, SIZE))
+        self.register_buffer("queue", torch.randn(WIDE, SIZE))
+        self.wide = nn.Parameter(torch.randn(WIDE, SIZE) / SIZE)
+        if any(op == "recurrent" for op, _, _ in self.instructions):
+            self.lstm = nn.LSTM(SIZE, SIZE)
         inner = {
             str(i): Block(op, shared)
             for i, (op, _, _) in enumerate(self.instructions)
@@ -125,6 +177,7 @@ def blocks(operations):
 
 names = st.sampled_from(list(OPERATIONS))
 programs = blocks(st.one_of(names, blocks(st.one_of(names, names, names, blocks(names)))))
+COMPILERS = ("eager", "inductor")
 budgets = st.one_of(st.none(), st.just("min"), st.floats(0.5, 1.0))
 
 
@@ -153,29 +206,43 @@ def observe(model, run, inputs):
     return Snapshot(steps=seen, random=torch.get_rng_state())
 
 
+def enter(model, inputs, entry, budget):
+    if entry == "transform":
+        return fxstruct.transform(model, tuple(tensor.clone().requires_grad_() for tensor in inputs))
+    if entry in COMPILERS:
+        return torch.compile(model, backend=fxstruct.backend(budget=budget, compiler=entry))
+    if entry == "deferred":
+        return deferring(wide_bytes=SIZE * WIDE)(model)
+    return fxstruct.limit(model, budget or "1GiB") if entry == "limit" else model
+
+
 def check(program, entry, budget):
     """Compare one program through one entry point with the plain model. Returns how it went."""
     torch.manual_seed(0)
-    torch.compiler.reset()
+    if entry in COMPILERS:
+        torch.compiler.reset()
     plain = Block(program, nn.Linear(SIZE, SIZE)).double()
     inputs = tuple(torch.randn(2, SIZE, SIZE, dtype=torch.float64))
-    run = model = copy.deepcopy(plain)
+    model = copy.deepcopy(plain)
     for block in model.modules():
         if getattr(block, "marked", False):
-            fxstruct.region(block)
+            fxstruct.region(block, offload=entry == "offload")
     expected = observe(plain, plain, inputs)
-    with warnings.catch_warnings(), torch._inductor.config.patch(fallback_random=True):
-        warnings.simplefilter("ignore")
-        if entry == "transform":
-            run = fxstruct.transform(model, tuple(tensor.clone().requires_grad_() for tensor in inputs))
-        elif entry != "region":
-            run = torch.compile(model, backend=fxstruct.backend(budget=budget, compiler=entry))
+    with contextlib.ExitStack() as contexts:
+        contexts.enter_context(warnings.catch_warnings(action="ignore"))
+        contexts.enter_context(torch._inductor.config.patch(fallback_random=True))
+        if len(program[0]) % 2:  # as if its tensors were too large to be copied
+            contexts.enter_context(mock.patch.multiple(memory, SMALL_BYTES=0, VECTOR_BYTES=0))
+        if entry == "offload":
+            contexts.enter_context(offloading_on_cpu())
         try:
-            found = differences(expected, observe(model, run, inputs))
+            found = differences(expected, observe(model, enter(model, inputs, entry, budget), inputs))
+        except fxstruct.TraceError:
+            return "transform refuses it"
         except fxstruct.BudgetError:
             return "budget too low"
         except AssertionError as error:
-            if entry in ("region", "transform") or not fails_alone(plain, inputs, error):
+            if entry not in COMPILERS or not fails_alone(plain, inputs, error):
                 raise
             return "torch.compile fails without fxstruct too"
     assert not found, found
@@ -191,25 +258,38 @@ def fails_alone(plain, inputs, error):
     return False
 
 
-def explore(count, entry, start=0):
+def explore(count, entry, start=0, progress=0):
     outcomes = Counter()
 
     @seed(start)
     @settings(
         max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), **_PHASES
     )
-    @given(programs, budgets if entry in ("eager", "inductor") else st.none())
+    @given(programs, budgets if entry in ("limit", *COMPILERS) else st.none())
     def run(program, budget):
         outcomes[check(program, entry, budget)] += 1
+        if progress and outcomes.total() % progress == 0:
+            print(entry, "so far", dict(outcomes), flush=True)
 
     run()
     return outcomes
 
 
 _PHASES = {"phases": ["generate"]}  # shrinking a failure would take thousands of compiles
-SHARES = {"region": 0.66, "transform": 0.28, "eager": 0.057, "inductor": 0.003}
+SHARES = {
+    "region": 0.4, "offload": 0.15, "limit": 0.15, "deferred": 0.1, "transform": 0.15, "eager": 0.04,
+    "inductor": 0.01,
+}  # fmt: skip
 
 if __name__ == "__main__":
     total, *entries = sys.argv[1:]
     for name in entries or SHARES:
-        print(name, dict(explore(round(int(total) * SHARES[name]), name, start=1)), flush=True)
+        print(
+            name,
+            dict(
+                explore(
+                    round(int(total) * SHARES[name]), name, start=1, progress=20 if name in COMPILERS else 500
+                )
+            ),
+            flush=True,
+        )

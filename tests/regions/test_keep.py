@@ -1,5 +1,7 @@
 """`keep=` and `keep()` mean the same through every entry point."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,3 +82,18 @@ def test_outside_a_region_keep_does_nothing():
     assert fxstruct.keep(x) is x
     with pytest.raises(fxstruct.Error, match="not a str"):
         fxstruct.keep("matmul")
+
+
+@dataclasses.dataclass
+class Box:
+    contents: dict
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_keep_takes_any_structure(entry):
+    class Boxing(Layer):
+        def forward(self, x):
+            box = fxstruct.keep(Box({"hidden": [self.up(self.norm(x))]}))
+            return x + self.down(self.middle(box.contents["hidden"][0]))
+
+    assert recomputed(fxstruct.mark(Stack(2, Boxing)), entry) == {"gelu"}

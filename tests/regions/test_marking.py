@@ -2,6 +2,7 @@ import copy
 import functools
 import inspect
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils import checkpoint as stock
 
 import fxstruct
+from benchmarks.meter import peak_bytes
 from benchmarks.workloads import UNet
 from fxstruct._marking import is_region
 from tests.helpers import (
@@ -202,3 +204,46 @@ def test_a_weight_that_changes_before_backward_is_noticed():
         fxstruct.ReplayError, match=r"'layers\.0' recomputes from a tensor of shape \[128, 32\]"
     ):
         loss.backward()
+
+
+@pytest.mark.parametrize("how", ["mark", "deepcopy", "decorator", "checkpoint"])
+def test_one_models_warning_does_not_silence_anothers(how):
+    decorated = fxstruct.region(type("Decorated", (Layer,), {}))
+    first = Stack(2, decorated) if how == "decorator" else Stack(2)
+    if how in ("mark", "deepcopy"):
+        fxstruct.mark(first)
+
+    def warnings_of(model):
+        call = functools.partial(fxstruct.checkpoint, model) if how == "checkpoint" else model
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("default")
+            with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+                call(rows(2)), call(rows(2))
+        return len(caught)
+
+    assert warnings_of(first) == 1
+    assert warnings_of(fxstruct.mark(Stack(2)) if how == "mark" else copy.deepcopy(first)) == 1
+
+
+def test_a_marked_model_compiles_under_a_default_device():
+    run = torch.compile(fxstruct.mark(Stack(2)), backend=fxstruct.backend(compiler="eager"), fullgraph=True)
+    with torch.device("cpu"):
+        loss = run(rows(2)).loss
+    assert backward_ops(loss)["gelu"] == 2
+
+
+def test_a_diffusers_unet_peaks_no_higher_than_with_its_own_checkpointing():
+    model, peer = twins(
+        pytest.importorskip("diffusers").UNet2DConditionModel(
+            block_out_channels=(32, 32),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+            cross_attention_dim=8,
+        )
+    )
+    peer.enable_gradient_checkpointing()
+    batch = torch.randn(4, 4, 32, 32), 0, torch.randn(4, 3, 8)
+    ours, theirs = (
+        peak_bytes(lambda m=m: m(*batch).sample.sum().backward()) for m in (fxstruct.mark(model), peer)
+    )
+    assert ours <= 1.05 * theirs
