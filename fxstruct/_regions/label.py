@@ -43,7 +43,7 @@ class Region:
         warn_once(self.warned if model is None else warned_about(model), cause, message)
 
 
-_warned: dict[object, Warned] = WeakIdKeyDictionary()  # type: ignore[assignment, no-untyped-call]
+_warned: dict[object, Warned] = WeakIdKeyDictionary()  # type: ignore[assignment]
 
 
 def warned_about(owner: object) -> Warned:

@@ -92,7 +92,7 @@ def from_selective(policy_fn: Callable[..., object]) -> Policy:
 
     def policy(op: object, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> Fate:
         shown = {"op_output": result} if _SHOWS_OUTPUT else {}
-        context = SelectiveCheckpointContext(is_recompute=False, **shown)  # type: ignore[no-untyped-call]
+        context = SelectiveCheckpointContext(is_recompute=False, **shown)
         return fate_of(policy_fn(context, op, *args, **kwargs))
 
     return policy

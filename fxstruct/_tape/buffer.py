@@ -6,7 +6,7 @@ import torch
 
 from fxstruct._tape import offload
 from fxstruct._tape.held import Held
-from fxstruct._tape.values import Slot, Value
+from fxstruct._tape.values import Slot, Value, referent
 
 FROM_OUTSIDE = -1
 
@@ -41,12 +41,12 @@ class Buffer(weakref.ref[torch.UntypedStorage]):
     leaving: weakref.ref[offload.HostCopy] | None
 
     def held(self) -> Held | None:
-        value = self.kept and self.kept()
+        value = referent(self.kept)
         return None if value is None else value.held
 
     def forget(self) -> None:
         """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
-        if (slot := self.slot and self.slot()) is not None and slot.value is not None:
+        if (slot := referent(self.slot)) is not None and slot.value is not None:
             slot.watch()
             slot.value.slot = None
             slot.pinned, slot.value, self.saved = self(), None, True
@@ -55,18 +55,18 @@ class Buffer(weakref.ref[torch.UntypedStorage]):
     def become(self, value: Value) -> None:
         """Its contents are `value` now, also for the tensors that were saved before."""
         self.value, self.kept, self.marked, self.escaped = value, None, True, False
-        if (slot := self.slot and self.slot()) is not None and slot.data is None:
+        if (slot := referent(self.slot)) is not None and slot.data is None:
             if slot.value is not None:
                 slot.value.slot = None
             slot.value, slot.geometry, slot.pinned, value.slot = value, value.geometry, None, self.slot
 
     def watch_slot(self) -> None:
         """Before the contents may change: have the tensors that were dropped notice, or not follow."""
-        if (slot := self.slot and self.slot()) is not None and not slot.watch() and slot.value is not None:
+        if (slot := referent(self.slot)) is not None and not slot.watch() and slot.value is not None:
             slot.home, self.slot = _nowhere, None
 
     def wait_for_offload(self) -> None:
-        if (copy := self.leaving and self.leaving()) is not None:
+        if (copy := referent(self.leaving)) is not None:
             copy.let_go()
 
 

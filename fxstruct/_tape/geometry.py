@@ -25,8 +25,8 @@ def view_beside(data: Tensor, own: Geometry, wanted: Geometry) -> Tensor:
     size, stride, offset, dtype = wanted
     shift = data.storage_offset() - own[2]
     if dtype is own[3]:
-        return data.as_strided(size, stride, offset + shift)  # type: ignore[arg-type]
-    offset += shift * own[3].itemsize // dtype.itemsize  # type: ignore[assignment]
+        return data.as_strided(size, stride, offset + shift)
+    offset += shift * own[3].itemsize // dtype.itemsize
     return view_storage(data.untyped_storage(), (size, stride, offset, dtype))
 
 

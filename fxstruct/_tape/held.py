@@ -145,6 +145,13 @@ class Held:
             self.tensor, self.is_copy = view_storage(storage, self.geometry), False
 
 
+def keep_spares(storage: torch.UntypedStorage) -> None:
+    """The storage may have changed without a trace, so its copies must not be given up for it."""
+    for held in holders_of(storage):
+        if held.is_copy:
+            held.witness = None
+
+
 def give_up_spares(until: int) -> None:
     """Backward has begun, so an input that is still alive and unchanged needs no second copy."""
     if _spares:

@@ -22,10 +22,10 @@ from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
 from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes, view_storage
 from fxstruct._tape.held import Held
 from fxstruct._tape.undo import Write
-from fxstruct._tape.values import Operand, Operation, Segment, Slot, Value, View, clock
+from fxstruct._tape.values import Operand, Operation, Segment, Slot, Value, View, clock, referent
 
 SMALL_BYTES = 2**11  # a tensor up to this size is always copied, so any later write to it is harmless
-VECTOR_BYTES = 2**18  # and so is a bias or a statistic up to this size
+VECTOR_BYTES = 2**16  # and so is a bias or a statistic up to this size
 MAX_LEAVING = 2  # storages that are on their way to the host, and still take device memory
 
 
@@ -67,6 +67,7 @@ class Memory:
         if buffer is not None and buffer.marked and not torch_storage.is_copy_on_write(tensor):
             if (held := buffer.held()) is not None and held.lazy is not None:
                 held.own(held.lazy)
+            holding.keep_spares(tensor.untyped_storage())
             buffer.forget()
             buffer.marked, buffer.escaped = False, True
         return buffer
@@ -93,7 +94,7 @@ class Memory:
 
     def read(self, tensor: Tensor) -> tuple[Buffer, Operand, Value]:
         buffer, geometry = self.buffer_of(tensor), geometry_of(tensor)
-        value = buffer.value
+        value = buffer.value or self.offloaded(buffer, tensor)
         if value is None:
             value = self._stored_value(tensor, buffer, geometry)
         elif (source := value.operation) is not None and source.order < self.segment.start:
@@ -102,7 +103,7 @@ class Memory:
 
     def _stored_value(self, tensor: Tensor, buffer: Buffer, geometry: Geometry) -> Value:
         """For a tensor that cannot be recomputed: what it holds now, whatever happens to it later."""
-        value = buffer.kept and buffer.kept()
+        value = referent(buffer.kept)
         if value is None:
             owner = tensor
             if buffer.is_parameter:
@@ -217,6 +218,13 @@ class Memory:
             held.many_views, held.witness = True, None  # the stand-in's version counter is not the user's
             self.guard(buffer, stand_in)
 
+    def offloaded(self, buffer: Buffer, tensor: Tensor) -> Value | None:
+        """A region that offloads moves a stored result when backward turns out to need it."""
+        if self.segment.offloads and buffer.born != FROM_OUTSIDE:
+            with torch_modes.no_python_dispatch(), torch_modes.below_autograd():
+                self.store(buffer, Fate.OFFLOAD, tensor)
+        return buffer.value
+
     def _link_for(self, storage: torch.UntypedStorage) -> offload.Link | None:
         link = offload.link_to(storage.device)
         if link is None:
@@ -237,7 +245,7 @@ class Memory:
             buffer.become(value)
 
     def slot_for(self, buffer: Buffer, value: Value, owner: Tensor) -> Slot:
-        slot = buffer.slot and buffer.slot()
+        slot = referent(buffer.slot)
         if slot is None or slot.value is not value:
             slot = Slot(value, buffer, owner)
             buffer.slot = value.slot = weakref.ref(slot)
@@ -264,7 +272,7 @@ class Memory:
             held, value = buffer.held(), buffer.value
             if held is not None and held.lazy is not None:
                 self.find(held.tensor)
-            elif value is not None and buffer.slot and buffer.slot():
+            elif value is not None and referent(buffer.slot):
                 self.find(view_storage(storage, value.geometry))
                 buffer.watch_slot()
             self.unmark(buffer)
@@ -287,9 +295,10 @@ class Memory:
             return
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
             # A later in-place operator could lead from the tensor's grad_fn back to this recording.
-            held.tensor = tensor = tensor.detach()
+            is_own_witness, tensor = held.witness is tensor, tensor.detach()
             if held.witness is not None:
-                held.witness = torch_storage.version_witness(held.witness)
+                held.witness = tensor if is_own_witness else torch_storage.version_witness(held.witness)
+            held.tensor = tensor
         if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
             held.own(tensor)
         elif small and not (held.many_views and tensor.untyped_storage().nbytes() > VECTOR_BYTES):

@@ -8,7 +8,7 @@ it lets go. So nothing needs `record_stream`, and the peak does not depend on ti
 """
 
 import functools
-import threading
+import itertools
 import weakref
 
 import torch
@@ -18,7 +18,8 @@ from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
 
 WORTH_MOVING_BYTES = 2**16
 
-_thread = threading.local()
+_serials = itertools.count()
+_on_host: weakref.WeakValueDictionary[int, "HostCopy"] = weakref.WeakValueDictionary()  # not yet sent for
 
 
 class Link:
@@ -53,13 +54,12 @@ class HostCopy:
     def __init__(self, storage: torch.UntypedStorage, link: Link, version: int | None = None) -> None:
         self.home, self.version, self._link = weakref.ref(storage), version, link
         self._arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
-        self._was_fetched = False
         source = bytes_of(storage)
         self._host = link.host_buffer(source.numel())
         self._leaving: tuple[Tensor, torch.Event, torch.Stream] | None
         self._leaving = source, link.copy(self._host, source), link.computing()
-        self._earlier: weakref.ref[HostCopy] | None = getattr(_thread, "latest", None)
-        _thread.latest = weakref.ref(self)
+        self._serial = next(_serials)
+        _on_host[self._serial] = self
 
     def let_go(self) -> None:
         """From here on, the computation may overwrite or free the storage."""
@@ -75,11 +75,12 @@ class HostCopy:
     def fetch(self, geometry: Geometry) -> Tensor:
         """A new tensor with the contents. It also sends for the copy that backward will want next."""
         target, done, stream = self._arriving or self._start_fetching()
-        self._arriving, self._was_fetched = None, True
-        following = self._earlier and self._earlier()
-        while following is not None and (following._was_fetched or following._arriving):
-            following = following._earlier and following._earlier()
-        if following is not None:
+        self._arriving = None
+        _on_host.pop(self._serial, None)
+        earlier = [
+            serial for serial, copy in _on_host.items() if serial < self._serial and copy._link is self._link
+        ]
+        if (following := _on_host.pop(max(earlier, default=-1), None)) is not None:
             following._arriving = following._start_fetching()
         computing = self._link.computing()
         computing.wait_event(done)

@@ -22,7 +22,7 @@ from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
 from fxstruct._tape.geometry import copy_storage, tensors_in
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import Reading, Recorder
-from fxstruct._tape.values import Operation, clock
+from fxstruct._tape.values import Operation, clock, referent
 
 SAMPLE_SIZE = 64
 # Comparing a sample stops a GPU's queue. So there a Function is checked at first, and then now and again.
@@ -237,11 +237,7 @@ class FunctionCall:
         assert rerun is not None
         touched, written = [], []
         for index, (buffer, value) in enumerate(zip(reading.buffers, reading.values, strict=True)):
-            if (
-                buffer.is_activation
-                and value is not buffer.value
-                and value is not (buffer.kept and buffer.kept())
-            ):
+            if buffer.is_activation and value is not buffer.value and value is not (referent(buffer.kept)):
                 touched.append(index)
             elif value.held is not None and value.held.is_copy:
                 written.append(index)  # for all we know; the replay must not spoil the copy
@@ -266,7 +262,7 @@ class FunctionCall:
                 memory.rewrite(home, tensor, operation, index)
             else:
                 home.escaped = False
-            if home is not None and not exact:
+            if home is not None and fate is Fate.OFFLOAD:
                 memory.store(home, fate, tensor)
         for index, position in enumerate(touched, len(results)):
             tensor, buffer = reading.tensors[position], reading.buffers[position]

@@ -88,10 +88,6 @@ class Recorder(modes.QuietMode):
         self._is_marked = torch_storage.is_copy_on_write
         self._flags: Flags = ()
 
-    @property
-    def is_simple(self) -> bool:
-        return self.policy is None and self.guide is None and not (self.paused or self.memory.has_odd_views)
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = _NO_KEYWORDS) -> Any:
         for cls in types:
             if torch_tensors.defines_dispatch(cls):
@@ -101,7 +97,8 @@ class Recorder(modes.QuietMode):
         if facts.is_view and not has_torch_function(args):
             return facts.run(*args, **kwargs)
         with self._no_torch_function():
-            if facts.is_simple and self.is_simple:
+            unwatched = self.policy is None and self.guide is None and not self.paused
+            if facts.is_simple and unwatched and not self.memory.has_odd_views:
                 return self._record_simple(op, facts, args, kwargs)
             if facts.is_view or facts.is_odd_view:
                 self.memory.has_odd_views |= facts.is_odd_view
@@ -141,9 +138,9 @@ class Recorder(modes.QuietMode):
         """What `_record` does, for the nine calls in ten that need few of its steps."""
         memory, is_marked = self.memory, self._is_marked
         known, start = memory.buffers, memory.segment.start
-        encoded, reads = [], []
-        touched: list[Buffer] = []  # the activations that are stored, or whose mark the call may clear
-        tensors: list[Tensor] = []
+        encoded, reads, made = [], [], []
+        stored: list[Buffer] = []
+        stored_tensors: list[Tensor] = []
         for arg in args:
             if type(arg) not in _PLAIN and isinstance(arg, Tensor):
                 try:
@@ -151,39 +148,33 @@ class Recorder(modes.QuietMode):
                 except RuntimeError:  # it has no storage
                     return self._record(op, facts, args, kwargs)
                 value = None if buffer is None else buffer.value
-                if (
-                    value is None
-                    or not is_marked(arg)
-                    or not value.operation
-                    or value.operation.order < start
-                ):
-                    if not is_ordinary(arg):
-                        return self._record(op, facts, args, kwargs)
+                if value and value.operation and value.operation.order > start and is_marked(arg):
+                    made.append(arg)
+                    geometry: Any = arg.shape, arg.stride(), arg.storage_offset(), arg.dtype
+                    arg = value if geometry == value.geometry else View(value, geometry)
+                elif is_ordinary(arg):
                     buffer, operand, value = memory.read(arg)
                     if buffer.is_activation:
-                        touched.append(buffer)
-                        tensors.append(arg)
+                        stored.append(buffer)
+                        stored_tensors.append(arg)
+                    arg = operand
                 else:
-                    geometry: Any = arg.shape, arg.stride(), arg.storage_offset(), arg.dtype
-                    operand = value if geometry == value.geometry else View(value, geometry)
-                    if arg.is_cpu or facts.flags is torch_flags.FOR_PRODUCTS:
-                        touched.append(buffer)
-                        tensors.append(arg)
+                    return self._record(op, facts, args, kwargs)
                 reads.append(value)
-                arg = operand
             encoded.append(arg)
-        if touched:
-            memory.before_reading(touched)
-            result = facts.run(*args, **kwargs)
-            memory.after_reading(touched, tensors)
-        else:
-            result = facts.run(*args, **kwargs)
+        if stored:
+            memory.before_reading(stored)
+        result = facts.run(*args, **kwargs)
+        if stored:
+            memory.after_reading(stored, stored_tensors)
+        for tensor in made:
+            if not is_marked(tensor):
+                torch_storage.mark(tensor)
         if type(result) is Tensor and (not kwargs or is_ordinary(result)):
             if (flags := torch_flags.current(facts.flags)) != self._flags:
                 self._flags = flags
             operation = Operation(op, facts.run, encoded, kwargs or _NO_KEYWORDS, reads, (), self._flags)
-            operands = [arg for arg in args if isinstance(arg, Tensor)] if self.any_unsteady else None
-            decided = operands is not None and self._is_decision(operation, facts, operands, [result])
+            decided = self.any_unsteady and self._is_decision(operation, facts, tensors_in(args), [result])
             memory.add_result(result, None if decided else operation, 0)
         return result
 
@@ -259,7 +250,7 @@ class Recorder(modes.QuietMode):
         for index, tensor in enumerate(results):
             if type(tensor) is Tensor and is_ordinary(tensor):
                 buffer = memory.add_result(tensor, operation, index)
-                if operation is None and buffer is not None:
+                if fate is Fate.OFFLOAD and buffer is not None:
                     memory.store(buffer, fate, tensor)
         for index, (tensor, (buffer, recomputable)) in enumerate(
             zip(written, targets, strict=True), len(results)
@@ -268,7 +259,7 @@ class Recorder(modes.QuietMode):
                 memory.rewrite(buffer, tensor, operation, index)
             else:
                 buffer.forget()
-                if buffer.is_activation and recomputable:
+                if fate is Fate.OFFLOAD and recomputable:
                     memory.store(buffer, fate, tensor)
 
     def _prepare_writes(

@@ -111,7 +111,7 @@ class Recording:
         if not is_ordinary(tensor):
             return False
         buffer = self.memory.buffer_of(tensor)
-        if buffer.value is not None:
+        if buffer.value or self.memory.offloaded(buffer, tensor):
             return True
         buffer.saved = True
         return self.recorder.guide is not None and buffer.born >= 0 and not is_parameter(tensor)

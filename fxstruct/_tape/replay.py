@@ -15,7 +15,7 @@ from fxstruct._tape.geometry import copy_storage, geometry_of, tensors_in, view_
 from fxstruct._tape.held import Held, give_up_spares
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.undo import undone
-from fxstruct._tape.values import Operation, Segment, Slot, Value, View, value_of
+from fxstruct._tape.values import Operation, Segment, Slot, Value, View, referent, value_of
 
 
 def restore(segment: Segment, needed: Slot | None = None) -> None:
@@ -78,7 +78,7 @@ class _Replay:
                     if value in wanted:
                         self._deliver(value, wanted[value], data)
                     elif on_demand:
-                        self._deliver(value, value.slot and value.slot(), data)
+                        self._deliver(value, referent(value.slot), data)
                     if value in exports:
                         value.held = Held(data, value.geometry, is_copy=True)
                         value.operation = value.operation if self.again else None
@@ -110,7 +110,7 @@ class _Replay:
                 self.ready[value] = held.get(segment.name)
                 self.borrowed.add(value)
                 self.rewinds |= bool(held.undo)
-            elif (slot := value.slot and value.slot()) is not None and slot.data is not None:
+            elif (slot := referent(value.slot)) is not None and slot.data is not None:
                 self.ready[value] = slot.take()
                 self.borrowed.add(value)
             elif operation in products:

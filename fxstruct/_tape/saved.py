@@ -154,8 +154,8 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
             return Stored(tensor, memory.segment)
         buffer = buffer or memory.meet(tensor)
     saved: Stored | Dropped
-    if buffer.value is not None:
-        saved = Dropped(tensor, buffer, buffer.value, memory)
+    if (value := buffer.value or memory.offloaded(buffer, tensor)) is not None:
+        saved = Dropped(tensor, buffer, value, memory)
     else:
         saved, buffer.saved = Stored(tensor, memory.segment, buffer.is_parameter), True
         if buffer.escaped and buffer.born >= 0:

@@ -34,7 +34,7 @@ class Write:
         if self.indices is not None and count:
             used = {dim: index for dim, index in enumerate(self.indices) if index is not None}
             count //= math.prod(target.shape[dim] for dim in used)
-            count *= math.prod(torch.broadcast_shapes(*(index.shape for index in used.values())))  # type: ignore[no-untyped-call]
+            count *= math.prod(torch.broadcast_shapes(*(index.shape for index in used.values())))
         self.nbytes = sys.maxsize if self.resizes else count * target.element_size()
 
 

@@ -8,7 +8,7 @@ no garbage collection is involved.
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ from fxstruct._tape.geometry import tensors_in as tensors_in
 from fxstruct._tape.held import Held
 
 clock = itertools.count()  # orders the operations and segments of all recordings
+
+T = TypeVar("T")
+
+
+def referent(reference: Callable[[], T | None] | None) -> T | None:
+    return None if reference is None else reference()
 
 
 class Value:
@@ -76,7 +82,7 @@ class Operation:
 
     def __init__(
         self,
-        operator: object,
+        operator: Any,
         run: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
