@@ -237,7 +237,7 @@ class FunctionCall:
         assert rerun is not None
         touched, written = [], []
         for index, (buffer, value) in enumerate(zip(reading.buffers, reading.values, strict=True)):
-            if buffer.is_activation and value is not buffer.value and value is not (referent(buffer.kept)):
+            if buffer.is_activation and value is not buffer.value and value is not referent(buffer.kept):
                 touched.append(index)
             elif value.held is not None and value.held.is_copy:
                 written.append(index)  # for all we know; the replay must not spoil the copy
