@@ -1,4 +1,4 @@
-"""FSDP2 with marked blocks. Run it with: torchrun --nproc-per-node 2 examples/distributed.py"""
+"""FSDP2 within a budget for each rank. Run it with: torchrun --nproc-per-node 2 examples/distributed.py"""
 
 import os
 
@@ -17,7 +17,7 @@ mesh = init_device_mesh(device, (world,))
 
 torch.manual_seed(0)
 model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), num_layers=4)
-fxstruct.mark(model)
+fxstruct.limit(model, "128MiB" if device == "cuda" else "4MiB")  # cuBLAS takes a workspace at first
 for layer in model.layers:
     fully_shard(layer, mesh=mesh)
 fully_shard(model, mesh=mesh)

@@ -10,7 +10,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: too slow for every run; ask for it with -m long")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and "long" not in item.config.option.markexpr:
+        pytest.skip("run it with -m long")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 

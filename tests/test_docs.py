@@ -5,6 +5,13 @@ from pathlib import Path
 
 import pytest
 
+import fxstruct
+from benchmarks.meter import peak_bytes
+from fxstruct._budget import parse_bytes
+from fxstruct._step.running import Step
+
+NAMES_BYTES = re.compile(r'(limit\(.*|budget"?[=:] ?|total"?[=:] ?)"[\d.]+ ?[KMG]iB"')
+TRAINS = re.compile(r"backward\(|\.train\(\)$|\.fit\(", re.MULTILINE)
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,13 +22,31 @@ def examples(page):
 
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    if "import peft" in page.read_text():
-        pytest.importorskip("peft")
+def test_examples_run_within_the_budgets_that_they_name(page, tmp_path, monkeypatch):
+    for library in re.findall(r"^import (\w+)$", "\n".join(examples(page)), re.MULTILINE):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
+    steps, check = [], Step.check
+    monkeypatch.setattr(
+        Step, "check", lambda step, seen: (steps.append((seen.peak, step.budget_bytes)), check(step, seen))
+    )
     namespace = {"__name__": "__main__"}
-    exec(compile("\n".join(examples(page)), str(page), "exec"), namespace)
+    for example in examples(page):
+        steps.clear()
+        exec(compile(example, str(page), "exec"), namespace)
+        assert all(peak <= budget for peak, budget in steps if budget)
+        if NAMES_BYTES.search(example) and TRAINS.search(example):
+            assert any(budget for _, budget in steps), f"No step was held to a budget in:\n{example}"
     assert "torch" in namespace
+
+
+def test_the_first_example_fits_by_an_independent_meter():
+    set_up, _, step = examples(ROOT / "README.md")[0].partition("fxstruct.limit")
+    exec(set_up, namespace := {})
+    budget = parse_bytes(re.search(r'"(\w+)"', step)[1])
+    assert peak_bytes(lambda: exec(f"fxstruct.limit{step}", namespace)) <= budget
+    model, x = fxstruct.unmark(namespace["model"]), namespace["x"]
+    assert peak_bytes(lambda: model(x).square().mean().backward()) > 1.5 * budget
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

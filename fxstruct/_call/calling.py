@@ -65,6 +65,10 @@ class Observer(Protocol):
     def keep(self, tensor: Tensor) -> None: ...
 
 
+def is_observed() -> bool:
+    return getattr(_thread, "observer", None) is not None
+
+
 @contextlib.contextmanager
 def observed_by(observer: Observer) -> Iterator[None]:
     outer = getattr(_thread, "observer", None)

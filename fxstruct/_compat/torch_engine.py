@@ -50,7 +50,7 @@ def _saved_slots(node_class: type) -> list[str]:
 def saved_by(node: Any) -> list[object]:
     """What `node` has saved, as it was packed. No unpack hook runs, so nothing is recomputed."""
     slots: list[Any] = []
-    for name in _saved_slots(type(node)):
+    for name in _saved_slots(node.__class__):
         with contextlib.suppress(RuntimeError):  # an earlier backward has freed them
             found = getattr(node, name)
             slots += found if isinstance(found, tuple) else [found]

@@ -74,7 +74,7 @@ class Choices:
     def _rounded(self, schedule: Schedule) -> set[int]:
         """The results of the operators that `schedule` repeats, less those that it also keeps."""
         problem, lives = self.problem, Lifetimes(self.problem, schedule)
-        dropped = set()
+        dropped: set[int] = set()
         for index in {index for index in schedule[problem.boundary :] if index < problem.boundary}:
             gone = [
                 lives.buffer[copy] for copy in lives.writes[index] if lives.death[copy] <= problem.boundary

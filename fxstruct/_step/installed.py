@@ -140,7 +140,9 @@ def _limited_class(cls: type[nn.Module]) -> type[nn.Module]:
 
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         covers = name == "forward" and callable(value) and limiter_of(self)
-        cls.__setattr__(self, name, _limited_forward(self, value) if covers else value)
+        if covers:
+            value = _limited_forward(self, value)
+        cls.__setattr__(self, name, value)
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> Any:
         # Pickle finds classes by name, and this one's name belongs to `cls`.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_callers, torch_engine
 from fxstruct._deferred import deferring
 from fxstruct._errors import warn_once
@@ -21,7 +22,7 @@ from fxstruct._step.allowance import Allowance
 from fxstruct._step.guide import Guide
 from fxstruct._step.profile import Profile
 from fxstruct._step.repertoire import Repertoire, Sample, careful_recipe
-from fxstruct._step.running import Step, note_use
+from fxstruct._step.running import Step, limited_step, note_use
 from fxstruct._step.shapes import Shapes, growth, shapes_of, tensors_within
 from fxstruct._tape import offload, recording
 
@@ -48,7 +49,7 @@ class Limiter:
         self, model: nn.Module, arguments: object, is_compiled: bool
     ) -> Iterator[Callable[[object], None]]:
         """Around one call of `model`. Hand its output to the function that this yields."""
-        if not recording.can_record() or torch_engine.in_backward():
+        if _is_in_other_hands():
             yield lambda output: None
             return
         if not torch_autograd.hooks_are_allowed():
@@ -92,6 +93,13 @@ class Limiter:
         self._kinds = dict([*self._kinds.items(), (kind, repertoire)][-MAX_KINDS:])
         guess = max(GUESSED_BUDGET, sum(weight.numel() * weight.element_size() for weight in weights) // 2)
         return _Run(self, step, repertoire, shapes, guess)
+
+
+def _is_in_other_hands() -> bool:
+    """Whether a tracer, a region, another limit or a checkpoint's second run decides what this call keeps."""
+    is_traced = calling.is_observed() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    is_enclosed = recording.current() is not None or limited_step() is not None
+    return is_traced or is_enclosed or torch_engine.in_backward() or not recording.can_record()
 
 
 class _Run:

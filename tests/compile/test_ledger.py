@@ -13,6 +13,7 @@ MIB = 2**20
 pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 
 
+@pytest.mark.long
 def test_a_hundred_shapes_need_few_plans():
     model, sizes, measured = Stack(4), random.Random(0), []
     model.compile(backend=(backend := fxstruct.backend(budget="4MiB", compiler="eager", tile=False)))
@@ -45,6 +46,7 @@ def test_blocks_compiled_one_by_one_spend_the_budget():
     assert 0.75 * budget < peak(model, model, x) <= budget
 
 
+@pytest.mark.long
 def test_a_loss_that_grows_outside_the_graph_is_reported_and_then_allowed_for():
     model, x = nn.Sequential(*Stack(6).layers), rows()
     run = torch.compile(model, backend=fxstruct.backend(budget="12MiB", compiler="eager", tile=False))

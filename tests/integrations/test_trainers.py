@@ -73,6 +73,7 @@ def test_trainer_with_lora_accumulation_and_evaluation(tmp_path):
 
 
 @pytest.mark.parametrize("checkpointing", [True, False], ids=["defaults", "without its checkpointing"])
+@pytest.mark.long
 def test_sft_on_rows_of_many_lengths(tmp_path, checkpointing):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     random.seed(0)
@@ -91,16 +92,18 @@ def test_sft_on_rows_of_many_lengths(tmp_path, checkpointing):
     compare(make_trainer, llama(8, 256, intermediate_size=1024), 14 * MIB, tolerance=1e-2)
 
 
+@pytest.mark.long
 def test_dpo_with_its_defaults(tmp_path):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     random.seed(0)
     columns = {name: [f" {words(16, 256)}" for _ in range(8)] for name in ("prompt", "chosen", "rejected")}
+    data = datasets.Dataset.from_dict(columns)
 
     def make_trainer(model):
         torch.manual_seed(0)
         config = trl.DPOConfig(tmp_path, max_steps=4, per_device_train_batch_size=2, **QUIET)
         return trl.DPOTrainer(
-            model, args=config, train_dataset=datasets.Dataset.from_dict(columns), processing_class=tokenizer(256),
+            model, args=config, train_dataset=data, processing_class=tokenizer(256),
             peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj"]),
         )  # fmt: skip
 
@@ -108,6 +111,7 @@ def test_dpo_with_its_defaults(tmp_path):
 
 
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_pretrained_lora_under_sft(tmp_path):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     name = "HuggingFaceTB/SmolLM2-135M"
@@ -162,6 +166,7 @@ def test_lightning():
     assert 3 * MIB < fxstruct.plan_of(model).measured_peak_bytes <= 4 * MIB
 
 
+@pytest.mark.long
 def test_a_diffusers_unet():
     diffusers = pytest.importorskip("diffusers")
     model, plain = twins(

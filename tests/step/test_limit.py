@@ -187,6 +187,7 @@ def test_a_gradient_penalty_is_part_of_the_step():
         assert fxstruct.plan_of(model).measured_peak_bytes > 0.8 * whole
 
 
+@pytest.mark.long
 def test_a_cache_that_the_caller_holds_is_allowed_for():
     model, batch = llama(4), tokens(4, 128)
     budget = int(0.5 * peak(model, model, **batch))
@@ -207,6 +208,7 @@ def test_wide_logits_are_never_whole_wherever_the_loss_is():
     assert type(fxstruct.limit(model, "1GiB", defer=False)(input_ids=ids).logits) is torch.Tensor
 
 
+@pytest.mark.long
 def test_a_hundred_shapes_need_few_plans(monkeypatch):
     searches, search = [], Choices.cheapest
     monkeypatch.setattr(Choices, "cheapest", lambda *call: searches.append(call) or search(*call))
@@ -354,3 +356,13 @@ def test_offloading_on_a_cpu_says_once_that_it_changes_nothing():
         for _ in range(2):
             step(model, rows())
     assert len(caught) == 1
+
+
+def test_tracers_and_an_enclosing_limit_take_over():
+    model, plain = twins(Stack(2))
+    fxstruct.limit(model, "8MiB")
+    assert_same_training(model, fxstruct.transform(model, (rows(8),)), plain, rows(8))
+    outer = fxstruct.limit(nn.Sequential(), "8MiB").append(fxstruct.limit(Layer(), "1KiB"))
+    for _ in range(2):
+        outer(rows(512)).sum().backward()
+    assert fxstruct.plan_of(outer).budget_bytes == 8 * MIB
