@@ -32,7 +32,8 @@ def ledger_of_limit(allowance: Allowance) -> Ledger:
 def ledger_for(allowance: Allowance, args: Sequence[object]) -> Ledger:
     """The ledger of the model that is running, or of the model whose results are being carried on with."""
     key = repr((allowance.budget, allowance.total))  # 1 and 1.0 are different budgets
-    own: dict[str, Ledger] = _ledgers.setdefault(outermost_caller() or threading.current_thread(), {})
+    caller = outermost_caller()  # a compiled module raises if its truth is tested
+    own: dict[str, Ledger] = _ledgers.setdefault(threading.current_thread() if caller is None else caller, {})
     ledger = own.get(key) or own.setdefault(key, Ledger(copy.copy(allowance)))
     latest: weakref.WeakValueDictionary[str, Ledger] = vars(_thread).setdefault(
         "latest", weakref.WeakValueDictionary()

@@ -71,12 +71,16 @@ class Limiter:
             run.step.watch.close()
 
     def _new_run(self, model: nn.Module, arguments: object, shapes: Shapes) -> "_Run":
-        weights = list(model.parameters())
+        weights = list(itertools.filterfalse(nn.parameter.is_lazy, model.parameters()))
         tensors = itertools.chain(weights, tensors_within(arguments))
         device = next(
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
         )
-        step = self.latest = Step(self.allowance, device, lambda: (*weights, *model.buffers()))
+        step = self.latest = Step(
+            self.allowance,
+            device,
+            lambda: (*weights, *itertools.filterfalse(nn.parameter.is_lazy, model.buffers())),
+        )
         step.is_limited, step.may_defer = True, self.defers
         note_use(step, model, *weights[:1])
         trained = [weight for weight in weights if weight.requires_grad and weight.is_leaf]

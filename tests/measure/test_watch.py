@@ -81,3 +81,9 @@ def test_the_backend_counts_eager_layers_before_its_first_graph():
     with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget of 6.0 MiB"):
         model(x).loss.backward()
     assert fxstruct.plan_of(model).measured_peak_bytes == pytest.approx(peak(model, model, x), rel=0.05)
+
+
+def test_the_backend_by_name_finds_a_wrapped_model():
+    run = torch.compile(Stack(1), backend="fxstruct", options={"compiler": "eager"})
+    step(run, rows(8))
+    assert fxstruct.plan_of(run).measured_peak_bytes > 0

@@ -366,3 +366,10 @@ def test_tracers_and_an_enclosing_limit_take_over():
     for _ in range(2):
         outer(rows(512)).sum().backward()
     assert fxstruct.plan_of(outer).budget_bytes == 8 * MIB
+
+
+def test_a_model_may_hold_lazy_modules():
+    model = fxstruct.limit(nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()), total="8MiB")
+    for _ in range(3):
+        model(rows(8)).sum().backward()
+    assert model[0].weight.grad.shape == (4, 32) and model[1].num_batches_tracked == 3
