@@ -272,7 +272,7 @@ class Memory:
             held, value = buffer.held(), buffer.value
             if held is not None and held.lazy is not None:
                 self.find(held.tensor)
-            elif value is not None and referent(buffer.slot):
+            elif value is not None and referent(buffer.slot) is not None:
                 self.find(view_storage(storage, value.geometry))
                 buffer.watch_slot()
             self.unmark(buffer)
