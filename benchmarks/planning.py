@@ -27,7 +27,7 @@ def seven_billion():
 
 
 def depth():
-    """Planning time against the number of layers."""
+    """The time that explain takes, against the number of layers. Its target is 30 s for 80."""
     for layers in (8, 80):
         with torch.device("meta"):
             model, batch, _ = llama(layers=layers)

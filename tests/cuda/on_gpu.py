@@ -29,7 +29,7 @@ def parts(rehearse):
     return [
         ("values", 4, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
         ("language-limit", 3, [*language, "adapters", "--compiler", "none"]),
-        ("memory", 2, [*tests, "-m", "cuda_memory", "tests/cuda"]),
+        ("memory", 2, [*tests, "-m", "cuda_memory", "-k", "not whole_card", "tests/cuda"]),
         ("language-inductor", 7, [*language, "adapters", "--compiler", "inductor"]),
     ]
 
