@@ -134,7 +134,8 @@ class _Twin:
         def step() -> object:
             return model(*args, **kwargs)
 
-        with shortening(model, step, self._running) if shorten else contextlib.nullcontext([]) as stacks:
+        with contextlib.ExitStack() as context:
+            stacks = context.enter_context(shortening(model, step, self._running)) if shorten else []
             rehearsal = Rehearsal(tiling, compiler, stacks)
             with self._running():
                 rehearsal.run(step)

@@ -7,10 +7,9 @@ its key, is right. Each key covers fxstruct's source and torch's version.
 import functools
 import hashlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import sympy
 import torch
 from torch import Tensor, fx
 
@@ -120,16 +119,20 @@ def _size(value: object) -> str | None:
 def _layout(graph: DynamoGraph, tensor: Tensor) -> Iterator[object]:
     yield from (tensor.dtype, tensor.device, tensor.layout)
     for size in (*tensor.shape, *(tensor.stride() if tensor.layout is torch.strided else ())):
-        symbols: set[sympy.Symbol] = size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
         # The goal has the sizes that the inputs show. A plan takes any other at its first value.
-        yield str(size), None if symbols <= graph.sources.keys() else size.node.hint  # type: ignore[attr-defined]
+        is_hidden = isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= graph.sources.keys()
+        yield str(size), size.node.hint if isinstance(size, torch.SymInt) and is_hidden else None
 
 
 def _machine(device: torch.device) -> list[object]:
     """What costs, scratch memory and the choice of kernels depend on."""
     autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     cuda = torch.backends.cuda
-    attention = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled)
+    attention: list[Callable[[], bool]] = [
+        cuda.flash_sdp_enabled,
+        cuda.mem_efficient_sdp_enabled,
+        cuda.cudnn_sdp_enabled,
+    ]
     is_gpu = device.type == "cuda" and torch.cuda.is_available()
     return [
         torch.cuda.get_device_name(device) if is_gpu else torch.get_num_threads(),

@@ -104,9 +104,9 @@ class _Logging(torch_modes.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.current: Stretch = ("(start)", None)
-        self.previous = self.current
+        self.previous: Stretch = self.current
         self.log: Log = {self.current: []}
         self.revisits = False
         self._sources = WeakIdKeyDictionary()
@@ -143,6 +143,7 @@ def _tensors(values: object) -> list[Tensor]:
     return [leaf for leaf in torch_pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-def _settings(module: nn.Module) -> Hashable:
+def _settings(module: nn.Module) -> tuple[object, ...]:
     region = mark_of(module)
-    return type(module), region and (region.stored, region.kept_ops, region.context_fn, region.offload)
+    own = () if region is None else (region.stored, region.kept_ops, region.context_fn, region.offload)
+    return type(module), *own

@@ -201,7 +201,8 @@ class _Deepening:
             is_past = self._run_of(index) is None and (stack.block_of(origin) or 0) >= 2 + 2 * stack.period
             return stack.moved(origin, stack.missing if is_past else depth)
 
-        ops, buffers = [], []
+        ops: list[StepOp] = []
+        buffers: list[Buffer] = []
         for place, (index, depth) in enumerate(order):
             op = model.ops[index]
             sources = map(self.source.__getitem__, op.reads)

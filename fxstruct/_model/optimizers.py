@@ -80,7 +80,7 @@ class _LiveBytes(torch_modes.TorchDispatchMode):
     """Counts the meta storages that operators make, for as long as they live."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.now, self.most = device, 0, 0
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 

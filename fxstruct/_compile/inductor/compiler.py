@@ -131,7 +131,9 @@ def _compile_half(
 
 
 def _chained(key: Callable[[], str], users_passes: object, *passes: Callable[[fx.Graph], None]) -> object:
-    users = [*filter(None, users_passes if isinstance(users_passes, (list, tuple)) else [users_passes])]
+    users: list[Any] = [
+        *filter(None, users_passes if isinstance(users_passes, (list, tuple)) else [users_passes])
+    ]
 
     def run(graph: fx.Graph) -> None:
         for graph_pass in (*users, *passes):
