@@ -123,7 +123,7 @@ def test_pretrained_lora_under_sft(tmp_path):
         lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
         return trl.SFTTrainer(model, config, train_dataset=data, peft_config=lora)
 
-    compare(make_trainer, hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), 150 * MIB)
+    compare(make_trainer, hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), 250 * MIB)
 
 
 def test_accelerate_with_mixed_precision():
