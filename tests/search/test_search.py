@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import lil_array
 
 from fxstruct._search import solver
 from fxstruct._search.problem import Lifetimes, Op, Problem
 from fxstruct._search.segments import checkpointed, interior
+
+optimize, sparse = pytest.importorskip("scipy.optimize"), pytest.importorskip("scipy.sparse")
 
 
 def network(length, rng, block=3):
@@ -111,15 +111,15 @@ def optimum(problem, limit):
                 {slot: -1} if b in ops[index].writes else {}
             )
             rows.append(({live(slot, b): 1, **sources}, 0))
-    matrix = lil_array((len(rows), count * (buffers + 1)))
+    matrix = sparse.lil_array((len(rows), count * (buffers + 1)))
     for row, (terms, _) in enumerate(rows):
         matrix[row, list(terms)] = list(terms.values())
     padding = [0] * (count * buffers)
-    result = milp(
+    result = optimize.milp(
         [ops[index].cost * optional for index, optional in slots] + padding,
-        constraints=LinearConstraint(matrix.tocsr(), ub=[bound for _, bound in rows]),
+        constraints=optimize.LinearConstraint(matrix.tocsr(), ub=[bound for _, bound in rows]),
         integrality=np.ones(matrix.shape[1]),
-        bounds=Bounds([not optional for _, optional in slots] + padding, 1),
+        bounds=optimize.Bounds([not optional for _, optional in slots] + padding, 1),
     )
     return result.fun if result.success else None
 
