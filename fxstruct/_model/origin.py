@@ -29,7 +29,7 @@ def module_path(node: fx.Node) -> str:
     paths = [path for path, _ in stack.values()]
     path = _ROOT.sub("", next((path for path in reversed(paths) if not path.startswith("G[")), paths[-1]))
     parts = re.findall(r"\w+", re.sub(r"\[slice\([^)]*\)\]", "", path))
-    return ".".join(part for part in parts if part not in ("_modules", "_orig_mod", "getattr"))
+    return ".".join(part for part in parts if part not in ("_modules", "_orig_mod", "getattr", "__dict__"))
 
 
 def origin_of(node: fx.Node) -> Origin:
