@@ -223,7 +223,7 @@ def check(program, entry, budget):
         torch.compiler.reset()
     plain = Block(program, nn.Linear(SIZE, SIZE)).double()
     inputs = tuple(torch.randn(2, SIZE, SIZE, dtype=torch.float64))
-    model = copy.deepcopy(plain)
+    model, spare = copy.deepcopy(plain), copy.deepcopy(plain) if entry in COMPILERS else None
     for block in model.modules():
         if getattr(block, "marked", False):
             fxstruct.region(block, offload=entry == "offload")
@@ -236,7 +236,7 @@ def check(program, entry, budget):
         if entry == "offload":
             contexts.enter_context(offloading_on_cpu())
         try:
-            found = differences(expected, observe(model, enter(model, inputs, entry, budget), inputs))
+            actual = observe(model, enter(model, inputs, entry, budget), inputs)
         except fxstruct.TraceError:
             return "transform refuses it"
         except fxstruct.BudgetError:
@@ -245,6 +245,11 @@ def check(program, entry, budget):
             if entry not in COMPILERS or not fails_alone(plain, inputs, error):
                 raise
             return "torch.compile fails without fxstruct too"
+    found = differences(expected, actual)
+    if found and spare is not None:  # torch removes an untagged random operator whose result is unused
+        torch.compiler.reset()
+        if not differences(observe(spare, torch.compile(spare, backend="aot_eager"), inputs), actual):
+            return "differs as torch.compile does alone"
     assert not found, found
     return "same"
 
