@@ -156,6 +156,7 @@ class Block(nn.Module):
 
     def forward(self, first, second):
         values = [first, self.linear(second)]
+        drawn = []  # these reach the output, since torch.compile alone drops a draw that does not
         for index, (op, left, right) in enumerate(self.instructions):
             a, b = values[-1 - left % len(values)], values[-1 - right % len(values)]
             if isinstance(op, str):
@@ -163,7 +164,9 @@ class Block(nn.Module):
             else:
                 block = self.inner[str(index)]
                 values += SHAPES[block.shape][1](block(a, b))
-        return SHAPES[self.shape][0](values[-1], values[1] + values[-2])
+            if not isinstance(op, str) or op in ("dropout", "noise", "custom noise"):
+                drawn.append(values[-1].tanh())
+        return SHAPES[self.shape][0](values[-1], sum(drawn, values[1] + values[-2]))
 
 
 def blocks(operations):
@@ -223,7 +226,7 @@ def check(program, entry, budget):
         torch.compiler.reset()
     plain = Block(program, nn.Linear(SIZE, SIZE)).double()
     inputs = tuple(torch.randn(2, SIZE, SIZE, dtype=torch.float64))
-    model, spare = copy.deepcopy(plain), copy.deepcopy(plain) if entry in COMPILERS else None
+    model = copy.deepcopy(plain)
     for block in model.modules():
         if getattr(block, "marked", False):
             fxstruct.region(block, offload=entry == "offload")
@@ -236,7 +239,7 @@ def check(program, entry, budget):
         if entry == "offload":
             contexts.enter_context(offloading_on_cpu())
         try:
-            actual = observe(model, enter(model, inputs, entry, budget), inputs)
+            found = differences(expected, observe(model, enter(model, inputs, entry, budget), inputs))
         except fxstruct.TraceError:
             return "transform refuses it"
         except fxstruct.BudgetError:
@@ -245,11 +248,6 @@ def check(program, entry, budget):
             if entry not in COMPILERS or not fails_alone(plain, inputs, error):
                 raise
             return "torch.compile fails without fxstruct too"
-    found = differences(expected, actual)
-    if found and spare is not None:  # torch removes an untagged random operator whose result is unused
-        torch.compiler.reset()
-        if not differences(observe(spare, torch.compile(spare, backend="aot_eager"), inputs), actual):
-            return "differs as torch.compile does alone"
     assert not found, found
     return "same"
 
