@@ -90,7 +90,8 @@ def _announce_writes(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def _linear(rows: Tensor, weight: Tensor, *_: object) -> int:
-    return rows.numel() // rows.shape[-1] * weight.shape[0]
+    widens = weight.shape[0] >= 2 * weight.shape[1]
+    return rows.numel() // rows.shape[-1] * weight.shape[0] * widens
 
 
 def _product(*args: Tensor) -> int:

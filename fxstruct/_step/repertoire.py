@@ -169,7 +169,9 @@ class Repertoire:
         """What a careful step defers. `guess` stands for a budget that has no number yet."""
         for sample in reversed(self.samples):
             if math.isfinite(scale := growth(shapes, sample.calls[0])):
-                return Widths.for_budget(budget or int(sample.peak * scale), sample.profile.journal, scale)
+                return Widths.for_budget(
+                    budget or int(sample.peak * scale), sample.profile.journal, sample.peak, scale
+                )
         return Widths.for_budget(budget or guess)
 
     def _defers_amiss(self, shapes: Shapes, budget: int | None, is_share: bool) -> bool:
@@ -179,7 +181,7 @@ class Repertoire:
         sample = self.samples[-1]
         if is_share and budget:
             budget = int(budget / sample.scale_of(shapes))
-        widths = Widths.for_budget(budget or sample.peak, sample.profile.journal)
+        widths = Widths.for_budget(budget or sample.peak, sample.profile.journal, sample.peak)
         is_lower = widths.wide <= sample.widths.wide
         return (budget is not None or is_lower) and widths.would_change(sample.profile.journal, sample.widths)
 
