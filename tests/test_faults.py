@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import queue
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +15,16 @@ import fxstruct
 from fxstruct._search import solver
 from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_layer, step, twins
 
-_fault = {}
+_fault = queue.SimpleQueue()  # a trace would watch a dict, and put back what was taken from it
 
 
 @torch.library.custom_op(
     "fxstruct_tests::fragile", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def fragile(x: torch.Tensor) -> torch.Tensor:
-    if _fault:
+    if not _fault.empty():
         torch.rand(1)
-        raise _fault.pop("error")
+        raise _fault.get()
     return x * 2
 
 
@@ -70,7 +71,7 @@ def fragile_twins():
 def test_a_failed_forward_leaves_nothing_behind(entry, error):
     model, plain = fragile_twins()
     run, before = ENTRIES[entry](model), process_state()
-    _fault["error"] = error
+    _fault.put(error)
     with pytest.raises(error):
         run(rows(8))
     assert process_state() == before
@@ -84,7 +85,7 @@ def test_a_failed_replay_leaves_nothing_behind(entry, error):
     run = ENTRIES[entry](model)
     loss = run(rows(8)).loss
     before, random = process_state(), torch.get_rng_state()
-    _fault["error"] = error
+    _fault.put(error)
     with pytest.raises(error):
         loss.backward()
     assert process_state() == before and torch.equal(random, torch.get_rng_state())
@@ -96,7 +97,7 @@ def test_a_failed_trace_or_compile_leaves_nothing_behind(error, monkeypatch):
     model, plain = fragile_twins()
     x = rows(8)
     before, random = process_state(), torch.get_rng_state()
-    _fault["error"] = error
+    _fault.put(error)
     with pytest.raises(error):
         fxstruct.transform(model, (x,))
     run = ENTRIES["backend"](model)
