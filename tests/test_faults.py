@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import fxstruct
+from fxstruct._compile import cache
 from fxstruct._search import solver
 from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_layer, step, twins
 
@@ -107,6 +108,7 @@ def test_a_failed_trace_or_compile_leaves_nothing_behind(error, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises((error, torch._dynamo.exc.BackendCompilerFailed)):
         patch.setattr(solver, "cheapest", fail)
+        patch.setattr(cache, "load", lambda key: None)
         run(x)
     assert process_state() == before and torch.equal(random, torch.get_rng_state())
     assert_same_training(model, run, plain, x)

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_modes, torch_pytree
 from fxstruct._errors import logger
 from fxstruct._marking import mark_of
 from fxstruct._model.depth import Shortened
+from fxstruct._regions.label import Region
 
 FEWEST_BLOCKS = 20  # a shallower stack is traced whole, which also shows Inductor's own schedule
 LONGEST_PERIOD = 8
@@ -90,7 +92,7 @@ def _log(lists: Mapping[str, Blocks], step: Callable[[], object], running: Runni
                 for index, block in enumerate(blocks):
                     hooks.enter_context(block.register_forward_pre_hook(logging.starting(path, index)))
                 hooks.enter_context(blocks[-1].register_forward_hook(logging.starting(path, None)))
-            with logging, torch.compiler.set_stance("force_eager"):
+            with logging, calling.observed_by(logging), torch.compiler.set_stance("force_eager"):
                 step()
     except Exception as error:  # if the fault is the model's, tracing it whole will say so
         logger.debug("every block is traced, because the model does not run on fake tensors: %r", error)
@@ -121,6 +123,15 @@ class _Logging(torch_modes.TorchDispatchMode):
 
         return hook
 
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> object:
+        self.log[self.current].append(_region_settings(region))
+        result = function(*args, **kwargs)
+        self.log[self.current].append("the end of a region")
+        return result
+
+    def keep(self, tensor: Tensor) -> None:
+        self.log[self.current].append(("keep", self._describe(tensor)))
+
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         results = op(*args, **kwargs or {})
         if getattr(op, "namespace", None) != "prim":  # a fake tensor's answers to questions about itself
@@ -145,5 +156,8 @@ def _tensors(values: object) -> list[Tensor]:
 
 def _settings(module: nn.Module) -> tuple[object, ...]:
     region = mark_of(module)
-    own = () if region is None else (region.stored, region.kept_ops, region.context_fn, region.offload)
-    return type(module), *own
+    return type(module), *(() if region is None else _region_settings(region))
+
+
+def _region_settings(region: Region) -> tuple[Hashable, ...]:
+    return region.stored, region.kept_ops, region.context_fn, region.offload

@@ -31,7 +31,7 @@ def inner_tensors(wrapper: Tensor) -> tuple[dict[str, Any], Any]:
 
 def innermost(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold the data of `tensor`: itself, or those inside it at any depth."""
-    if not is_wrapper(tensor):
+    if not is_wrapper(tensor) or torch_tensors.stands_in_for_tracing(tensor):
         return [tensor]
     parts = inner_tensors(tensor)[0].values()
     return [inner for part in parts if isinstance(part, Tensor) for inner in innermost(part)]
