@@ -11,13 +11,17 @@ CUDA_TORCH ?= 2.14.1
 CUDA_VENV ?= .venv-cuda
 SIMULATED := tests/cuda/null_runtime/run $(CUDA_VENV)/bin/python
 
-.PHONY: demo test lint sweep test-versions test-cuda gpu gpu-rehearsal
+.PHONY: demo test test-long lint sweep test-versions test-cuda gpu gpu-rehearsal
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-long: $(VENV)/.test
+	$(BIN)/python -m pip install torch==$(TORCH) trl datasets diffusers
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m long
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -9,6 +9,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
+# Each takes from half a minute to two, most of it in the C++ compiler. `make test-long` runs them.
+SLOWEST = (
+    "test_a_concatenation_is_only_ever_written_channels_last[None]",
+    "test_a_channels_last_model_with_a_dynamic_batch[cpu]",
+    "test_the_layout_of_a_concatenation_changes_no_result[along the batch]",
+    "test_the_layout_of_a_concatenation_changes_no_result[parts of two types]",
+    "test_stock_gpt2_fits_across_its_graph_break_as_the_batch_grows",
+    "test_matches_the_plain_model[inductor-dynamic_batch_size]",
+    "test_the_formula_holds_far_from_the_example[inductor]",
+    "test_a_mask_that_every_layer_reads_is_computed_once",
+    "test_masks_of_a_dynamic_size_fit_their_plan",
+    "test_regions_save_memory_under_stock_compile[inductor-Layer]",
+    "test_one_budget_covers_graph_breaks[inductor]",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name in SLOWEST:
+            item.add_marker("long")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: too slow for every run; ask for it with -m long")

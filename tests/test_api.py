@@ -84,4 +84,4 @@ def test_a_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
     assert (site / "fxstruct" / "py.typed").exists()
     script = examples(ROOT / "README.md")[0] + "print(fxstruct.passes.__file__)"
     finished = subprocess.run([sys.executable, "-c", script], cwd=site, capture_output=True, text=True)
-    assert finished.stdout.startswith(str(site)), finished.stderr
+    assert finished.stdout.strip().rpartition("\n")[2].startswith(str(site)), finished.stderr

@@ -7,6 +7,7 @@ from fxstruct._step.journal import Journal
 MIB = 2**20
 WIDE_SHARE = 0.1  # of the budget. Several copies of so wide a result are alive at once, so it is deferred
 TIGHT_SHARE = 0.05  # the same for a first step, which may need every byte
+TIGHT_FROM = 64 * MIB  # for smaller results, that is not worth a second careful step
 COPIES = 5  # of a block's wide result that are alive at once, if it is not deferred
 HEAD_SHARE = 0.02  # a head is deferred much sooner, as its tiles take no more time than the whole
 TILE_SHARE, LARGEST_TILE = 0.25, 2048 * MIB
@@ -24,7 +25,7 @@ class Widths(NamedTuple):
         budget = max(budget, LEAST_BUDGET)
         tile = min(int(TILE_SHARE * budget), LARGEST_TILE)
         if journal is None:
-            return Widths(int(TIGHT_SHARE * budget), tile)
+            return Widths(int(max(TIGHT_SHARE * budget, min(WIDE_SHARE * budget, TIGHT_FROM))), tile)
         wide = WIDE_SHARE * budget
         if (head := _head_bytes(journal) * scale) >= HEAD_SHARE * budget:
             wide = min(wide, head)

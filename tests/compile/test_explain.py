@@ -128,6 +128,7 @@ def test_a_total_counts_everything(tmp_path):
     with torch.device("meta"):
         model = Stack(3)
     options = {"optimizer": torch.optim.AdamW, "dynamic_shapes": ({0: Dim("batch")},), "compiler": "eager"}
+    options["tile"] = False  # every operator here is row-wise, so one loop could run the whole model
     plan = fxstruct.explain(model, (rows(512),), total="8MiB", **options)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert plan.total_bytes == plan.peak_bytes + 4 * weights + rows(512).nbytes <= 8 * 2**20

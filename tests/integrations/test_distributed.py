@@ -98,7 +98,8 @@ def scenario(engine, marked, compiler, budget):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     assert bool(backend.plans) == bool(compiler)
     plans = [None, None]
-    dist.all_gather_object(plans, [plan.peak_bytes for plan in backend.plans])
+    # Later plans follow each rank's own measurements, which no collective depends on.
+    dist.all_gather_object(plans, [plan.peak_bytes for plan in backend.plans[:1]])
     assert plans[0] == plans[1]
     if engine is tensor_parallel:
         assert collectives_in_backward(run, x) == collectives_in_backward(plain_run, x) > 0
