@@ -9,7 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
-# Each takes from half a minute to two, most of it in the C++ compiler. `make test-long` runs them.
+# Each takes from half a minute to two. `make test-long` runs them.
 SLOWEST = (
     "test_a_concatenation_is_only_ever_written_channels_last[None]",
     "test_a_channels_last_model_with_a_dynamic_batch[cpu]",
@@ -22,6 +22,10 @@ SLOWEST = (
     "test_masks_of_a_dynamic_size_fit_their_plan",
     "test_regions_save_memory_under_stock_compile[inductor-Layer]",
     "test_one_budget_covers_graph_breaks[inductor]",
+    "test_a_concatenation_is_only_ever_written_channels_last[min]",
+    "test_pretrained_lora_under_trainer",
+    "test_compiled_lora_under_trainer",
+    "test_the_example_runs_under_torchrun",
 )
 
 
