@@ -60,6 +60,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=1024, choices=range(16, 2049), metavar="N")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer("\n".join(topics.values()), return_tensors="pt").input_ids

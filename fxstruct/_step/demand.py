@@ -61,7 +61,7 @@ class Choices:
         found = [self.outcome(frozenset())]
         if found[0].peak <= limit:
             return found[0]
-        found.append(self.outcome(self.careful))
+        found.append(careful := self.outcome(self.careful))
         aim = limit
         for _ in range(ATTEMPTS if limit > 0 else 1):
             schedule = solver.cheapest(self.problem, aim) if aim > 0 else solver.lowest(self.problem)
@@ -69,7 +69,9 @@ class Choices:
             if found[-1].peak <= limit or Lifetimes(self.problem, schedule).peak > aim:
                 break
             aim -= found[-1].peak - limit + limit // 100
-        return min(found, key=lambda outcome: (max(outcome.peak, limit), outcome.extra_seconds))
+        best = min(found, key=lambda outcome: (max(outcome.peak, limit), outcome.extra_seconds))
+        # A floor over the limit may be an estimate. Filling the rest of the step up to it would be real.
+        return careful if 0 < limit < best.peak and careful.peak <= best.peak else best
 
     def _rounded(self, schedule: Schedule) -> set[int]:
         """The results of the operators that `schedule` repeats, less those that it also keeps."""

@@ -132,9 +132,9 @@ class Profile:
             index = boundary + 2 + 2 * number
             level = max(0, trace.level(starts[number]) - known[index - 1])
             highest = trace.highest(self._nodes[number][-1].end, starts[number + 1]) - known[index]
-            ops[index] = ops[index]._replace(
-                workspace=max(0, highest - level) * (1 if trace.is_exact else UNSEEN)
-            )
+            # Nothing is kept past the last node, so an allowance there could only pass for a floor.
+            is_seen = trace.is_exact or number == len(self._nodes) - 1
+            ops[index] = ops[index]._replace(workspace=max(0, highest - level) * (1 if is_seen else UNSEEN))
             (buffer,) = ops[index - 1].writes
             self._buffers[buffer] = Buffer(level, _GRADIENTS)
             self._steady[buffer] = floor = max(0, min(floor, level))  # what stays to the end is gradients

@@ -57,6 +57,20 @@ def test_a_model_that_is_always_profiled_is_still_planned():
     assert 1.3 * first < second <= 16 * MIB
 
 
+def test_a_large_last_gradient_does_not_raise_a_profiled_models_peak():
+    class Tied(Stack):
+        def __init__(self):
+            super().__init__(8)
+            self.table = torch.nn.Embedding(16384, 32)
+
+        def forward(self, ids):
+            output = super().forward(self.table(ids))
+            return output._replace(loss=output.loss + self.table(ids).mean())
+
+    model, ids = fxstruct.limit(Tied(), 8 * 2**20), torch.randint(16384, (1024,))
+    assert max(peak(model, model, ids) for _ in range(3)) <= 8 * 2**20
+
+
 def test_freeing_an_older_tensor_prints_nothing(capfd):
     model, older = fxstruct.limit(Stack(1), "8MiB"), [torch.ones(4) for _ in range(1001)]
     loss = model(rows(8)).loss
