@@ -43,7 +43,7 @@ def measure(workload, peers, compiler, device, rounds):
     budgets = {name: rows[name]["peak"] for name in peers}
     misses = []
     for name, budget in (budgets | {"half": rows[BASE]["peak"] // 2, "min": "min"}).items():
-        backend, ours = fxstruct.backend(budget=budget, compiler=compiler), f"fxstruct at {name}"
+        backend, ours = fxstruct.backend(budget=budget, compiler=compiler, tile=False), f"fxstruct at {name}"
         try:
             add(ours, lambda model, _, backend=backend: compiled(model, backend, dynamic=False))
         except fxstruct.BudgetError as error:
