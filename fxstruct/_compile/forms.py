@@ -70,7 +70,7 @@ class Form:
     @property
     def costs_nothing(self) -> bool:
         """Whether no tile is computed twice, so that it may beat a plan that only recomputes."""
-        return all(loop.has_early_gradients for loop in self.loops.values())
+        return all(map(_is_free, self.chains))
 
     def build(self, tiles: Mapping[str, int], fuses: bool, budget: Parsed | None) -> Build:
         rewritten = rewrite(self.reading, self.chains, OperatorLauncher(dict(tiles), fuses))

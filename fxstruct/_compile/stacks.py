@@ -136,8 +136,8 @@ class _Logging(torch_modes.TorchDispatchMode):
         results = op(*args, **kwargs or {})
         if getattr(op, "namespace", None) != "prim":  # a fake tensor's answers to questions about itself
             calls = self.log[self.current]
-            operands = [self._describe(tensor) for tensor in _tensors((args, kwargs))]
-            made = _tensors(results)
+            operands = [self._describe(tensor) for tensor in torch_pytree.tensor_leaves((args, kwargs))]
+            made = torch_pytree.tensor_leaves(results)
             self._sources.update((tensor, (self.current, len(calls), i)) for i, tensor in enumerate(made))
             modes = torch.is_grad_enabled(), torch_autograd.top_hooks(True) is None
             calls.append((op, modes, *operands, *((tensor.shape, tensor.dtype) for tensor in made)))
@@ -148,10 +148,6 @@ class _Logging(torch_modes.TorchDispatchMode):
         stretch, *place = self._sources.setdefault(tensor, (self.current, len(self.log[self.current])))
         is_near = stretch[1] is not None and stretch in (self.current, self.previous)
         return stretch == self.current if is_near else stretch, *place, tensor.shape, tensor.requires_grad
-
-
-def _tensors(values: object) -> list[Tensor]:
-    return [leaf for leaf in torch_pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _settings(module: nn.Module) -> tuple[object, ...]:

@@ -106,7 +106,7 @@ class DeferredTensor(Tensor):
 
 
 def _tensors(value: Any) -> list[Any]:
-    return list({id(t): t for t in torch_pytree.tree_leaves(value) if isinstance(t, Tensor)}.values())
+    return list({id(t): t for t in torch_pytree.tensor_leaves(value)}.values())
 
 
 def _is_lazy(value: object) -> bool:

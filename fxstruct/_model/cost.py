@@ -58,7 +58,7 @@ def op_name(node: fx.Node) -> str:
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    return [leaf for leaf in torch_pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
+    return torch_pytree.tensor_leaves(node.meta.get("val"))
 
 
 def argument(node: fx.Node, name: str) -> Any:

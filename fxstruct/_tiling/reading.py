@@ -67,7 +67,8 @@ class Reading(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         reads = {
-            source: [self._terms[id(t)] for t in _tensors(self.env[source])] for source in self._sources(node)
+            source: [self._terms[id(t)] for t in torch_pytree.tensor_leaves(self.env[source])]
+            for source in self._sources(node)
         }
         call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
@@ -78,9 +79,9 @@ class Reading(fx.Interpreter):
                 self.failure = self.failure or error
         else:
             call.value = self._faked(super().run_node(node))
-            self._outside.update(map(storage_of, _tensors(call.value)))
+            self._outside.update(map(storage_of, torch_pytree.tensor_leaves(call.value)))
         parts = enumerate(call.value) if isinstance(call.value, (tuple, list)) else [(None, call.value)]
-        for tensor in _tensors(call.value):
+        for tensor in torch_pytree.tensor_leaves(call.value):
             if id(tensor) not in self._terms:
                 self._set(tensor, leaf(tensor))
         for part, tensor in parts:
@@ -118,7 +119,7 @@ class Reading(fx.Interpreter):
         function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()
         if node.op == "call_module":
             function, own = self._with_fake_state(str(node.target))
-        operands = [*_tensors((args, kwargs)), *own]
+        operands = [*torch_pytree.tensor_leaves((args, kwargs)), *own]
         if isinstance(node.target, torch_rehearsal.HigherOrderOperator):
             call.value = function(args, kwargs)
             self._note_writes(call, operands if "mutation" in call.name else [], None)
@@ -129,7 +130,10 @@ class Reading(fx.Interpreter):
         else:  # it may switch autocast, which a lowering would switch back in part
             with lowering:
                 call.value = function(args, kwargs)
-        results = {tensor: lowering.result(tensor) for tensor in (*_tensors(call.value), *lowering.written)}
+        results = {
+            tensor: lowering.result(tensor)
+            for tensor in (*torch_pytree.tensor_leaves(call.value), *lowering.written)
+        }
         call.is_query = not results and (args[1] if node.target is getattr else call.name) in _QUERIES
         if not self._note_writes(call, lowering.written, lowering) or not self._is_torchs(node):
             return
@@ -189,12 +193,6 @@ class Reading(fx.Interpreter):
                 return False
             owner = type(module)
         return (getattr(owner, "__module__", None) or "torch").partition(".")[0] in _TORCH_MODULES
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [found for found in torch_pytree.tree_leaves(value) if isinstance(found, Tensor)]
 
 
 def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Reading:
