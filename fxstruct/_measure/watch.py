@@ -18,6 +18,9 @@ from fxstruct._measure import card
 from fxstruct._measure.storages import StorageLog
 from fxstruct._measure.trace import Trace, now
 
+# A graph that is kept but never used must not leave the profiler on, and its reports growing, for good.
+PATIENCE = 32  # backward passes that may go by without reaching a step
+
 
 class Measurement(NamedTuple):
     peak: int | None  # None if the allocator could not be read
@@ -63,6 +66,7 @@ class Watch:
         self.reached = False
         self.is_open = True
         self.has_ended = False
+        self.passed_over = 0
         self._passes: set[float] = set()  # the start of each backward that has reached it
         self._others: list[
             tuple[float, float, set[float]]
@@ -111,8 +115,8 @@ class Watch:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether a backward can still reach the step."""
-        return self.is_open and self._link() is not None
+        """Whether a backward can still reach the step, and is likely to."""
+        return self.is_open and self._link() is not None and self.passed_over < PATIENCE
 
     @property
     def takes_more_calls(self) -> bool:
@@ -198,6 +202,7 @@ def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: boo
             # The gradient that a penalty takes is part of forward.
             ended = [watch for watch in _thread.watches if watch.reached and not builds_graph]
             for watch in _thread.watches:
+                watch.passed_over = 0 if watch.reached else watch.passed_over + (not builds_graph)
                 watch.reached = False
             for watch in ended:
                 watch.has_ended = True

@@ -1,16 +1,26 @@
 """Measuring a step leaves the user's profiler, and the process, as they were."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import fxstruct
 from benchmarks.meter import peak_bytes
+from fxstruct._measure import watch
 from fxstruct._measure.trace import Trace
 from tests.helpers import Stack, peak, rows, step
 
 MIB = 2**20
 RUN_BACKWARD = torch.autograd._engine_run_backward
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_step():
+    """The graph of another test's forward may still be alive, and is then still watched."""
+    for earlier in list(watch._thread.watches):
+        earlier.close()
 
 
 def is_left_alone():
@@ -40,6 +50,18 @@ def test_nothing_stays_on_after_a_step_however_it_ends():
     assert is_left_alone()
     peak_bytes(lambda: step(model, rows(16)))
     assert is_left_alone()
+
+
+def test_a_graph_that_is_kept_and_not_used_is_given_up():
+    plain, x = Stack(2), rows(8)
+    model = fxstruct.limit(copy.deepcopy(plain), "8MiB")
+    kept = model(x).loss
+    for _ in range(watch.PATIENCE):
+        assert not is_left_alone()
+        step(plain, x)
+    assert is_left_alone()
+    expected = torch.autograd.grad(plain(x).loss, [*plain.parameters()])
+    torch.testing.assert_close(torch.autograd.grad(kept, [*model.parameters()]), expected)
 
 
 def test_the_user_may_start_a_profiler_in_the_middle_of_a_step():
