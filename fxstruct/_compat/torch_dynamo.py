@@ -24,6 +24,7 @@ __getattr__ = on_first_use(
     compile_lock="torch._dynamo.convert_frame:compile_lock",
     register_backend="torch._dynamo:register_backend",
     maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+    DynamicInt="torch.fx.experimental.sym_node:DynamicInt",
 )
 _this = sys.modules[__name__]
 

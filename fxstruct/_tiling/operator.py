@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_modes
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.sweep import buffer_for, sweep_forward, sweep_gradients
@@ -44,7 +45,8 @@ def _run(
 ) -> list[Tensor]:
     tile = TILES[key, gradients]
     known = dict(zip(tile.loop.symbols, sizes, strict=True))
-    with torch.no_grad():
+    # torch makes a graph's first call under a dispatch mode. With other keys later, the tile would recompile.
+    with torch.no_grad(), torch_modes.below_autograd():
         if gradients:
             kernel = functools.partial(tile.gradients, fuses)
             return sweep_gradients(tile.loop, tiles, inputs, cotangents, known, kernel)

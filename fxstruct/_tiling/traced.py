@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxstruct._compat import torch_modes, torch_rehearsal, torch_sizes
+from fxstruct._compat import torch_dynamo, torch_modes, torch_rehearsal, torch_sizes
 from fxstruct._model.sizes import expression
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
 from fxstruct._tiling.loop import Loop, Port
@@ -31,6 +31,10 @@ class TracedTile:
         self.renaming = {expression(size): symbol for symbol, size in sizes.items()}  # to the loop's symbols
         self.hints = {expression(size): examples[symbol] for symbol, size in sizes.items()}
         ports = [*loop.inputs, *(port for port in loop.outputs if gradients and port.requires_grad)]
+        self._varying_dims = [
+            [dim for dim, size in enumerate(port.tile_shape) if getattr(size, "free_symbols", None)]
+            for port in ports
+        ]
         with torch_rehearsal.rehearsing(fake_mode), torch_modes.no_autocast(), torch.no_grad():
             tiles = [_example(port, sizes) for port in ports]
             phase = self._gradients if gradients else self._outputs
@@ -47,12 +51,20 @@ class TracedTile:
 
     @functools.cached_property
     def _fused(self) -> Callable[..., Any]:
-        return torch.compile(self.module, options={"emulate_precision_casts": True})
+        self.module.recompile()  # Dynamo skips code that was generated while it was compiling
+        # Padding a product would copy its weight, which no plan counts.
+        return torch.compile(self.module, options={"emulate_precision_casts": True, "shape_padding": False})
 
     def outputs(self, fuses: bool, tiles: Sequence[Tensor], sizes: Sizes) -> Sequence[Any]:
-        run = self._fused if fuses else self.module.forward
-        # Detached, or a compiler would guard on what they are views of.
-        return run(*(sizes[symbol] for symbol in self._symbols), *(tile.detach() for tile in tiles))  # type: ignore[no-any-return]
+        known = [sizes[symbol] for symbol in self._symbols]
+        tiles = [tile.detach() for tile in tiles]  # or a compiler would guard on what they are views of
+        run = self.module.forward
+        if fuses:  # one compilation serves the short last tile, and every later size
+            run, known = self._fused, list(map(torch_dynamo.DynamicInt, known))
+            for tile, dims in zip(tiles, self._varying_dims, strict=True):
+                torch_dynamo.maybe_mark_dynamic(tile, dims)
+        results: Sequence[Any] = run(*known, *tiles)
+        return results
 
     def gradients(
         self, fuses: bool, tiles: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes

@@ -49,7 +49,11 @@ def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
     budget = model.widest_bytes(*inputs) // 2
     run, _ = compiled(model, budget, "inductor")
     assert_same(model, run, inputs)
-    assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
+    with torch.profiler.profile() as profile:
+        outcome(model, run, inputs)
+    assert not {"aten::tanh", "aten::_log_softmax"} & {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("padding", [None, 5])
