@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fxstruct._compile.cache import decided
+from fxstruct._model.cost import ample_tiles
 from fxstruct._model.loops import retiled, tile_workspace
 from fxstruct._model.planning import Decision, Goal, posed
 from fxstruct._model.sizes import evaluator
 from fxstruct._model.step import StepModel
 from fxstruct._search.problem import Lifetimes
+from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.operator import TILES, Phase
 
 COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -51,9 +53,14 @@ class _Counts:
         self.model, self.goal = model, goal
         self.evaluate = evaluator(model.all_dims(goal.dims))
         self.phases: list[Phase] = list(dict.fromkeys(op.loop for op in model.ops if op.loop))
-        lengths = {phase[0]: self.evaluate(TILES[phase].loop.length) for phase in self.phases}
-        self.choices = {key: [n for n in COUNTS if n <= max(2, length)] for key, length in lengths.items()}
+        self.choices = {phase[0]: self._choices(TILES[phase].loop) for phase in self.phases}
         self.most = {key: choices[-1] for key, choices in self.choices.items()}
+
+    def _choices(self, loop: Loop) -> list[int]:
+        rows = self.evaluate(loop.length)
+        ample = ample_tiles(rows, self.evaluate(loop.widest_bytes), self.model.device)
+        fewest = max((n for n in COUNTS if n <= ample), default=0)
+        return [n for n in COUNTS if fewest <= n <= max(2, rows)]
 
     def workspace(self, key: str, tiles: int) -> int:
         return max(self.evaluate(tile_workspace(phase, tiles)) for phase in self.phases if phase[0] == key)

@@ -48,6 +48,15 @@ def rates_for(device: torch.device) -> Rates:
     return rates._replace(flops=rates.half_flops / 2) if _uses_tf32() else rates
 
 
+def ample_tiles(rows: int, widest_bytes: int, device: torch.device) -> int:
+    """The count at which a tile already runs at full speed, so that larger ones only take more memory."""
+    rates = rates_for(device)
+    flops = rates.flops if device.type == "cpu" else rates.half_flops
+    ample_rows = 24 * flops / rates.bandwidth  # its products then far outlast the reading of their weights
+    ample_bytes = 64 * rates.launch * rates.bandwidth  # and each kernel far outlasts its launch
+    return int(min(rows / ample_rows, widest_bytes / ample_bytes))
+
+
 def _uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 

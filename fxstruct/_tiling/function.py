@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_modes, torch_sizes
 from fxstruct._errors import Error
+from fxstruct._model.cost import ample_tiles
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.program import Program, Step
 from fxstruct._tiling.splits import Sizes
@@ -30,14 +31,17 @@ class Launcher(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class EagerLauncher:
-    """Runs `tiles` tiles, or more if each would take over `tile_bytes`."""
+    """Runs `tiles` tiles, or more if each would take over `tile_bytes`, or more than speed needs."""
 
     tiles: int = 1
     tile_bytes: int | None = None
 
     def _count(self, loop: Loop, sizes: Sizes) -> int:
-        whole = LIVE_TILES * int(torch_sizes.evaluate(loop.widest_bytes, sizes))
-        return max(self.tiles, -(-whole // self.tile_bytes)) if self.tile_bytes else self.tiles
+        if not self.tile_bytes:
+            return self.tiles
+        rows, widest = (int(torch_sizes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
+        fitting = -(-LIVE_TILES * widest // self.tile_bytes)
+        return max(self.tiles, fitting, ample_tiles(rows, widest, loop.outputs[0].device))
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         return sweep_forward(loop, self._count(loop, sizes), inputs, sizes)
