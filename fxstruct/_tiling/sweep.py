@@ -1,5 +1,6 @@
 """Running a loop's tiles one after another, and putting their results together."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ from fxstruct._compat import torch_sizes
 from fxstruct._tiling.decompositions import summing_dtype
 from fxstruct._tiling.gradients import TileGradients, factored_uses, tile_gradients
 from fxstruct._tiling.loop import Loop, Port
+from fxstruct._tiling.picks import with_picks
 from fxstruct._tiling.splits import ROWS, Sizes
 
 ForwardKernel = Callable[[Sequence[Tensor], Sizes], Sequence[Tensor]]
@@ -68,7 +70,9 @@ def sweep_gradients(
     kernel: GradientKernel | None = None,
 ) -> list[Tensor]:
     """The outputs if the loop has early gradients, and then the gradient of each input that needs one."""
-    kernel = kernel or functools.partial(tile_gradients, loop)
+    kernel = kernel or functools.partial(
+        tile_gradients, dataclasses.replace(loop, body=with_picks(loop.body))
+    )
     uses = factored_uses(loop)
     differentiable = [port for port in loop.outputs if port.requires_grad]
     outputs = [buffer_for(port, sizes) for port in loop.outputs if loop.has_early_gradients]

@@ -33,6 +33,26 @@ def test_a_traced_job_keeps_its_gradients_at_other_sizes_in_less_than_its_widest
     assert peak_bytes(lambda: outcome(model, graph, inputs)) < model.widest_bytes(*inputs)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("picks", [1, 3])
+def test_picks_from_a_log_softmax_have_the_plain_gradients(dim, picks):
+    class Picking(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = torch.nn.Linear(8, 1024)
+
+        def forward(self, x, index):
+            scores = self.head(x) if dim else self.head(x).t()
+            return scores.log_softmax(dim).gather(dim, index if dim else index.t()).sin().sum()
+
+    model, inputs = Picking(), (torch.randn(256, 8), torch.randint(2, (256, picks)))
+    tiled = passes.tile(fx.symbolic_trace(model), inputs)
+    with torch.profiler.profile() as profile:
+        outcome(model, tiled, inputs)
+    assert "aten::_log_softmax_backward_data" not in {event.name for event in profile.events()}
+    assert_same(model, tiled, inputs)
+
+
 def test_an_exported_graph_needs_no_example_and_keeps_its_state_dict():
     model = jobs.Tied()
     inputs = model.inputs()
