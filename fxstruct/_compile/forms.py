@@ -111,6 +111,7 @@ class Forms:
     def __init__(self, graph: DynamoGraph) -> None:
         self._graph = graph
         self._surveys: dict[tuple[bool, int], Survey] = {}
+        self._failure: str | None = None
         self._levels: dict[frozenset[object], Form] = {}
 
     @functools.cached_property
@@ -119,7 +120,8 @@ class Forms:
         try:
             return read(graph.module, graph.fakes, graph.fake_mode)
         except Exception as error:  # the graph is then planned whole, as it can always be
-            logger.info("a graph cannot be tiled, because it does not run on fake tensors: %r", error)
+            self._failure = f"The graph cannot be tiled, because it does not run on fake tensors: {error!r}."
+            logger.info(self._failure)
             return None
 
     def _survey(self, defer: bool, dims: Dims) -> Survey:
@@ -165,7 +167,7 @@ class Forms:
         tiled = {term for chain in chains for term in chain.wide}
         found = max((o for o in obstacles if o.term not in tiled), key=lambda o: o.term.bytes, default=None)
         if found is None:
-            return None
+            return self._failure
         origin, term = origin_of(found.call.node), found.term
         place = ", ".join(filter(None, (origin.module, origin.source))) or found.call.node.name
         size = f"{format_bytes(term.bytes)}, shape {list(term.example.shape)},"

@@ -18,6 +18,8 @@ from fxstruct._tiling.terms import Arguments, Term, detached, flat, leaf, mapped
 
 aten = torch.ops.aten
 
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
 
 def storage_of(tensor: Tensor) -> int:
     """Equal for the tensors that share memory."""
@@ -26,10 +28,16 @@ def storage_of(tensor: Tensor) -> int:
 
 
 class Lowering(torch_modes.TorchDispatchMode):
-    """Records one call. `operands` gives the term of each fake that the call may read."""
+    """Records one call. `operands` gives the term of each fake that the call may read.
 
-    def __init__(self, operands: Sequence[tuple[Tensor, Term]]) -> None:
+    `floats` gives one for each symbolic float, by its expression.
+    """
+
+    def __init__(
+        self, operands: Sequence[tuple[Tensor, Term]], floats: Mapping[object, Term] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._floats = floats or {}
         self._has_grad = torch.is_grad_enabled()
         self._given = {id(tensor) for tensor, _ in operands}
         self._terms = {
@@ -106,6 +114,10 @@ class Lowering(torch_modes.TorchDispatchMode):
         if not results:
             self.is_exact &= op.namespace == "prim" or op.__name__.startswith(("sym_", "is_"))
             return
+        if op in _ARITHMETIC and isinstance(other := arguments["other"], torch.SymFloat):
+            first = arguments["self"]
+            if isinstance(first, Tensor) and first.is_floating_point() and first.dim():  # it sets the type
+                arguments = arguments | {"other": self._floats.get(other.node.expr, other)}
         tensors = [
             value for value in (*flat(arguments), *dict(results).values()) if isinstance(value, Tensor)
         ]

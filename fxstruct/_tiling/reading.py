@@ -64,6 +64,7 @@ class Reading(fx.Interpreter):
         self._sharing: dict[int, dict[int, Tensor]] = defaultdict(dict)  # the fakes in each storage
         self._outside: set[int] = set()  # storages that the caller can see
         self._seen: set[Term] = set()
+        self._floats: dict[fx.Node, Term] = {}  # each float that may vary, as a tensor with no dimension
 
     def run_node(self, node: fx.Node) -> Any:
         reads = {
@@ -72,7 +73,10 @@ class Reading(fx.Interpreter):
         }
         call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
-        if node.op.startswith("call_"):
+        if isinstance(number := node.meta.get("example_value"), torch.SymFloat):
+            call.value = number  # Dynamo lets a float attribute vary, by reading it from a tensor
+            self._note_float(node)
+        elif node.op.startswith("call_"):
             try:
                 self._lower(call)
             except Exception as error:  # go on, so that later nodes still leave autocast and the like
@@ -88,6 +92,11 @@ class Reading(fx.Interpreter):
             if isinstance(tensor, Tensor):
                 self.homes.setdefault(self._terms[id(tensor)], (node, part))
         return call.value
+
+    def _note_float(self, node: fx.Node) -> None:
+        term = self._floats[node] = leaf(torch.empty((), dtype=torch.float64, device="cpu"))
+        self._seen.add(term)
+        self.homes[term] = node, None
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """Dynamo has a region return all its values, in case a side effect needs one. Few are taken."""
@@ -124,7 +133,8 @@ class Reading(fx.Interpreter):
             call.value = function(args, kwargs)
             self._note_writes(call, operands if "mutation" in call.name else [], None)
             return
-        lowering = Lowering([(tensor, self._terms[id(tensor)]) for tensor in operands])
+        floats = {self.env[s].node.expr: self._floats[s] for s in node.all_input_nodes if s in self._floats}
+        lowering = Lowering([(tensor, self._terms[id(tensor)]) for tensor in operands], floats)
         if operands:
             call.value = lowering.run(function, (args, kwargs), {})
         else:  # it may switch autocast, which a lowering would switch back in part

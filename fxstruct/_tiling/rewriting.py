@@ -159,6 +159,10 @@ class _GraphWriter:
         if isinstance(home := self.reading.homes[term], str):
             return self.graph.get_attr(home)
         node: fx.Node = self.copies[home[0]]
+        if isinstance(self.reading.env[home[0]], torch.SymFloat):
+            # A product, because Dynamo makes a constant of a float that has no arithmetic done with it.
+            one = self.graph.call_function(torch.ones, ((),), {"dtype": torch.float64, "device": "cpu"})
+            return self.graph.call_function(operator.mul, (one, node))
         return node if home[1] is None else self.graph.call_function(operator.getitem, (node, home[1]))
 
     def _size(self, symbol: sympy.Symbol) -> fx.Node:

@@ -89,6 +89,27 @@ def test_one_tiled_graph_serves_other_sizes():
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_float_that_changes_between_steps_is_tiled_with_its_chain(compiler):
+    class Tempered(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.shift, self.temperature = torch.nn.Linear(16, VOCABULARY), 0.5, 2.0
+
+        def forward(self, x, labels):
+            return F.cross_entropy(self.head(x + self.shift) / self.temperature, labels)
+
+    model = Tempered()
+    run, plans = compiled(model, LOGITS // 2, compiler, dynamic=True)
+    inputs = torch.randn(LENGTH, 16), torch.randint(VOCABULARY, (LENGTH,))
+    assert_same(model, run, inputs)
+    model.temperature = 0.7
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(model, run, inputs)
+        assert peak_bytes(lambda: outcome(model, run, inputs)) <= LOGITS // 2
+    assert plans[-1].tiled
+
+
 def test_logits_are_deferred_only_where_the_budget_would_be_refused():
     model, plain = twins(language_model())
     inputs = batch()
