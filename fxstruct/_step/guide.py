@@ -1,7 +1,7 @@
 """Telling a step's recording what to keep: by a plan while the operators match it, or else with care.
 
 Care needs no knowledge of the step. It keeps only what is alive at a cut, and cuts at the edge of each
-block, and at narrow places where no block is known.
+block, and at narrow places where no block is known. If the edges alone take too much, it skips some.
 """
 
 import contextlib
@@ -17,11 +17,13 @@ from fxstruct._compat import torch_autograd, torch_engine
 from fxstruct._measure.trace import now
 from fxstruct._measure.watch import Link, Watch
 from fxstruct._regions.policy import Fate
+from fxstruct._step.edges import kept_edges
 from fxstruct._step.journal import Entry, Journal, Request, compares_all_pairs, effort_of, name_of
 from fxstruct._tape.recording import Recording
 
 WORTH_A_CUT = 3  # a cut keeps at most this fraction of what it spares a replay: a third
 BLOCK_SHARE = 0.4  # of the budget: a block that saves more is cut inside
+EDGE_SHARE = 0.25  # of the budget, for the edges between blocks that are alive at once
 SURPLUS_SHARE = 0.01  # of the budget: results may exceed their planned sizes by this much in all
 
 
@@ -47,7 +49,7 @@ class Guide:
 
     recording: Recording  # of the current call
 
-    def __init__(self, orders: Orders, budget: float, watch: Watch, offloads: bool) -> None:
+    def __init__(self, orders: Orders, budget: float, watch: Watch, offloads: bool, blocks: int) -> None:
         self.journal = Journal(now(), offloads)
         self.unplanned_bytes = 0
         self._orders, self._budget, self._watch = orders, budget, watch
@@ -62,6 +64,10 @@ class Guide:
         self._dropped_bytes = 0  # saved since the last cut
         self._kept_bytes = 0
         self._narrowest = math.inf
+        self._blocks = blocks
+        self._kept_edges: set[int] | None = None
+        self._skips_edge = False  # the latest
+        self._stored_bytes = 0  # in this block, by operators that cannot be repeated
 
     # Sections
 
@@ -72,10 +78,24 @@ class Guide:
         planned = index < len(self._orders)
         if always_cut:
             journal.fixed.update(self._uncut)
-        if always_cut or self._upcoming is None or not planned:
+        if index and journal.sections[-1] and not (always_cut or journal.offloads):
+            self._end_block()
+        if always_cut or not (self._skips_edge or (planned and self._upcoming is not None)):
             self._cut(may_offload=not always_cut)
         journal.sections.append(block)
         self._upcoming = iter(self._orders[index]) if planned else None
+
+    def _end_block(self) -> None:
+        self.recording.note_edge()
+        self.journal.edges.append(set(self._uncut))
+        edge, width = len(self.journal.edges), self._uncut_bytes
+        # To replay a block is to hold what it stored, which a cut after it would have let go.
+        self._skips_edge = not self._orders and edge < self._blocks and 2 * self._stored_bytes < width
+        if self._skips_edge:
+            room = EDGE_SHARE * self._budget if self._budget < math.inf else 0
+            self._kept_edges = self._kept_edges or kept_edges(self._blocks, int(room / width))
+            self._skips_edge = edge not in self._kept_edges
+        self._stored_bytes = self._dropped_bytes = 0
 
     def cancel_orders(self) -> None:
         self._orders = self._orders[: len(self.journal.sections)]
@@ -103,7 +123,8 @@ class Guide:
         in_block = self.journal.sections[-1]
         due = BLOCK_SHARE * self._budget if in_block else min(self._kept_bytes, self._budget / 4)
         width, dropped = self._uncut_bytes, self._dropped_bytes
-        if not width or dropped < WORTH_A_CUT * width:
+        # Every block would be cut alike, and only one at a time is recomputed.
+        if not width or dropped < max(WORTH_A_CUT, self._blocks * bool(in_block)) * width:
             return False
         narrowest, self._narrowest = self._narrowest, min(self._narrowest, width)
         return dropped >= due and (
@@ -227,6 +248,7 @@ class Guide:
         self._live[key] = buffer, weakref.ref(storage, functools.partial(self._release, key))
         if stored:
             self.journal.kept.add(buffer)
+            self._stored_bytes += sizes[buffer] * bool(self.journal.sections[-1])
         else:
             self._uncut[buffer] = sizes[buffer]
             self._uncut_bytes += sizes[buffer]

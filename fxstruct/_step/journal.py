@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_engine
 from fxstruct._model import cost
 from fxstruct._model.step import Effort
 from fxstruct._regions.policy import MATMULS, is_attention
@@ -51,6 +52,7 @@ class Journal:
     kept: set[int] = dataclasses.field(default_factory=set)  # in this step
     fixed: set[int] = dataclasses.field(default_factory=set)  # kept in every step
     constant: set[int] = dataclasses.field(default_factory=set)  # made of weights alone
+    edges: list[set[int]] = dataclasses.field(default_factory=list)  # what is alive at the end of each block
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
@@ -76,6 +78,9 @@ def effort_of(op: Any, args: Sequence[Any], reads: Sequence[Tensor], results: Se
         flops = 2 * (source if transposed else result).numel() * math.prod(weight.shape[1:])
     elif is_attention(name) and len(reads) > 1 and reads[1].dim() > 1:
         flops = 4 * reads[0].numel() * reads[1].shape[-2]
+    elif isinstance(op, type) and result.dim() > 1:  # a Function: each row is taken to meet each weight
+        weights = sum(t.numel() for t in reads if t.dim() > 1 and torch_engine.is_weight(t))
+        flops = 2 * math.prod(result.shape[:-1]) * weights
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     work = cost.work_of(name, getattr(op, "namespace", "function"), is_random, result.device)
     return Effort(flops, result.element_size() < 4, (work * result.numel(),))

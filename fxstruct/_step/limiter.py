@@ -137,7 +137,8 @@ class _Run:
         if limiter.offloads and not offloads:
             message = f"offloading changes nothing on {step.device.type}, whose memory is the host's."
             warn_once(step.allowance.warned, "offload", message)
-        self._guide = Guide(recipe.orders if recipe else (), budget or math.inf, step.watch, offloads)
+        orders = recipe.orders if recipe else ()
+        self._guide = Guide(orders, budget or math.inf, step.watch, offloads, len(limiter.blocks))
 
     @contextlib.contextmanager
     def calling(

@@ -112,7 +112,7 @@ class Profile:
         journal, trace, ops, boundary = self.journal, self._trace, self._ops, self._boundary
         problem = self.model(1).problem({})
         dropped = self._dropped_with_care()
-        schedule = on_demand(problem, dropped)
+        schedule = on_demand(problem, dropped, {buffer for edge in journal.edges for buffer in edge})
         lives = Lifetimes(dataclasses.replace(problem, pinned=self._lasting - dropped), schedule)
         memory = lives.memory.copy()
         for copy, birth in enumerate(lives.birth if not trace.is_exact else ()):
@@ -176,6 +176,7 @@ class Profile:
             frozenset(self._fixed),
             self._lasting,
             self._dropped_with_care(),
+            self.journal.edges,
         )
 
     def orders(self, dropped: frozenset[int], scale: float) -> Orders:

@@ -128,7 +128,10 @@ def is_trusted(function: type) -> bool:
 
 
 class TrustedCall:
-    """One call of such a Function. Its operators are not recorded, and its results are stored."""
+    """One call of such a Function. Its operators are not recorded.
+
+    Its results are stored, unless a guide would have them recomputed by the Function's `_fxstruct_rerun`.
+    """
 
     def __init__(
         self, recorder: Recorder, function: Any, args: Sequence[object], kwargs: dict[str, object]
@@ -137,6 +140,15 @@ class TrustedCall:
         self.writes: list[Buffer] = []
         self.tensors = _with_storage(tensors_in([args, *kwargs.values()]))
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
+        self.operation: Operation | None = None
+        offer = getattr(function, "_fxstruct_rerun", None)
+        if offer and recorder.guide is not None and recorder.policy is None and (rerun := offer(*args)):
+            with torch_modes.below_autograd():
+                reading = Reading(recorder.memory, tensors_in(args), {})
+            if reading.ordinary and _is_plain(reading.tensors):
+                flags = torch_flags.current()
+                self.operation = Operation(function, rerun, reading.args, {}, reading.values, (), flags)
+                self.operation.unsteady = recorder.any_unsteady = True
         recorder.memory.before_reading(self.buffers)
 
     def finish(self, results: list[Tensor]) -> None:
@@ -144,8 +156,9 @@ class TrustedCall:
         with torch_modes.below_autograd():
             recorder.memory.after_reading(self.buffers, self.tensors)
             if recorder.guide is not None:
-                fate = Fate(recorder.guide.ran(self.function, *self.call, self.tensors, results, [], False))
-            recorder.note_results(None, fate, results, (), ())
+                repeats = self.operation is not None
+                fate = Fate(recorder.guide.ran(self.function, *self.call, self.tensors, results, [], repeats))
+            recorder.note_results(None if fate else self.operation, fate, results, (), ())
 
 
 def _with_storage(tensors: list[Tensor]) -> list[Tensor]:

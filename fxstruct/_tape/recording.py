@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -128,6 +129,11 @@ class Recording:
             for buffer in list(self.memory.buffers.values()):
                 if buffer.value is not None:
                     self.memory.store(buffer, fate)
+
+    def note_edge(self) -> None:
+        """A replay that goes back past here holds what is alive now, and nothing from before."""
+        values = (buffer.value for buffer in list(self.memory.buffers.values()))
+        self.memory.segment.edges.update(weakref.ref(value) for value in values if value is not None)
 
     @contextlib.contextmanager
     def keeping(self, keeps: Policy | None) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,12 +56,18 @@ class _Replay:
         for value, slot in wanted.items():
             if value in ready:
                 self._deliver(value, slot, ready[value])
+        latest_edge = -1
+        if edges := self.segment.edges:
+            met = [value for values in products.values() for value in values if weakref.ref(value) in edges]
+            latest_edge = max((value.operation.order for value in met if value.operation), default=-1)
+            exports = exports.union(met)
         flags = torch_flags.current()
         groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)
         usual = [] if self.observers or self.rewinds else [flags[: len(group)] for group in groups]
         self.keys = torch_modes.dispatch_keys()
         with torch_modes.below_autograd():
             for operation in sorted(products, key=operator.attrgetter("order")):
+                is_near = on_demand and operation.order > latest_edge  # what it saved is soon asked for
                 if operation.flags in usual and not operation.written:
                     kwargs = operation.kwargs and _fill_keywords(operation.kwargs, ready, {})
                     results = operation.run(*_fill(operation.args, ready, {}), **kwargs)
@@ -77,13 +84,13 @@ class _Replay:
                         ready[value] = data
                     if value in wanted:
                         self._deliver(value, wanted[value], data)
-                    elif on_demand:
+                    elif is_near:
                         self._deliver(value, referent(value.slot), data)
                     if value in exports:
                         value.held = Held(data, value.geometry, is_copy=True)
                         value.operation = value.operation if self.again else None
                         self.borrowed.add(value)
-                if on_demand:
+                if is_near:
                     self._deliver_siblings(operation, results)
                 results = data = None
                 for value in operation.reads:
@@ -170,7 +177,8 @@ class _Replay:
                 contexts.enter_context(torch_modes.with_dispatch_keys(*self.keys))
                 return tensors_in(run(*args, **kwargs)) + written
             contexts.enter_context(torch_flags.restored(operation.flags))
-            if self.observers and not written and run is torch_ops.entry_point(op):
+            is_direct = torch_ops.is_operator(op) and run is torch_ops.entry_point(op)
+            if self.observers and is_direct and not written:
                 return tensors_in(modes.run_observed(self.observers, op, args, kwargs))
             return tensors_in(run(*args, **kwargs)) + written
 

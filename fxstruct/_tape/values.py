@@ -155,6 +155,7 @@ class Segment:
     __slots__ = (
         "adopt",
         "call",
+        "edges",
         "exports",
         "offloads",
         "on_demand",
@@ -173,6 +174,7 @@ class Segment:
         self.offloads: bool = call.region.offload or (outer is not None and outer.offloads)
         self.slots: list[weakref.ref[Slot]] = []
         self.exports: list[weakref.ref[Value]] = []  # what the regions nested in it start from
+        self.edges: set[weakref.ref[Value]] = set()  # what a replay on demand holds if it passes through
         self.adopt: Callable[[Tensor, Value], None] | None = None  # while recording: told what is replayed
 
     @property

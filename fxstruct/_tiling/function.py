@@ -1,7 +1,7 @@
 """A loop as one node of autograd's graph, and a program of loops as a function."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -72,7 +72,16 @@ def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launch
 
 
 class _TiledLoop(torch.autograd.Function):
-    _fxstruct_opaque = True  # a recording stores its results, and does not follow its tiles
+    _fxstruct_opaque = True  # a recording does not follow its tiles
+
+    @staticmethod
+    def _fxstruct_rerun(
+        loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor
+    ) -> Callable[..., list[Tensor]] | None:
+        """What gives the outputs again from the tensors. An integer is a decision, and is stored."""
+        if early or not all(port.dtype.is_floating_point for port in loop.outputs):
+            return None
+        return lambda *tensors: _outputs(loop, launcher.forward(loop, tensors, sizes))
 
     @staticmethod
     def forward(
@@ -86,7 +95,7 @@ class _TiledLoop(torch.autograd.Function):
             )
         else:
             results = launcher.forward(loop, inputs, sizes)
-        outputs = [total.to(port.dtype) for total, port in zip(results, loop.outputs, strict=False)]
+        outputs = _outputs(loop, results)
         trained = (port for port in loop.inputs if port.requires_grad)
         found = [total.to(port.dtype) for total, port in zip(results[len(outputs) :], trained, strict=False)]
         ctx.save_for_backward(*inputs, *found)
@@ -112,6 +121,10 @@ class _TiledLoop(torch.autograd.Function):
                 found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
             gradients = [next(found).to(port.dtype) if port.requires_grad else None for port in loop.inputs]
         return None, None, None, None, *gradients
+
+
+def _outputs(loop: Loop, totals: Sequence[Tensor]) -> list[Tensor]:
+    return [total.to(port.dtype) for total, port in zip(totals, loop.outputs, strict=False)]
 
 
 def _differentiable_gradients(
