@@ -113,11 +113,26 @@ def parts_of(obj: Any) -> tuple[str, object, list[object], list[object]]:
     if how in ("ours", "torch's"):
         parts, context = _codec(how, type(obj))[0](obj)
         children = list(parts)
+        if _leaves_out_attributes(obj, how, children, context):
+            give_up()
         return how, context, list(obj.keys() if isinstance(obj, dict) else range(len(children))), children
     if how == "unknown":
         give_up()
     names: list[Any] = [f.name for f in dataclasses.fields(obj)] if how == "fields" else list(vars(obj))
     return how, None, names, [getattr(obj, name) for name in names]
+
+
+def _leaves_out_attributes(obj: Any, how: str, children: list[object], context: object) -> bool:
+    if not _has_attributes(type(obj)):
+        return False
+    others = [name for name, value in vars(obj).items() if position_of(value, children) is None]
+    rebuilt = _codec(how, type(obj))[1](list(children), context) if others else None
+    return not all(hasattr(rebuilt, name) for name in others)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_attributes(cls: type) -> bool:
+    return bool(cls.__dictoffset__)
 
 
 def _codec(how: str, cls: type) -> Any:

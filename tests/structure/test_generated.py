@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import fxstruct
 from fxstruct._structure import flatten
-from tests.structure.graphs import Boxed, assert_alike, build, mix, survey, tensors_of
+from tests.structure.graphs import Boxed, Reversed, assert_alike, build, mix, survey, tensors_of
 
 CPUS = ["cpu", "cpu"]
 
@@ -189,6 +189,18 @@ def is_refused(boundary, seed):
 def test_generated_graphs(boundary):
     seeds = range(0, 50, BOUNDARIES[boundary])
     assert sum(is_refused(boundary, seed) for seed in seeds) <= len(seeds) // 10
+
+
+def test_a_compiled_function_keeps_what_a_registered_flatten_leaves_out():
+    def given(x):
+        pair = Reversed(x.sin(), x.cos())
+        pair.link = x.exp()
+        return pair
+
+    x = leaf()
+    actual = torch.compile(lambda s: Passes.apply(s), backend="aot_eager")(given(x))
+    assert_alike(actual, given(x))
+    assert_close(gradients(actual, x), gradients(given(x), x))
 
 
 def main(count, names):
