@@ -24,6 +24,7 @@ __getattr__ = on_first_use(
     compile_lock="torch._dynamo.convert_frame:compile_lock",
     register_backend="torch._dynamo:register_backend",
     maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+    TensorifyState="torch._dynamo.symbolic_convert:TensorifyState",
     DynamicInt="torch.fx.experimental.sym_node:DynamicInt",
 )
 _this = sys.modules[__name__]
@@ -60,12 +61,28 @@ def resumed_compilation(context: Any) -> Iterator[None]:
         _this.tracing(context),
         torch_modes.no_modes(),
         torch.random.fork_rng(devices=[]),
+        _without_restarts(shape_env),
     ):
         try:
             shape_env.frozen = False
             yield
         finally:
             shape_env.frozen = frozen
+
+
+@contextlib.contextmanager
+def _without_restarts(shape_env: Any) -> Iterator[None]:
+    """AOTAutograd asks Dynamo to start again for each float that should be a constant, unless it is listed.
+
+    Dynamo has already done so, and has emptied the list since.
+    """
+    listed: set[str] = _this.TensorifyState.force_specializations
+    added = set(map(str, shape_env.var_to_range)) - listed
+    listed |= added
+    try:
+        yield
+    finally:
+        listed -= added
 
 
 @contextlib.contextmanager

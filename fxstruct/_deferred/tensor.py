@@ -170,7 +170,7 @@ def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) ->
     values: list[Any] = [
         (t.recipe if _is_as_made(t) else t.whole()) if isinstance(t, DeferredTensor) else t for t in tensors
     ]
-    if not all(isinstance(value, Recipe) or _is_plain(value) for value in values):
+    if not all(isinstance(value, Recipe) or _is_computed(value) for value in values):
         return NotImplemented
     rehearsed = rehearse(function, arguments, list(zip(tensors, values, strict=True)), policy)
     if rehearsed is None:
@@ -187,7 +187,7 @@ def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) ->
     return torch_pytree.tree_map_only(Tensor, lambda fake: results[id(fake)], rehearsed.value)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_computed(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and torch_tensors.is_ordinary(value)
 
 

@@ -37,9 +37,9 @@ def node_of(function: type, output: Any) -> Any:
     return next((node for node in nodes if torch_autograd.function_of(node) is function), None)
 
 
-def _is_plain(arg: object) -> bool:
+def _can_be_given_again(arg: object) -> bool:
     if type(arg) is list or type(arg) is tuple:
-        return all(map(_is_plain, arg))
+        return all(map(_can_be_given_again, arg))
     if isinstance(arg, Tensor):
         return type(arg) in (Tensor, nn.Parameter) and is_ordinary(arg) and not subclass.attributes(arg)
     return isinstance(arg, ATOMS)
@@ -145,7 +145,7 @@ class TrustedCall:
         if offer and recorder.guide is not None and recorder.policy is None and (rerun := offer(*args)):
             with torch_modes.below_autograd():
                 reading = Reading(recorder.memory, tensors_in(args), {})
-            if reading.ordinary and _is_plain(reading.tensors):
+            if reading.ordinary and _can_be_given_again(reading.tensors):
                 flags = torch_flags.current()
                 self.operation = Operation(function, rerun, reading.args, {}, reading.values, (), flags)
                 self.operation.unsteady = recorder.any_unsteady = True
@@ -173,7 +173,7 @@ class FunctionCall:
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         memory = recorder.memory
-        self.plain = _is_plain([args, *kwargs.values()])
+        self.plain = _can_be_given_again([args, *kwargs.values()])
         with torch_modes.below_autograd():
             self.reading = Reading(memory, *((args, kwargs) if self.plain else ((), {})))
             for tensor in _with_storage(tensors_in([args, *kwargs.values()])):
@@ -214,7 +214,7 @@ class FunctionCall:
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
         reading = self.reading
-        if not self.plain or not _is_plain(results) or self.escaped_before or self.rerun is None:
+        if not self.plain or not _can_be_given_again(results) or self.escaped_before or self.rerun is None:
             return "takes or returns more than plain tensors and numbers."
         given = set(map(id, reading.buffers))
         # A write to a tensor that is not a copy would be made twice.

@@ -123,7 +123,7 @@ class Lowering(torch_modes.TorchDispatchMode):
         ]
         if (
             op.namespace != "aten"
-            or not all(map(_is_plain, tensors))
+            or not all(map(_is_dense_with_known_sizes, tensors))
             or any(map(_is_opaque, flat(arguments)))
         ):
             self.is_exact = False
@@ -163,7 +163,7 @@ class Lowering(torch_modes.TorchDispatchMode):
         self._terms[id(targets[0])] = targets[0], self.term_of(result)
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_dense_with_known_sizes(tensor: Tensor) -> bool:
     if type(tensor) is not torch_fakes.FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return all(isinstance(size, int) or size.node.has_hint() for size in tensor.shape)

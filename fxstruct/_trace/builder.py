@@ -167,7 +167,7 @@ class Builder:
 
     def _bind_tensor(self, tensor: Tensor, node: fx.Node) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), node, subclass.attributes(tensor)
-        if not _is_plain(tensor):
+        if not _is_traced_as_it_is(tensor):
             self._has_plain_tensors = False
         if node.op == "get_attr":
             return
@@ -310,7 +310,7 @@ def _is_singleton(value: object) -> bool:
     return any(other is value for other in vars(sys.modules.get(type(value).__module__, sys)).values())
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_traced_as_it_is(tensor: Tensor) -> bool:
     if subclass.is_wrapper(tensor):
         return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested

@@ -110,6 +110,22 @@ def test_a_float_that_changes_between_steps_is_tiled_with_its_chain(compiler):
     assert plans[-1].tiled
 
 
+def test_a_later_plan_takes_the_floats_that_dynamo_made_constant():
+    class Normed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.head = torch.nn.LayerNorm(16), torch.nn.Linear(16, VOCABULARY)
+
+        def forward(self, x, labels):
+            return F.cross_entropy(self.head(self.norm(x)), labels)
+
+    model = Normed()
+    run, plans = compiled(model, LOGITS // 2, dynamic=True)
+    for rows in (8, LENGTH):
+        assert_same(model, run, (torch.randn(rows, 16), torch.randint(VOCABULARY, (rows,))))
+    assert plans[-1].tiled and not plans[0].tiled
+
+
 def test_logits_are_deferred_only_where_the_budget_would_be_refused():
     model, plain = twins(language_model())
     inputs = batch()
