@@ -115,7 +115,9 @@ class _Run:
         given, spec = flatten((args, kwargs), "inputs")
         inputs, leaves = stand_ins(given)
         args, kwargs = unflatten(inputs, spec, in_place=True)
-        known = {before.objects[id(t)][0].removeprefix("model."): t for t in before.tensors if _is_readable(t)}
+        known = {
+            before.objects[id(t)][0].removeprefix("model."): t for t in before.tensors if _is_readable(t)
+        }
         known |= dict(model.named_parameters()) | dict(zip(spec.paths, leaves, strict=True))
         with torch_tensors.no_torch_function():
             for tensor in known.values():
@@ -130,7 +132,9 @@ class _Run:
             }
             # A model may also leave a loss on itself, or in its input.
             left = Reachable(model=model, args=args, kwargs=kwargs).tensors
-            left = [t for t in left if id(t) not in before.objects and _is_readable(t) and t.grad_fn is not None]
+            left = [
+                t for t in left if id(t) not in before.objects and _is_readable(t) and t.grad_fn is not None
+            ]
             gradients = _gradients([*outputs, *left], known, first_node)
         self.has_gradients = any(gradient is not None for gradient in gradients.values())
         self.values |= {(f"gradient of {name}", 0): _value(gradient) for name, gradient in gradients.items()}

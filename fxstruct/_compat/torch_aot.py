@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from fxstruct._compat.lookup import on_first_use
-from fxstruct._compat.patches import SharedPatch
 
 __getattr__ = on_first_use(
     __name__,
@@ -33,12 +32,6 @@ def frees_tangents() -> bool:
     """Whether a compiled backward can free the gradients it is given before it returns."""
     return hasattr(torch.autograd.Function, "boxed_grads_call")
 
-
-# On every release, a backward that is compiled ahead may overwrite its saved tensors, and could then never
-# retain its graph.
-NO_DONATED_BUFFERS = SharedPatch(
-    lambda: _this.aot_compiler, "collect_bw_donated_buffer_idxs", lambda _: lambda *args: []
-)
 
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 

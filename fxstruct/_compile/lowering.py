@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import sympy
 from torch import fx
 
-from fxstruct._compat import torch_aot, torch_caches, torch_fakes
+from fxstruct._compat import torch_aot, torch_caches, torch_donation, torch_fakes
 from fxstruct._compile import cache
 from fxstruct._compile.cache import decided as decided
 from fxstruct._compile.double_backward import refusing_double_backward
@@ -223,7 +223,7 @@ def _compiling(graph: DynamoGraph, cached: bool) -> Iterator[None]:
         "force_non_lazy_backward_lowering": True,  # its allocations decide whether the plan stands
         **({} if cached else {"enable_autograd_cache": False}),  # a hit would skip the planner
     }
-    with torch_aot.functorch_config.patch(settings), torch_aot.NO_DONATED_BUFFERS, graph.tracing():
+    with torch_aot.functorch_config.patch(settings), torch_donation.NOTING_DONATIONS, graph.tracing():
         yield
 
 

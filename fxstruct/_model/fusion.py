@@ -61,6 +61,8 @@ def _is_worth_storing(
     consumers = joint.consumers(node)
     if any(joint.roles.get(user) in (None, Role.LIBRARY, Role.SCALAR) for user in consumers):
         return True
+    if op_name(node) in ("full", "scalar_tensor"):
+        return False  # as one more read, a constant could make Inductor store a wide value that has many
     region = joint.regions.get(node)
     if region and any(
         user in joint.forward and joint.regions.get(user, ())[: len(region)] != region for user in consumers

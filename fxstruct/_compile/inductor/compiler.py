@@ -4,6 +4,7 @@ Left alone, Inductor fuses a recomputed copy with a distant neighbour, reorders 
 joins adjacent kernels into one call that holds all their buffers at once. Each of these undoes a plan.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxstruct._compat import torch_aot, torch_caches, torch_dynamo, torch_inductor
+from fxstruct._compat import torch_aot, torch_caches, torch_donation, torch_dynamo, torch_inductor
 from fxstruct._compile.inductor import pins
 from fxstruct._compile.inductor.allocations import Half, read_timeline
 from fxstruct._compile.inductor.layouts import lay_out_convolution_operands
@@ -117,7 +118,11 @@ def _compile_half(
         ),
         "reorder_for_peak_memory": False,
     }
-    with config.patch(settings), torch_inductor.inductor_state.set_choices_handler(_choices_class()(stages)):
+    with (
+        config.patch(settings),
+        torch_inductor.inductor_state.set_choices_handler(_choices_class()(stages)),
+        torch_donation.donating(graph) if half.backward else contextlib.nullcontext(),
+    ):
         try:
             compiled = torch_inductor.compile_fx_inner(graph, inputs, **kwargs)
         except _Scheduled:
