@@ -9,9 +9,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
-# Each takes from half a minute to two. `make test-long` runs them.
+# Each takes from a quarter of a minute to two. `make test-long` runs them.
 SLOWEST = (
     "test_a_concatenation_is_only_ever_written_channels_last[None]",
+    "test_the_deviation_of_a_group_is_not_computed_for_each_element",
+    "test_the_layout_of_a_concatenation_changes_no_result[strides are read]",
     "test_a_channels_last_model_with_a_dynamic_batch[cpu]",
     "test_the_layout_of_a_concatenation_changes_no_result[along the batch]",
     "test_the_layout_of_a_concatenation_changes_no_result[parts of two types]",

@@ -121,20 +121,30 @@ SCENARIOS = {
         "budget": (False, "eager", 0.58),
         "limit": (False, None, 0.58),
     }.items()
-} | {"ddp, Inductor": (ddp, False, "inductor", 0.58)}
+}
+SLOW_SCENARIOS = {"ddp, Inductor": (ddp, False, "inductor", 0.58)}
+
+
+def launch(folder, names):
+    torchrun("-m", "tests.integrations.test_distributed", str(folder), *names)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun("-m", "tests.integrations.test_distributed", str(folder))
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return launch(tmp_path_factory.mktemp("ranks"), SCENARIOS)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_gradients_match_and_memory_falls(name, outcomes):
     for outcome in outcomes:
         assert outcome[name] == "ok", outcome[name]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", SLOW_SCENARIOS)
+def test_the_same_under_inductor(name, tmp_path):
+    assert launch(tmp_path, [name]) == [{name: "ok"}] * 2
 
 
 def test_the_example_runs_under_torchrun():
@@ -144,11 +154,9 @@ def test_the_example_runs_under_torchrun():
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {}
-    for name, settings in SCENARIOS.items():
-        if sys.argv[2:] and sys.argv[2] not in name:
-            continue
+    for name in sys.argv[2:]:
         try:
-            scenario(*settings)
+            scenario(*(SCENARIOS | SLOW_SCENARIOS)[name])
             results[name] = "ok"
         except Exception:
             results[name] = traceback.format_exc()

@@ -128,7 +128,7 @@ def test_pretrained_lora_under_sft(tmp_path):
 
 def test_accelerate_with_mixed_precision():
     accelerate = pytest.importorskip("accelerate")
-    model, plain = twins(Stack())
+    model, plain = twins(Stack(8))
     accelerate.state.AcceleratorState._reset_state(True)
     try:
         accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
