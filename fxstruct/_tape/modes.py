@@ -43,6 +43,10 @@ def stacked(modes: list[Any]) -> Iterator[None]:
         _restack(before)
 
 
+def without(mode: QuietMode) -> contextlib.AbstractContextManager[None]:
+    return stacked([other for other in torch_modes.dispatch_modes() if other is not mode])
+
+
 @contextlib.contextmanager
 def pushed(mode: QuietMode) -> Iterator[None]:
     torch_modes.push_dispatch_mode(mode)

@@ -86,7 +86,9 @@ class Recording:
                 torch_autograd.pop_hooks()
             recorder.paused = trusted or torch_autograd.is_compiled_function(function)
             recorder.outside_writes = call.writes
-            output = apply(*args, **kwargs)
+            # Even a paused recorder costs a call of Python for each operator of each tile.
+            with modes.without(recorder) if trusted else contextlib.nullcontext():
+                output = apply(*args, **kwargs)
         finally:
             recorder.paused, recorder.outside_writes = False, None
             if hooked:
