@@ -68,12 +68,15 @@ def test_a_total_too_small_for_the_optimizer_is_refused_with_figures():
 
 def test_offloading_goes_below_what_recomputation_reaches():
     model, x = Stack(32).cuda(), rows(2**18, "cuda")
-    peaks = {}
-    for offload in (False, True):
+
+    def lowest(model, offload):
         fxstruct.limit(model, "min", offload=offload, defer=False)
-        peaks[offload] = [peak(model, model, x, device="cuda") for _ in range(3)][-1]
-    assert peaks[True] < 0.6 * peaks[False]
-    fxstruct.limit(model, budget := int(0.8 * peaks[False]), offload=True, defer=False)
+        return [peak(model, model, x, device="cuda") for _ in range(3)][-1]
+
+    recomputed, shallow = lowest(model, False), lowest(Stack(2).cuda(), False)
+    # Thirty more blocks cost only the inputs that are on their way to the host or back.
+    assert lowest(model, True) <= shallow + 2 * x.nbytes < 0.7 * recomputed
+    fxstruct.limit(model, budget := int(0.8 * recomputed), offload=True, defer=False)
     assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
 
 
