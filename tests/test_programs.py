@@ -1,6 +1,6 @@
 import pytest
 
-from tests.programs import explore
+from tests.programs import check, explore
 
 
 @pytest.mark.parametrize(
@@ -17,3 +17,10 @@ from tests.programs import explore
 )
 def test_generated_programs_match_the_plain_model(entry, count):
     assert explore(count, entry)["same"] >= count / 2
+
+
+def test_a_fused_kernel_reads_a_buffer_after_it_is_written_in_place():
+    writes = (("softmax", 0, 1), ("write through view", 0, 2), ("queue", 0, 2)), "tuple", False
+    reads = (("linear", 0, 2), ("linear", 1, 0)), "tuple", True
+    both = ((writes, 1, 0), (reads, 0, 1), ("linear", 2, 0)), "tuple", False
+    assert check(((("sort", 2, 4), (both, 0, 0)), "named", True), "inductor", None) == "same"

@@ -43,6 +43,23 @@ def is_ordering_only(dependency: Any) -> bool:
     return type(dependency).__name__ == "WeakDep" and getattr(dependency, "is_fake", False)
 
 
+def keep_waiting_for_writes(node: Any) -> None:
+    """Keep a kernel behind the in-place writes that it reads, when fusion changes its loops.
+
+    The scheduler then reads its dependencies anew, under the names that they had before the writes
+    (before torch 2.14), and may move the kernel ahead of them.
+    """
+    if not (node.mutation_renames and hasattr(node, "_compute_attrs")):
+        return
+    read_anew = node._compute_attrs
+
+    def read_and_rename(*args: Any, **kwargs: Any) -> None:
+        read_anew(*args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    node._compute_attrs = read_and_rename
+
+
 def report_output_strides(lowering: Any) -> None:
     """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
     reported = torch_dynamo.TracingContext.get().output_strides

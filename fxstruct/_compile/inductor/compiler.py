@@ -93,6 +93,7 @@ def _compile_half(
             library = node.is_extern() or node.is_template()
             stage += library
             stages.update(dict.fromkeys(node.get_operation_names(), stage))
+            torch_inductor.keep_waiting_for_writes(node)
         return nodes
 
     def after_fusion(nodes: list[Any]) -> list[Any]:
