@@ -98,6 +98,8 @@ def rehearse(
     history = ancestry(results)
     if not lowering.is_exact or not results or len(history) > LONGEST or any(map(_is_unfit, history)):
         return None
+    if sum(map(_adds_a_whole_tensor, history)) > 1:  # a residual stream, which would hold all its summands
+        return None
     recipes = [value for value in given if isinstance(value, Recipe)]
     wide = _wide(history, frozenset().union(*(recipe.wide for recipe in recipes)), policy.wide_bytes)
     if not wide:
@@ -163,6 +165,11 @@ def _is_unfit(term: Term) -> bool:
     return (moves and term.elements > 1) or torch.Tag.nondeterministic_seeded in term.op.tags
 
 
+def _adds_a_whole_tensor(term: Term) -> bool:
+    given = [operand for operand in term.operands if operand.op is None] if term.name == "add" else []
+    return any(t.elements == term.elements > 1 and 0 not in t.example.stride() for t in given)
+
+
 def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> frozenset[Term]:
     wide = set(known)
     for term in history:
@@ -172,8 +179,8 @@ def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> f
             is_wide = term.bytes >= wide_bytes and widens(term)
         else:
             widest, first = max(t.elements for t in wide), min(wide, key=lambda t: t.number)
-            # What a product has widened, a product narrows for good. An edge's message goes on to be summed.
-            ends = term.name in PRODUCTS and first.name in PRODUCTS
+            # A product narrows for good what a product or a table widened. An edge's message goes on.
+            ends = term.name in PRODUCTS and first.name in (*PRODUCTS, "embedding")
             is_wide = 2 * term.elements > widest or (term.bytes >= wide_bytes and not ends)
         if is_wide:
             wide.add(term)

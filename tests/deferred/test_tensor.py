@@ -207,3 +207,24 @@ def test_it_keeps_the_casts_of_the_autocast_that_made_it():
 def test_a_mistake_raises_torchs_own_error():
     with pytest.raises(RuntimeError, match="is invalid for input of size 18000"):
         Scorer().deferred().view(7, 7)
+
+
+@pytest.mark.parametrize("stem", ["table", "product"])
+def test_a_residual_stream_that_starts_deferred_does_not_stay_so(stem):
+    first = nn.Embedding(50, 16) if stem == "table" else nn.Linear(2, 16)
+    x = torch.randint(50, (4096,)) if stem == "table" else torch.randn(4096, 2)
+    mlps = [nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16)) for _ in range(4)]
+
+    def step():
+        stream = first(x)
+        for mlp in mlps:
+            stream = stream + mlp(stream)
+        is_deferred = isinstance(stream, DeferredTensor)
+        return is_deferred, torch.autograd.grad(stream.clone().square().mean(), first.weight)
+
+    with deferring(wide_bytes=4 * 4096 * 16, tiles=32):
+        is_deferred, gradients = step()
+        peak = peak_bytes(step)
+    assert not is_deferred
+    assert peak < 4 * 4096 * 256
+    torch.testing.assert_close(gradients, step()[1])
