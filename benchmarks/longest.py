@@ -8,6 +8,7 @@ Every tensor byte counts: the weights, the optimizer's state, and the measured p
 import argparse
 import functools
 import gc
+from unittest import mock
 
 import peft
 import torch
@@ -37,6 +38,8 @@ STACKS = {
 }
 
 
+# Transformers reads the positions to learn that one sequence needs no mask. The null runtime has no values.
+@mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
 def total_bytes(stack, length):
     """Over two steps, so that the second has the optimizer's state."""
     model = llama_with_lora()

@@ -230,6 +230,7 @@ def check(program, entry, budget):
     for block in model.modules():
         if getattr(block, "marked", False):
             fxstruct.region(block, offload=entry == "offload")
+    nudged = copy.deepcopy(plain)
     expected = observe(plain, plain, inputs)
     with contextlib.ExitStack() as contexts:
         contexts.enter_context(warnings.catch_warnings(action="ignore"))
@@ -248,6 +249,8 @@ def check(program, entry, budget):
             if entry not in COMPILERS or not fails_alone(plain, inputs, error):
                 raise
             return "torch.compile fails without fxstruct too"
+    if found and differences(expected, observe(nudged, nudged, [x.nextafter(2 * x) for x in inputs])):
+        return "the plain model differs too, if its inputs change in the last bit"
     assert not found, found
     return "same"
 
