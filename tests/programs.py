@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import sys
+import traceback
 import warnings
 from collections import Counter
 from unittest import mock
@@ -249,6 +250,12 @@ def check(program, entry, budget):
             if entry not in COMPILERS or not fails_alone(plain, inputs, error):
                 raise
             return "torch.compile fails without fxstruct too"
+        except KeyError as error:
+            if "recompilation_reason_for_no_tensor_aliasing_guard" not in str(
+                traceback.format_exception(error)
+            ):
+                raise
+            return "Dynamo fails to word its reason for recompiling"
     if found and differences(expected, observe(nudged, nudged, [x.nextafter(2 * x) for x in inputs])):
         return "the plain model differs too, if its inputs change in the last bit"
     assert not found, found
