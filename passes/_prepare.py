@@ -9,16 +9,23 @@ from torch import fx
 from fxstruct._compat import torch_aot
 from fxstruct._model.cost import flops
 from fxstruct._model.fusion import STORE_IF_FREES
-from fxstruct._model.nodes import downstream
+from fxstruct._model.nodes import downstream, may_vary
 from fxstruct._model.sizes import Size, bytes_of
 
 aten = torch.ops.aten
+_CALL_NUMBER = "fxstruct_call_number"
 
 
 def simplify(module: fx.GraphModule) -> None:
     """Remove dead and repeated nodes, which would be planned as if they took memory."""
     module.graph.eliminate_dead_code()
-    module.graph = torch_aot.eliminate_common_subexpressions(module.graph)
+    # torch merges equal calls of all but a few random operators, so each other one is made unequal.
+    for number, node in enumerate(filter(may_vary, module.graph.nodes)):
+        node.update_kwarg(_CALL_NUMBER, number)
+    graph = torch_aot.eliminate_common_subexpressions(module.graph)
+    for node in filter(may_vary, graph.nodes):
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != _CALL_NUMBER}
+    module.graph = graph
 
 
 def copy_waiting_slices(graph: fx.Graph, evaluate: Callable[[Size], int]) -> None:

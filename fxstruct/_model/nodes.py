@@ -55,6 +55,12 @@ def is_random(node: fx.Node) -> bool:
     )
 
 
+def may_vary(node: fx.Node) -> bool:
+    """Whether the next call with the same arguments may give another result."""
+    op = node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
+    return isinstance(op, torch_ops.OpOverload) and how_it_repeats(op) is not Repeats.ALWAYS
+
+
 def is_mutation(node: fx.Node) -> bool:
     return isinstance(node.target, torch_ops.OpOverload) and torch_ops.schema(node.target).is_mutable
 

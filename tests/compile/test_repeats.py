@@ -44,6 +44,38 @@ def test_an_unknown_operator_runs_once(marked):
     torch.testing.assert_close(*gradients)
 
 
+@torch.library.custom_op("planner_tests::shake", mutates_args=["x"], tags=torch.Tag.nondeterministic_seeded)
+def shake(x: torch.Tensor) -> None:
+    x.add_(torch.rand_like(x))
+
+
+def shaken(x):
+    noise = x.detach().clone()
+    shake(noise)
+    return x * noise
+
+
+DRAWS = {
+    "an unknown operator": lambda x: drop(x)[0],
+    "a custom operator that writes": shaken,
+    "one of torch's own": lambda x: x * torch.poisson(x.detach().exp()),
+}
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_two_draws_from_one_input_stay_two(compiler):
+    def function(x):
+        return {name: draw(x).sin() + 2 * draw(x).cos() for name, draw in DRAWS.items()}
+
+    x, results = rows(8).requires_grad_(), []
+    for run in (function, torch.compile(function, backend=fxstruct.backend(compiler=compiler))):
+        random.seed(0)
+        torch.manual_seed(0)
+        outputs = run(x)
+        results.append((outputs, torch.autograd.grad(sum(outputs.values()).sum(), x)))
+    torch.testing.assert_close(*results)
+
+
 class Route(nn.Module):
     def forward(self, x):
         return x.gather(1, x.topk(x.shape[1]).indices) * x.argmax(1, keepdim=True).cos()
