@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The oldest release that fxstruct supports, and the newest that it has been tested on.
+# The oldest and the newest release that fxstruct is written for.
 OTHER_TORCHES ?= 2.11.0 2.16.0
 
 # The null CUDA runtime needs a CUDA 13 build of torch, of about 5 GB.

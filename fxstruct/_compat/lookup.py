@@ -13,7 +13,7 @@ import torch
 
 from fxstruct._errors import Error
 
-TESTED_RELEASES = "2.11, 2.13 and 2.16"
+TESTED_RELEASES = "2.11, 2.13 and 2.14"
 
 PATHS: dict[str, dict[str, str]] = {}  # for each module of this package, where torch keeps its names
 
