@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from fxstruct._compat import torch_callers, torch_dynamo
+from fxstruct._compat import torch_callers, torch_checkpoint, torch_dynamo
 from fxstruct._step.limiter import Limiter
 
 _LIMITER = "_fxstruct_limiter"
@@ -93,7 +93,7 @@ def _call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: An
         return function(*args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():
         return _run(module, function, args, kwargs)
-    if torch.compiler.is_exporting():
+    if torch_checkpoint.is_exporting():
         return function(*args, **kwargs)
     return _run_outside_the_graph(module, function, args, kwargs)
 
