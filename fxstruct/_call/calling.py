@@ -49,7 +49,7 @@ def keep(structure: T) -> T:
     if not torch.compiler.is_dynamo_compiling():
         _keep_eagerly(structure)
     elif not torch_checkpoint.is_exporting():
-        for tensor in tensors_in(structure):
+        for tensor in tensors_in(structure, fields_suffice=True):  # one that is missed is only recomputed
             _keep_in_graph(tensor)
     return structure
 

@@ -29,6 +29,8 @@ __getattr__ = on_first_use(
 )
 _this = sys.modules[__name__]
 
+LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # on 2.11, Dynamo cannot go through a `__dict__`
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

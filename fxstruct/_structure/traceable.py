@@ -23,10 +23,14 @@ Shape = Any
 _LEAVES = (*ATOMS, *SHARED)
 
 
-def tensors_in(obj: object) -> list[Tensor]:
-    """The distinct tensors of `obj`, without those in the attributes of its tensors."""
+def tensors_in(obj: object, *, fields_suffice: bool = False) -> list[Tensor]:
+    """The distinct tensors of `obj`, without those in the attributes of its tensors.
+
+    With `fields_suffice`, a dataclass gives only its fields where its other attributes would break the graph.
+    """
     met: list[object] = []
-    pending, tensors = [obj], []
+    pending: list[Any] = [obj]
+    tensors = []
     while pending:
         value = pending.pop()
         if isinstance(value, _LEAVES) or position_of(value, met) is not None:
@@ -37,9 +41,17 @@ def tensors_in(obj: object) -> list[Tensor]:
             tensors.append(value)
         elif _method_for(type(value)) == "unknown":
             return _tensors_outside_dynamo(obj)
+        elif fields_suffice and _shows_only_fields(type(value)):
+            pending.extend([getattr(value, field.name) for field in dataclasses.fields(value)][::-1])
         else:
             pending.extend(parts_of(value)[3][::-1])
     return tensors
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _shows_only_fields(cls: type) -> bool:
+    is_unregistered_dataclass = dataclasses.is_dataclass(cls) and _method_for(cls) == "attributes"
+    return is_unregistered_dataclass and not torch_dynamo.LISTS_ATTRIBUTES
 
 
 @torch_dynamo.never_compiled
