@@ -44,7 +44,7 @@ def test_an_unknown_operator_runs_once(marked):
     torch.testing.assert_close(*gradients)
 
 
-@torch.library.custom_op("planner_tests::shake", mutates_args=["x"], tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("planner_tests::shake", mutates_args=["x"], tags=[torch.Tag.nondeterministic_seeded])
 def shake(x: torch.Tensor) -> None:
     x.add_(torch.rand_like(x))
 
