@@ -1,5 +1,6 @@
 """A region repeats only what is known to repeat, and under the settings that forward saw."""
 
+import cProfile
 import functools
 import itertools
 import random
@@ -27,9 +28,9 @@ def custom(function, **options):
 
 def replays(op):
     loss = fxstruct.checkpoint(lambda x: op(x).sin(), torch.randn(4096, requires_grad=True)).sum()
-    with torch.profiler.profile() as profile:
+    with cProfile.Profile() as profile:  # torch's own profiler does not list custom operators on 2.14
         loss.backward()
-    return any(event.name.startswith("repeats::") for event in profile.events())
+    return any(entry.code is op._init_fn.__code__ for entry in profile.getstats())
 
 
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
