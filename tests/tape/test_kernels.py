@@ -50,7 +50,8 @@ def assert_right_and_lean(function, device="cpu"):
 
 
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
-def test_a_cpp_extension(monkeypatch):
+def test_a_cpp_extension(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))  # torch 2.11 waits on a lock that 2.14 leaves
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # for ninja
     extension = load_inline("fxstruct_test_sine", SOURCE, no_implicit_headers=True, extra_cflags=["-O0"])
 
