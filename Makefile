@@ -3,8 +3,8 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The oldest and the newest release that fxstruct is written for.
-OTHER_TORCHES ?= 2.11.0 2.16.0
+# The oldest release that fxstruct supports, and the newest that it has been tested on.
+OTHER_TORCHES ?= 2.11.0 2.14.1
 
 # The null CUDA runtime needs a CUDA 13 build of torch, of about 5 GB.
 CUDA_TORCH ?= 2.14.1
