@@ -199,10 +199,11 @@ class Guide:
     ) -> None:
         journal, end = self.journal, now()
         sources = [self._buffer_of(tensor) for tensor in reads]
-        constant = bool(reads) and all(
-            torch_engine.is_weight(tensor) if source is None else source in journal.constant
+        weights = [
+            tensor
             for tensor, source in zip(reads, sources, strict=True)
-        )
+            if (torch_engine.is_weight(tensor) if source is None else source in journal.constant)
+        ]
         old = {id(tensor.untyped_storage()) for tensor in reads}
         overwrites = tuple({buffer for tensor in written if (buffer := self._buffer_of(tensor)) is not None})
         # The recording stores what is written into a tensor that it has already been told to keep.
@@ -220,8 +221,12 @@ class Guide:
         writes = tuple(self._add(tensors[place], stored) for place in made.values())
         seen = zip((*sources, *writes), (*reads, *(tensors[place] for place in made.values())), strict=True)
         self._tensors += [(buffer, weakref.ref(tensor)) for buffer, tensor in seen if buffer is not None]
-        if constant:
+        if reads and len(weights) == len(reads):
             journal.constant.update(writes)
+        elif identity is None and not repeatable:  # a fused loss computes its weights' gradients in forward
+            shapes = {weight.shape for weight in weights}
+            places = zip(writes, made.values(), strict=True)
+            journal.constant.update(buffer for buffer, place in places if tensors[place].shape in shapes)
         name = name_of(op)
         journal.is_quadratic |= bool(results) and compares_all_pairs(name, results)
         journal.entries.append(

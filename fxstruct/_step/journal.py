@@ -51,7 +51,7 @@ class Journal:
     saved: set[int] = dataclasses.field(default_factory=set)
     kept: set[int] = dataclasses.field(default_factory=set)  # in this step
     fixed: set[int] = dataclasses.field(default_factory=set)  # kept in every step
-    constant: set[int] = dataclasses.field(default_factory=set)  # made of weights alone
+    constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
     edges: list[set[int]] = dataclasses.field(default_factory=list)  # what is alive at the end of each block
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     is_quadratic: bool = False  # it holds scores for each pair of positions

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 
@@ -179,12 +180,17 @@ class Profile:
             self.journal.edges,
         )
 
+    def _growth_of(self, buffers: Sequence[int], scale: float) -> float:
+        sizes, constant = self.journal.sizes, self.journal.constant
+        if constant.issuperset(buffers):
+            return 1
+        steady = sum(sizes[buffer] for buffer in buffers if buffer in constant)
+        return scale + (1 - scale) * steady / max(1, sum(sizes[buffer] for buffer in buffers))
+
     def orders(self, dropped: frozenset[int], scale: float) -> Orders:
         sections: list[list[Order]] = [[] for _ in self.journal.sections]
         for index, entry in zip(self._positions, self.journal.entries, strict=True):
-            nbytes = math.ceil(
-                entry.nbytes * (1 if self.journal.constant.issuperset(entry.writes) else scale)
-            )
+            nbytes = math.ceil(entry.nbytes * self._growth_of(entry.writes, scale))
             if dropped.isdisjoint(entry.writes):
                 order = Order(entry.op, nbytes, Fate.SAVE)
             elif index in self._fetches:

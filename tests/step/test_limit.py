@@ -208,6 +208,25 @@ def test_wide_logits_are_never_whole_wherever_the_loss_is():
     assert type(fxstruct.limit(model, "1GiB", defer=False)(input_ids=ids).logits) is torch.Tensor
 
 
+class WideHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(Layer() for _ in range(12)))
+        self.head = nn.Linear(32, 16000, bias=False)
+
+    def forward(self, x):
+        return F.cross_entropy(self.head(self.blocks(x)), torch.zeros(len(x), dtype=torch.long))
+
+
+def test_a_plan_scaled_down_to_fewer_rows_counts_the_whole_gradient_of_the_head():
+    model = WideHead()
+    model(rows(8)).backward()  # gradients accumulate, so the head's early one is a second copy
+    fxstruct.limit(model, 16 * MIB)
+    for count in (3000, 3000, 1130, 670, 670, 670, 1130):
+        model(rows(count)).backward()
+        assert fxstruct.plan_of(model).measured_peak_bytes <= 16 * MIB
+
+
 @pytest.mark.long
 def test_a_hundred_shapes_need_few_plans(monkeypatch):
     searches, search = [], Choices.cheapest
