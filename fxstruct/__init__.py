@@ -1,6 +1,6 @@
 """Transparent activation checkpointing that fits training into a byte budget."""
 
-from fxstruct import passes
+from fxstruct import _released, passes  # noqa: F401
 from fxstruct._compile.backend import backend
 from fxstruct._errors import (
     BudgetError,

@@ -12,19 +12,19 @@ from torch import Tensor, nn
 
 from fxstruct._budget import Budget, parse_budget, parse_bytes
 from fxstruct._compat import torch_fakes, torch_modules
-from fxstruct._compile.forms import Tiling
+from fxstruct._compile.candidates import Tiling
+from fxstruct._compile.dry_run import DryRun, name_size, named_sizes
 from fxstruct._compile.lowering import Compiler, make_compiler
-from fxstruct._compile.rehearsal import Rehearsal, name_size, named_sizes
 from fxstruct._compile.stacks import shortening
 from fxstruct._errors import OptionError, TraceError, logger, reject_unknown
+from fxstruct._ir.depth import Irregular
+from fxstruct._ir.optimizers import OptimizerLike
+from fxstruct._ir.resident import resident_of
 from fxstruct._marking import mark
-from fxstruct._model.depth import Irregular
-from fxstruct._model.optimizers import OptimizerLike
-from fxstruct._model.resident import resident_of
-from fxstruct._model.sizes import Size, bytes_of
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._report.plan import Plan
 from fxstruct._report.progress import progress
+from fxstruct._sizes import Size, bytes_of
 from fxstruct._structure import flatten, unflatten
 from fxstruct._structure.state import Reachable, Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
@@ -136,7 +136,7 @@ class _Twin:
 
         with contextlib.ExitStack() as context:
             stacks = context.enter_context(shortening(model, step, self._running)) if shorten else []
-            rehearsal = Rehearsal(tiling, compiler, stacks)
+            rehearsal = DryRun(tiling, compiler, stacks)
             with self._running():
                 rehearsal.run(step)
         plan = rehearsal.plan()

@@ -8,14 +8,15 @@ from torch import nn
 
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_modules
+from fxstruct._eager import installed
+from fxstruct._eager.limiter import Limiter
 from fxstruct._errors import Error, OptionError, reject_unknown
-from fxstruct._measure import card
-from fxstruct._model.resident import resident_of
+from fxstruct._ir.resident import resident_of
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._report.plan import Plan
-from fxstruct._step import installed, running
-from fxstruct._step.allowance import Allowance
-from fxstruct._step.limiter import Limiter
+from fxstruct._runtime import device_memory
+from fxstruct._runtime import step as running
+from fxstruct._runtime.budget import MemoryBudget
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,9 +50,9 @@ def limit(
             raise OptionError(f"{name}= is True or False, not {value!r}.")
     root = torch_modules.uncompiled(model)
     _check_installable(root)
-    allowance = Allowance(budget, total, fills_card=budget is None and total is None)
+    allowance = MemoryBudget(budget, total, fills_card=budget is None and total is None)
     if allowance.fills_card and not torch.cuda.is_available():  # otherwise the model may yet be moved
-        card.require_card(torch.device("cpu"))
+        device_memory.require_card(torch.device("cpu"))
     blocks = _blocks(root, regions)
     for module in root.modules():  # one step has one budget
         installed.remove(module)

@@ -10,12 +10,12 @@ from torch import nn
 
 from fxstruct._call import calling
 from fxstruct._compat import torch_modules
+from fxstruct._eager import installed
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._regions.label import Region
 from fxstruct._regions.marks import check_offload, marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
-from fxstruct._step import installed
 
 Model = TypeVar("Model", bound=nn.Module)
 

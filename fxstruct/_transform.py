@@ -17,7 +17,7 @@ from fxstruct._explain import explain
 from fxstruct._limit import limit
 from fxstruct._regions.selectors import Selectors, as_list, select
 from fxstruct._report.plan import Plan
-from fxstruct._step import running
+from fxstruct._runtime import step as running
 from fxstruct._structure.state import Snapshot
 from fxstruct._trace import ambient, edits
 from fxstruct._trace.core import Weighted, stages_of, with_origins

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxstruct._model.joint import JointGraph
-from fxstruct._model.nodes import Role
+from fxstruct._ir.joint import JointGraph
+from fxstruct._ir.nodes import Role
 
 # Adds a call on the first argument to the graph, given the dtype of its result.
 Emit = Callable[[Any, tuple[Any, ...], torch.dtype], fx.Node]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_aot, torch_fakes, torch_pytree
-from fxstruct._model.cost import op_name
-from fxstruct._model.joint import JointGraph
-from fxstruct._model.kernels import Kernel, KernelOrder
-from fxstruct._model.nodes import Role, is_mutation, is_random
-from fxstruct._search.problem import Schedule
+from fxstruct._ir.cost import op_name
+from fxstruct._ir.joint import JointGraph
+from fxstruct._ir.kernels import Kernel, KernelOrder
+from fxstruct._ir.nodes import Role, is_mutation, is_random
+from fxstruct._planner.graph import Schedule
 from fxstruct.passes._masks import from_bytes, is_held_as_bytes, to_bytes
 
 MATERIALIZE_KEY = "fxstruct.materialize"  # on an element-wise node that the plan holds in memory

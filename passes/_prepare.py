@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_aot
-from fxstruct._model.cost import flops
-from fxstruct._model.fusion import STORE_IF_FREES
-from fxstruct._model.nodes import downstream, may_vary
-from fxstruct._model.sizes import Size, bytes_of
+from fxstruct._ir.cost import flops
+from fxstruct._ir.fusion import STORE_IF_FREES
+from fxstruct._ir.nodes import downstream, may_vary
+from fxstruct._sizes import Size, bytes_of
 
 aten = torch.ops.aten
 _CALL_NUMBER = "fxstruct_call_number"

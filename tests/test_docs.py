@@ -8,7 +8,7 @@ import pytest
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._budget import parse_bytes
-from fxstruct._step.running import Step
+from fxstruct._runtime.step import Step
 
 NAMES_BYTES = re.compile(r'(limit\(.*|budget"?[=:] ?|total"?[=:] ?)"[\d.]+ ?[KMG]iB"')
 TRAINS = re.compile(r"backward\(|\.train\(\)$|\.fit\(", re.MULTILINE)

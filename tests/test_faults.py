@@ -13,7 +13,7 @@ from torch import nn
 
 import fxstruct
 from fxstruct._compile import cache
-from fxstruct._search import solver
+from fxstruct._planner import solver
 from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_layer, step, twins
 
 _fault = queue.SimpleQueue()  # a trace would watch a dict, and put back what was taken from it

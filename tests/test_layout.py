@@ -14,9 +14,9 @@ from tests.test_docs import ROOT
 
 # Lowest first. Whatever is not named is an entry point, on the top floor.
 FLOORS = (
-    {"_errors", "_budget", "_compat", "_structure", "_regions", "_search"},
-    {"_model", "_tiling", "_report", "_measure"},
-    {"_tape", "_call", "_deferred", "passes", "_trace", "_step"},
+    {"_errors", "_budget", "_compat", "_structure", "_regions", "_planner", "_config", "_sizes"},
+    {"_ir", "_tiling", "_report", "_runtime"},
+    {"_tape", "_call", "_deferred", "passes", "_trace", "_eager"},
 )
 SOURCES = {
     ".".join(("fxstruct", *path.relative_to(base).with_suffix("").parts)).removesuffix(".__init__"): path
@@ -57,8 +57,10 @@ def test_there_are_no_import_cycles():
 
 
 def test_the_solver_is_free_of_torch():
-    imported = {target for name in SOURCES if "._search" in name for target in imports_of(name)}
-    foreign = [name for name in imported if name.startswith(("torch", "fxstruct")) and "._search" not in name]
+    imported = {target for name in SOURCES if "._planner" in name for target in imports_of(name)}
+    foreign = [
+        name for name in imported if name.startswith(("torch", "fxstruct")) and "._planner" not in name
+    ]
     assert imported and foreign == []
 
 

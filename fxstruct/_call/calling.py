@@ -21,7 +21,7 @@ from fxstruct._compat import (
 from fxstruct._errors import OptionError
 from fxstruct._regions import policy
 from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
-from fxstruct._regions.policy import Contexts, Fate, KeptOps, Policy
+from fxstruct._regions.policy import Contexts, KeptOps, Policy, SavePolicy
 from fxstruct._structure import flatten
 from fxstruct._structure.traceable import tensors_in
 from fxstruct._tape import recording
@@ -222,7 +222,7 @@ def _tagging_contexts(token: str) -> Any:
 
     def tag(context: object, op: Any, *args: object, **kwargs: object) -> stock.CheckpointPolicy:
         stored = IN_STORED_PART in fx.traceback.get_current_meta().get("custom", ())
-        return policy.tag_of(Fate.SAVE if stored else kept_ops(op))
+        return policy.tag_of(SavePolicy.SAVE if stored else kept_ops(op))
 
     return stock.create_selective_checkpoint_contexts(tag, allow_cache_entry_mutation=True)
 
@@ -233,6 +233,6 @@ def _keep_in_graph(tensor: Tensor) -> None:
     if mode := get_proxy_mode():
         slot = get_proxy_slot(torch_checkpoint.from_functional(tensor), mode.tracer, None)
         if slot is not None:
-            policy.set_fate(slot.proxy.node, Fate.SAVE, with_base=True)
+            policy.set_save_policy(slot.proxy.node, SavePolicy.SAVE, with_base=True)
     else:
         keep_recorded(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_checkpoint, torch_ops
-from fxstruct._regions.policy import Fate, set_fate
+from fxstruct._regions.policy import SavePolicy, set_save_policy
 
 aten = torch.ops.aten
 _MAY_BE_ELIDED = (aten.clone.default, aten.copy.default)
@@ -33,7 +33,7 @@ def _store_readers(source: fx.Node) -> None:
             _store_readers(reader)
         elif "recompute" in reader.meta and not _only_updates(reader):
             for node in (reader, *filter(_is_part, reader.users)):
-                set_fate(node, Fate.SAVE)
+                set_save_policy(node, SavePolicy.SAVE)
 
 
 def _is_part(node: fx.Node) -> bool:

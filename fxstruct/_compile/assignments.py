@@ -8,8 +8,8 @@ from fxstruct._budget import Parsed
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.sharing import GraphCall, budget_of, plan_step, step_peak
 from fxstruct._compile.variants import Variants
-from fxstruct._model.sizes import Dims
-from fxstruct._step.patience import ROOM_WORTH_A_PLAN, RUNG, Patience
+from fxstruct._eager.patience import ROOM_WORTH_A_PLAN, RUNG, Patience
+from fxstruct._sizes import Dims
 
 MAX_CANDIDATES = 64
 

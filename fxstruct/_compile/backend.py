@@ -10,7 +10,7 @@ from torch import fx
 
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
-from fxstruct._compile.forms import Tiling
+from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.ledger import Ledger
 from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
@@ -18,8 +18,8 @@ from fxstruct._compile.owners import ledger_for, ledger_of_limit
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error, OptionError, reject_unknown
 from fxstruct._report.plan import Plan
-from fxstruct._step import running
-from fxstruct._step.allowance import Allowance
+from fxstruct._runtime import step as running
+from fxstruct._runtime.budget import MemoryBudget
 
 OPTIONS = ("budget", "total", "compiler", "tile", "defer")
 
@@ -41,7 +41,7 @@ class Backend:
         self._budget, self._compiler, self._total = budget, compiler, total
         self._tiling = Tiling(tile, defer)
         self.plans: list[Plan] = []
-        self._ledger = Ledger(Allowance(budget, total))
+        self._ledger = Ledger(MemoryBudget(budget, total))
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies

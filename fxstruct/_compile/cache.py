@@ -16,9 +16,9 @@ from torch import Tensor, fx
 from fxstruct._compat import torch_caches
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._errors import logger
-from fxstruct._model import cost
-from fxstruct._model.planning import Decision, Goal, decide
-from fxstruct._model.step import StepModel
+from fxstruct._ir import cost
+from fxstruct._ir.planning import Decision, Goal, decide
+from fxstruct._ir.step import StepModel
 from fxstruct._regions.label import calls_of
 from fxstruct._report.progress import progress
 from fxstruct._structure import subclass
@@ -28,7 +28,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 def decided(model: StepModel, goal: Goal, headroom: int = 0) -> Decision:
     """`decide`, which is pure, remembered by its problem."""
-    problem, dims = model.problem(goal.dims), model.all_dims(goal.dims)
+    problem, dims = model.graph(goal.dims), model.all_dims(goal.dims)
     facts = (problem, sorted(model.outputs), model.device.type, model.fuses, goal._replace(dims={}), headroom)
     key = key_of("decision", *facts)
     if not isinstance(decision := load(key), Decision):

@@ -9,9 +9,9 @@ from torch.autograd.graph import Node
 
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.sharing import GraphCall
-from fxstruct._measure.trace import Trace
-from fxstruct._model.timeline import Footprint
-from fxstruct._search.problem import RestOfStep
+from fxstruct._ir.timeline import Footprint
+from fxstruct._planner.graph import RestOfStep
+from fxstruct._runtime.trace import Trace
 
 GRAINS = 400  # in a budget. Measurements are rounded to these, so that a restart asks for the same plans
 UNSEEN = 2  # times its results: what eager code is allowed where its kernels' scratch cannot be seen

@@ -6,14 +6,14 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from fxstruct._compile.cache import decided
-from fxstruct._compile.forms import Form, Forms, Tiling
+from fxstruct._compile.candidates import Tiling, TilingCandidate, TilingCandidates
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, study
 from fxstruct._compile.tile_counts import COUNTS, choose_counts, total_seconds
-from fxstruct._model.loops import retiled
-from fxstruct._model.planning import Decision, Goal
-from fxstruct._model.sizes import Dims
-from fxstruct._model.step import StepModel
+from fxstruct._ir.loops import retiled
+from fxstruct._ir.planning import Decision, Goal
+from fxstruct._ir.step import StepModel
+from fxstruct._sizes import Dims
 
 # Recomputing a whole forward adds a third to a step. A plan that adds more may gain from another level.
 COSTLY = 0.4
@@ -22,7 +22,7 @@ WORTHWHILE = 0.02
 
 
 class Choice(NamedTuple):
-    form: Form | None  # None: as it was written
+    form: TilingCandidate | None  # None: as it was written
     tiles: Mapping[str, int]
     model: StepModel
     decision: Decision
@@ -36,8 +36,8 @@ class Choice(NamedTuple):
 class Chooser:
     def __init__(self, graph: DynamoGraph, compiler: Compiler, tiling: Tiling) -> None:
         self._graph, self._compiler, self._tiling = graph, compiler, tiling
-        self._forms = Forms(graph)
-        self._models: dict[tuple[Form | None, Hashable], StepModel | None] = {}
+        self._forms = TilingCandidates(graph)
+        self._models: dict[tuple[TilingCandidate | None, Hashable], StepModel | None] = {}
 
     def choose(self, goal: Goal, headroom: int = 0) -> Choice | None:
         """None if there is nothing to choose: no budget, no chain, or no backward."""
@@ -69,11 +69,11 @@ class Chooser:
                 else None
             )
 
-    def _levels(self, defer: bool, goal: Goal) -> list[Form]:
+    def _levels(self, defer: bool, goal: Goal) -> list[TilingCandidate]:
         with self._graph.tracing():
             return self._forms.levels(defer, goal.dims)
 
-    def model_of(self, form: Form | None, dims: Dims) -> StepModel | None:
+    def model_of(self, form: TilingCandidate | None, dims: Dims) -> StepModel | None:
         key = (form, frozenset(dims.items()))
         if key not in self._models:
             module = self._graph.module
@@ -84,7 +84,9 @@ class Chooser:
             self._models[key] = found and found.model
         return self._models[key]
 
-    def _plan(self, form: Form | None, goal: Goal, headroom: int, under: int | None) -> Choice | None:
+    def _plan(
+        self, form: TilingCandidate | None, goal: Goal, headroom: int, under: int | None
+    ) -> Choice | None:
         """None if some operator alone takes more than `under`, which saves a search."""
         if (model := self.model_of(form, goal.dims)) is None:
             return None
@@ -129,12 +131,12 @@ def _fits(choice: Choice, goal: Goal) -> bool:
 
 def _largest_operator(model: StepModel, dims: Dims) -> int:
     """No schedule peaks below this."""
-    problem = model.problem(dims)
+    problem = model.graph(dims)
     own = ((op.reads if op.in_place else op.reads + op.writes, op.workspace) for op in problem.ops)
     return max(sum(problem.sizes[buffer] for buffer in buffers) + workspace for buffers, workspace in own)
 
 
-def _may_gain(best: Choice, form: Form | None) -> bool:
+def _may_gain(best: Choice, form: TilingCandidate | None) -> bool:
     extra = best.decision.extra_seconds
     return extra > (0 if form and form.costs_nothing else COSTLY * (best.step_seconds - extra))
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fxstruct._compat import torch_aot
-from fxstruct._model.timeline import Timeline
+from fxstruct._ir.timeline import Timeline
 
 
 class EagerCompiler:

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 
 from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
-from fxstruct._model.depth import Shortened
-from fxstruct._model.nodes import outputs_of
-from fxstruct._model.sizes import UNKNOWN_SIZE, expression
+from fxstruct._ir.depth import Shortened
+from fxstruct._ir.nodes import outputs_of
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of
+from fxstruct._sizes import UNKNOWN_SIZE, expression
 from fxstruct._structure import subclass
 
 

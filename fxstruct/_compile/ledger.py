@@ -25,15 +25,15 @@ from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Run, Variant
 from fxstruct._compile.sharing import CallKey, GraphCall, first_goal
 from fxstruct._compile.variants import Variants
-from fxstruct._measure.live import activations_behind
-from fxstruct._measure.trace import now
-from fxstruct._measure.watch import Measurement
-from fxstruct._model.planning import Goal
+from fxstruct._ir.planning import Goal
 from fxstruct._regions import policy
 from fxstruct._report.plan import Plan, combined
-from fxstruct._step import running
-from fxstruct._step.allowance import Allowance
-from fxstruct._step.running import Step
+from fxstruct._runtime import step as running
+from fxstruct._runtime.budget import MemoryBudget
+from fxstruct._runtime.live import activations_behind
+from fxstruct._runtime.monitor import Measurement
+from fxstruct._runtime.step import Step
+from fxstruct._runtime.trace import now
 from fxstruct._tape import recording
 
 
@@ -55,7 +55,7 @@ class _Account:
 
 
 class Ledger:
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, allowance: MemoryBudget) -> None:
         self.allowance = allowance
         self._assignments = Assignments()
         self._latest: dict[CallKey, Variant] = {}

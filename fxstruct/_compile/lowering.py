@@ -22,17 +22,17 @@ from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.inductor.compiler import InductorCompiler, PartlyCached
 from fxstruct._errors import OptionError, near_matches
-from fxstruct._model.depth import deepened
-from fxstruct._model.from_joint import model_of_joint
-from fxstruct._model.joint import JointGraph
-from fxstruct._model.kernels import KernelOrder, order_kernels
-from fxstruct._model.planning import Decision, Goal
-from fxstruct._model.sizes import UNKNOWN_SIZE, Dims, evaluator
-from fxstruct._model.step import StepModel
-from fxstruct._model.timeline import Footprint, Timeline
+from fxstruct._ir.depth import deepened
+from fxstruct._ir.from_joint import model_of_joint
+from fxstruct._ir.joint import JointGraph
+from fxstruct._ir.kernels import KernelOrder, order_kernels
+from fxstruct._ir.planning import Decision, Goal
+from fxstruct._ir.step import StepModel
+from fxstruct._ir.timeline import Footprint, Timeline
+from fxstruct._planner.graph import RestOfStep
 from fxstruct._report.plan import Plan, plan_for
 from fxstruct._report.progress import progress
-from fxstruct._search.problem import RestOfStep
+from fxstruct._sizes import UNKNOWN_SIZE, Dims, evaluator
 from fxstruct.passes._partition import partition
 from fxstruct.passes._prepare import copy_waiting_slices, simplify
 
@@ -52,7 +52,7 @@ def make_compiler(name: str, mode: str | None = None) -> Compiler:
     return EagerCompiler()
 
 
-class Study(NamedTuple):
+class PlanningResult(NamedTuple):
     """What planning found out about a module, before any code is generated."""
 
     model: StepModel
@@ -90,19 +90,21 @@ class _Studied(BaseException):
     """Leaves a compile at its partitioner. The compilers would wrap an `Exception`."""
 
 
-def study(graph: DynamoGraph, module: fx.GraphModule, compiler: Compiler, goal: Goal) -> Study | None:
+def study(
+    graph: DynamoGraph, module: fx.GraphModule, compiler: Compiler, goal: Goal
+) -> PlanningResult | None:
     """Trace `module` and plan it, and generate no code. None if it needs no backward."""
     is_closed = torch_caches.shows_all_its_code(module)
     key = cache.module_key(graph, module, goal, "study", compiler.name) if is_closed else None
-    if isinstance(known := cache.load(key), Study):
+    if isinstance(known := cache.load(key), PlanningResult):
         return known
-    found: list[Study] = []
+    found: list[PlanningResult] = []
 
     def stop_at(joint: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
         start = time.perf_counter()
         *_, model = _read(graph, joint, outputs, parameters, compiler, goal.dims)
         model = functools.reduce(deepened, graph.shortened, model)
-        found.append(Study(model, decided(model, goal), time.perf_counter() - start))
+        found.append(PlanningResult(model, decided(model, goal), time.perf_counter() - start))
         raise _Studied
 
     with progress("tracing backward"), _compiling(graph, cached=False), contextlib.suppress(_Studied):
@@ -118,7 +120,7 @@ class _Record(NamedTuple):
     """
 
     token: str
-    study: Study | None = None  # None if the module needs no backward
+    study: PlanningResult | None = None  # None if the module needs no backward
     scheduled: Timeline | None = None
 
     @staticmethod
@@ -132,7 +134,7 @@ def lower(
     compiler: Compiler,
     goal: Goal,
     headroom: int = 0,
-    studied: Study | None = None,
+    studied: PlanningResult | None = None,
 ) -> Variant | Run:
     """Compile `module` for `goal`. One that needs no backward has no plan, and is returned as a function.
 
@@ -147,7 +149,7 @@ def lower(
     known, known_guards = cache.load(key), len(graph.shape_env.guards)
 
     def plan(model: StepModel) -> Decision:
-        if studied is not None and studied.model.problem(goal.dims) == model.problem(goal.dims):
+        if studied is not None and studied.model.graph(goal.dims) == model.graph(goal.dims):
             return studied.decision
         return decided(model, goal, headroom)
 
@@ -169,7 +171,7 @@ def lower(
     return Variant(refusing_double_backward(run), goal, found.model, found.decision, report, guards)
 
 
-def _report(graph: DynamoGraph, found: Study, scheduled: Timeline | None) -> Plan:
+def _report(graph: DynamoGraph, found: PlanningResult, scheduled: Timeline | None) -> Plan:
     modelled = plan_for(found.model, found.decision)
     return dataclasses.replace(
         modelled,
@@ -195,7 +197,7 @@ def _compile(
         nonlocal record
         start = time.perf_counter()
         joint, order, model = _read(graph, module, outputs, parameters, compiler, dims)
-        found = Study(model, plan(model), time.perf_counter() - start)
+        found = PlanningResult(model, plan(model), time.perf_counter() - start)
         if known.study is None:
             record = _Record(known.token, found)
         elif not _plans_alike(known.study, found):
@@ -211,7 +213,7 @@ def _compile(
     return run, _Record(token, record.study, scheduled)
 
 
-def _plans_alike(first: Study, second: Study) -> bool:
+def _plans_alike(first: PlanningResult, second: PlanningResult) -> bool:
     same_model = (first.model.ops, first.model.buffers) == (second.model.ops, second.model.buffers)
     return same_model and first.decision == second.decision
 

@@ -8,9 +8,9 @@ from fxstruct._compile.lowering import Variant
 from fxstruct._compile.sharing import GraphCall, step_peak
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import BudgetError, warn_once
-from fxstruct._model.planning import lowest_budget
-from fxstruct._model.sizes import Dims
+from fxstruct._ir.planning import lowest_budget
 from fxstruct._report.plan import infeasible
+from fxstruct._sizes import Dims
 
 
 def check_call(variants: Variants, variant: Variant, dims: Dims, budget: int) -> None:

@@ -14,14 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._compat.torch_callers import outermost_caller
 from fxstruct._compile.ledger import Ledger
-from fxstruct._measure.live import reachable
-from fxstruct._step.allowance import Allowance
+from fxstruct._runtime.budget import MemoryBudget
+from fxstruct._runtime.live import reachable
 
 _ledgers = WeakIdKeyDictionary()  # for each owner, a ledger for each budget
 _thread = threading.local()
 
 
-def ledger_of_limit(allowance: Allowance) -> Ledger:
+def ledger_of_limit(allowance: MemoryBudget) -> Ledger:
     """All the graphs of a limited model draw on its one budget."""
     if allowance.ledger is None:
         allowance.ledger = Ledger(allowance)
@@ -29,7 +29,7 @@ def ledger_of_limit(allowance: Allowance) -> Ledger:
     return allowance.ledger
 
 
-def ledger_for(allowance: Allowance, args: Sequence[object]) -> Ledger:
+def ledger_for(allowance: MemoryBudget, args: Sequence[object]) -> Ledger:
     """The ledger of the model that is running, or of the model whose results are being carried on with."""
     key = repr((allowance.budget, allowance.total))  # 1 and 1.0 are different budgets
     caller = outermost_caller()  # a compiled module raises if its truth is tested

@@ -10,10 +10,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from fxstruct._budget import Parsed
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.variants import Variants
-from fxstruct._model.planning import Goal, margin
-from fxstruct._model.sizes import Dims
-from fxstruct._model.timeline import Footprint
-from fxstruct._search.problem import RestOfStep
+from fxstruct._ir.planning import Goal, margin
+from fxstruct._ir.timeline import Footprint
+from fxstruct._planner.graph import RestOfStep
+from fxstruct._sizes import Dims
 
 SHARES = 6  # halvings in the search for how much the earlier graphs may hold
 

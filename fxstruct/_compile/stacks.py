@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_modes, torch_pytree
 from fxstruct._errors import logger
+from fxstruct._ir.depth import Shortened
 from fxstruct._marking import mark_of
-from fxstruct._model.depth import Shortened
 from fxstruct._regions.label import Region
 
 FEWEST_BLOCKS = 20  # a shallower stack is traced whole, which also shows Inductor's own schedule

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fxstruct._compile.cache import decided
-from fxstruct._model.cost import ample_tiles
-from fxstruct._model.loops import retiled, tile_workspace
-from fxstruct._model.planning import Decision, Goal, posed
-from fxstruct._model.sizes import evaluator
-from fxstruct._model.step import StepModel
-from fxstruct._search.problem import Lifetimes
+from fxstruct._ir.cost import ample_tiles
+from fxstruct._ir.loops import retiled, tile_workspace
+from fxstruct._ir.planning import Decision, Goal, posed
+from fxstruct._ir.step import StepModel
+from fxstruct._planner.graph import Lifetimes
+from fxstruct._sizes import evaluator
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.operator import TILES, Phase
 
@@ -29,7 +29,7 @@ class Counted(NamedTuple):
 
 
 def total_seconds(model: StepModel, decision: Decision) -> float:
-    return sum(op.cost for op in model.problem(decision.dims).ops) + decision.extra_seconds
+    return sum(op.cost for op in model.graph(decision.dims).ops) + decision.extra_seconds
 
 
 def choose_counts(model: StepModel, goal: Goal, headroom: int = 0) -> Counted:

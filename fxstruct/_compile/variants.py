@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Hashable
 
 from fxstruct._compile.cache import decided
+from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.choosing import Chooser
-from fxstruct._compile.forms import Tiling
 from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.lowering import Compiler, Run, Study, Variant, lower
+from fxstruct._compile.lowering import Compiler, PlanningResult, Run, Variant, lower
 from fxstruct._errors import logger
-from fxstruct._model.planning import Decision, Goal
-from fxstruct._model.sizes import UNKNOWN_SIZE
-from fxstruct._model.step import StepModel
+from fxstruct._ir.planning import Decision, Goal
+from fxstruct._ir.step import StepModel
 from fxstruct._report.plan import Plan
+from fxstruct._sizes import UNKNOWN_SIZE
 
 MAX_ATTEMPTS = 4
 RETRY_HEADROOM = 0.005  # of the limit, on top of what the last attempt missed by
@@ -47,7 +47,7 @@ class Variants:
     def _plain_seconds(self, goal: Goal) -> float:
         plain = self._chooser.model_of(None, goal.dims)
         assert plain is not None
-        return sum(op.cost for op in plain.problem(goal.dims).ops)
+        return sum(op.cost for op in plain.graph(goal.dims).ops)
 
     def for_goal(self, goal: Goal) -> Variant:
         """The variant for `goal`, compiled if no earlier one will do. The lowest peak serves every size."""
@@ -83,7 +83,7 @@ class Variants:
         if (choice := self._chooser.choose(goal, headroom)) is None:
             return lower(graph, graph.module, compiler, goal, headroom)
         self._plain = plain = self._chooser.model_of(None, goal.dims)
-        studied, form = Study(choice.model, choice.decision, choice.seconds), choice.form
+        studied, form = PlanningResult(choice.model, choice.decision, choice.seconds), choice.form
         if form is None or plain is None:
             return lower(graph, graph.module, compiler, goal, headroom, studied)
         budget = choice.decision.budget or self._tiling.budget

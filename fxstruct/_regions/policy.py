@@ -1,6 +1,6 @@
 """The keep policy: whether a result is recomputed, saved or offloaded.
 
-`keep=`, `keep()` and torch's selective policies are all read here, and answer with a `Fate`.
+`keep=`, `keep()` and torch's selective policies are all read here, and answer with a `SavePolicy`.
 """
 
 import enum
@@ -36,7 +36,7 @@ _COMPOSITES = {
 }
 
 
-class Fate(enum.IntEnum):
+class SavePolicy(enum.IntEnum):
     """What becomes of a result that backward needs. Where two policies differ, the later member wins."""
 
     RECOMPUTE = 0
@@ -45,55 +45,55 @@ class Fate(enum.IntEnum):
 
 
 # Asked with an operator, its arguments, its keywords and its result.
-Policy = Callable[[torch_ops.Operator, tuple[object, ...], dict[str, object], object], Fate]
+Policy = Callable[[torch_ops.Operator, tuple[object, ...], dict[str, object], object], SavePolicy]
 
 _TAGS = {
-    Fate.RECOMPUTE: CheckpointPolicy.PREFER_RECOMPUTE,
-    Fate.SAVE: CheckpointPolicy.MUST_SAVE,
-    Fate.OFFLOAD: CheckpointPolicy.MUST_CPU_OFFLOAD,
+    SavePolicy.RECOMPUTE: CheckpointPolicy.PREFER_RECOMPUTE,
+    SavePolicy.SAVE: CheckpointPolicy.MUST_SAVE,
+    SavePolicy.OFFLOAD: CheckpointPolicy.MUST_CPU_OFFLOAD,
 }
-_FATES: dict[object, Fate] = {
-    True: Fate.SAVE,
-    CheckpointPolicy.MUST_SAVE: Fate.SAVE,
-    CheckpointPolicy.PREFER_SAVE: Fate.SAVE,
-    CheckpointPolicy.MUST_CPU_OFFLOAD: Fate.OFFLOAD,
-    CheckpointPolicy.PREFER_CPU_OFFLOAD: Fate.OFFLOAD,
+_SAVE_POLICIES: dict[object, SavePolicy] = {
+    True: SavePolicy.SAVE,
+    CheckpointPolicy.MUST_SAVE: SavePolicy.SAVE,
+    CheckpointPolicy.PREFER_SAVE: SavePolicy.SAVE,
+    CheckpointPolicy.MUST_CPU_OFFLOAD: SavePolicy.OFFLOAD,
+    CheckpointPolicy.PREFER_CPU_OFFLOAD: SavePolicy.OFFLOAD,
 }
 _SHOWS_OUTPUT = "op_output" in inspect.signature(SelectiveCheckpointContext).parameters
 
 
-def fate_of(answer: object) -> Fate:
+def save_policy_of(answer: object) -> SavePolicy:
     """Read what one of torch's selective policies returned."""
-    return _FATES.get(answer, Fate.RECOMPUTE)
+    return _SAVE_POLICIES.get(answer, SavePolicy.RECOMPUTE)
 
 
-def tag_of(fate: Fate) -> CheckpointPolicy:
-    return _TAGS[fate]
+def tag_of(save_policy: SavePolicy) -> CheckpointPolicy:
+    return _TAGS[save_policy]
 
 
-def fate_of_node(node: fx.Node) -> Fate:
+def save_policy_of_node(node: fx.Node) -> SavePolicy:
     """What the policy asked for a node of a joint graph."""
-    return fate_of(node.meta.get("recompute"))
+    return save_policy_of(node.meta.get("recompute"))
 
 
-def set_fate(node: fx.Node, fate: Fate, *, with_base: bool = False) -> None:
+def set_save_policy(node: fx.Node, save_policy: SavePolicy, *, with_base: bool = False) -> None:
     """Tag a node of a joint graph. `with_base` means the memory that it is a view of, too."""
-    node.meta["recompute"] = tag_of(fate)
+    node.meta["recompute"] = tag_of(save_policy)
     if with_base:
         node.meta[KEEP_BASE_KEY] = True
 
 
-def save_everything(*call: object) -> Fate:
-    return Fate.SAVE
+def save_everything(*call: object) -> SavePolicy:
+    return SavePolicy.SAVE
 
 
 def from_selective(policy_fn: Callable[..., object]) -> Policy:
     """A policy for `create_selective_checkpoint_contexts`, as a `Policy`."""
 
-    def policy(op: object, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> Fate:
+    def policy(op: object, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> SavePolicy:
         shown = {"op_output": result} if _SHOWS_OUTPUT else {}
         context = SelectiveCheckpointContext(is_recompute=False, **shown)
-        return fate_of(policy_fn(context, op, *args, **kwargs))
+        return save_policy_of(policy_fn(context, op, *args, **kwargs))
 
     return policy
 
@@ -134,8 +134,8 @@ class KeptOps:
     def from_token(cls, token: str) -> "KeptOps":
         return cls._by_token[token]
 
-    def __call__(self, op: torch_ops.Operator, *call: object) -> Fate:
-        return Fate.SAVE if torch_ops.is_operator(op) and self._names(op) else Fate.RECOMPUTE
+    def __call__(self, op: torch_ops.Operator, *call: object) -> SavePolicy:
+        return SavePolicy.SAVE if torch_ops.is_operator(op) and self._names(op) else SavePolicy.RECOMPUTE
 
     def _names(self, op: torch_ops.Operator) -> bool:
         name = op.overloadpacket.__name__

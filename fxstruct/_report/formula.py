@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import sympy
 
-from fxstruct._model.sizes import Dims, Size, evaluator
-from fxstruct._model.timeline import Timeline
+from fxstruct._ir.timeline import Timeline
+from fxstruct._sizes import Dims, Size, evaluator
 
 LARGEST_DIM = 2**31
 

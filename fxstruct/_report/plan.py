@@ -10,14 +10,14 @@ import sympy
 
 from fxstruct._budget import format_bytes, parse_bytes
 from fxstruct._errors import BudgetError, OptionError, near_matches
-from fxstruct._model.planning import GPU_MARGIN, Decision
-from fxstruct._model.resident import Resident
-from fxstruct._model.sizes import Dims, Size, evaluator
-from fxstruct._model.step import StepModel
-from fxstruct._model.timeline import Timeline, nested
+from fxstruct._ir.planning import GPU_MARGIN, Decision
+from fxstruct._ir.resident import Resident
+from fxstruct._ir.step import StepModel
+from fxstruct._ir.timeline import Timeline, nested
 from fxstruct._report import text
 from fxstruct._report.formula import formula_of, largest_size
 from fxstruct._report.plot import draw
+from fxstruct._sizes import Dims, Size, evaluator
 
 
 class Work(NamedTuple):
@@ -143,13 +143,13 @@ class Plan:
 
 def plan_for(model: StepModel, decision: Decision) -> Plan:
     schedule, dims = decision.schedule, decision.dims
-    problem = model.problem(dims)
+    graph = model.graph(dims)
     recomputed: Counter[str] = Counter()
     for index in dict.fromkeys(schedule[model.boundary :]):
         if index < model.boundary:
             op = model.ops[index]
-            recomputed[op.origin.module] += sum(problem.sizes[buffer] for buffer in op.writes)
-    work = Work(sum(op.cost for op in problem.ops), decision.extra_seconds, recomputed)
+            recomputed[op.origin.module] += sum(graph.sizes[buffer] for buffer in op.writes)
+    work = Work(sum(op.cost for op in graph.ops), decision.extra_seconds, recomputed)
     return Plan(
         model.timeline(dims, schedule),
         model.baseline(dims),

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fxstruct._budget import format_bytes
-from fxstruct._model.sizes import Dims, evaluator
-from fxstruct._model.timeline import Allocation, Timeline, Use
+from fxstruct._ir.timeline import Allocation, Timeline, Use
+from fxstruct._sizes import Dims, evaluator
 
 ROWS = 8
 FLOOR_SHARE = 0.5

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
-from fxstruct._regions.policy import Fate
+from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
 from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
@@ -195,12 +195,12 @@ class Memory:
         if value.operation is not None and (buffer := self.add_result(tensor, None, 0)) is not None:
             buffer.value = value
 
-    def store(self, buffer: Buffer, fate: Fate, tensor: Tensor | None = None) -> None:
+    def store(self, buffer: Buffer, save_policy: SavePolicy, tensor: Tensor | None = None) -> None:
         """Have replay start from the present contents of `buffer`, on the device or from the host."""
         storage, value = buffer(), buffer.value
         if storage is None or buffer.escaped or (value is not None and is_offloaded(value)):
             return
-        offloads = fate is Fate.OFFLOAD or self.segment.offloads
+        offloads = save_policy is SavePolicy.OFFLOAD or self.segment.offloads
         link = self._link_for(storage) if offloads and buffer.is_activation else None
         if value is None and (link is None or tensor is None or buffer.kept):
             return
@@ -222,7 +222,7 @@ class Memory:
         """A region that offloads moves a stored result when backward turns out to need it."""
         if self.segment.offloads and buffer.born != FROM_OUTSIDE:
             with torch_modes.no_python_dispatch(), torch_modes.below_autograd():
-                self.store(buffer, Fate.OFFLOAD, tensor)
+                self.store(buffer, SavePolicy.OFFLOAD, tensor)
         return buffer.value
 
     def _link_for(self, storage: torch.UntypedStorage) -> offload.Link | None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
-from fxstruct._regions.policy import Fate, save_everything
+from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
@@ -130,7 +130,7 @@ def is_trusted(function: type) -> bool:
 class TrustedCall:
     """One call of such a Function. Its operators are not recorded.
 
-    Its results are stored, unless a guide would have them recomputed by the Function's `_fxstruct_rerun`.
+    Its results are stored, unless an executor would have them recomputed by the Function's `_fxstruct_rerun`.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class TrustedCall:
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
         self.operation: Operation | None = None
         offer = getattr(function, "_fxstruct_rerun", None)
-        if offer and recorder.guide is not None and recorder.policy is None and (rerun := offer(*args)):
+        if offer and recorder.executor is not None and recorder.policy is None and (rerun := offer(*args)):
             with torch_modes.below_autograd():
                 reading = Reading(recorder.memory, tensors_in(args), {})
             if reading.ordinary and _can_be_given_again(reading.tensors):
@@ -152,13 +152,15 @@ class TrustedCall:
         recorder.memory.before_reading(self.buffers)
 
     def finish(self, results: list[Tensor]) -> None:
-        recorder, results, fate = self.recorder, _with_storage(results), Fate.SAVE
+        recorder, results, save_policy = self.recorder, _with_storage(results), SavePolicy.SAVE
         with torch_modes.below_autograd():
             recorder.memory.after_reading(self.buffers, self.tensors)
-            if recorder.guide is not None:
+            if recorder.executor is not None:
                 repeats = self.operation is not None
-                fate = Fate(recorder.guide.ran(self.function, *self.call, self.tensors, results, [], repeats))
-            recorder.note_results(None if fate else self.operation, fate, results, (), ())
+                save_policy = SavePolicy(
+                    recorder.executor.ran(self.function, *self.call, self.tensors, results, [], repeats)
+                )
+            recorder.note_results(None if save_policy else self.operation, save_policy, results, (), ())
 
 
 def _with_storage(tensors: list[Tensor]) -> list[Tensor]:
@@ -208,7 +210,7 @@ class FunctionCall:
             memory.segment.warn(
                 f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
             )
-            self._ask_guide(results, [], repeatable=False)
+            self._ask_executor(results, [], repeatable=False)
         else:
             self._add_operation(results, found)
 
@@ -237,12 +239,12 @@ class FunctionCall:
             return "draws from Python's or NumPy's generator."
         return None
 
-    def _ask_guide(self, results: list[Tensor], written: list[Tensor], repeatable: bool) -> Fate:
-        guide = self.recorder.guide
-        if guide is None:
-            return Fate.RECOMPUTE
+    def _ask_executor(self, results: list[Tensor], written: list[Tensor], repeatable: bool) -> SavePolicy:
+        executor = self.recorder.executor
+        if executor is None:
+            return SavePolicy.RECOMPUTE
         reads, results = self.reading.tensors, _with_storage(results)
-        return Fate(guide.ran(self.function, *self.call, reads, results, written, repeatable))
+        return SavePolicy(executor.ran(self.function, *self.call, reads, results, written, repeatable))
 
     def _add_operation(self, results: list[Tensor], found: list[Buffer | None]) -> None:
         recorder, reading, rerun = self.recorder, self.reading, self.rerun
@@ -258,8 +260,8 @@ class FunctionCall:
         operation = Operation(rerun, rerun, reading.args, reading.kwargs, reading.values, operands)
         operation.unsteady = recorder.any_unsteady = True
         stored = recorder.policy is save_everything
-        fate = self._ask_guide(results, [reading.tensors[index] for index in touched], not stored)
-        fate = max(fate, Fate(stored))
+        save_policy = self._ask_executor(results, [reading.tensors[index] for index in touched], not stored)
+        save_policy = max(save_policy, SavePolicy(stored))
         made = [
             (index, tensor, home) for index, (tensor, home) in enumerate(zip(results, found, strict=True))
         ]
@@ -268,22 +270,22 @@ class FunctionCall:
         ]
         for index, tensor, home in made:
             # An integer result may be a decision that a last bit could flip.
-            exact = not fate and (tensor.is_floating_point() or tensor.is_complex())
+            exact = not save_policy and (tensor.is_floating_point() or tensor.is_complex())
             if home is None:
                 home = memory.add_result(tensor, operation if exact else None, index)
             elif exact:
                 memory.rewrite(home, tensor, operation, index)
             else:
                 home.escaped = False
-            if home is not None and fate is Fate.OFFLOAD:
-                memory.store(home, fate, tensor)
+            if home is not None and save_policy is SavePolicy.OFFLOAD:
+                memory.store(home, save_policy, tensor)
         for index, position in enumerate(touched, len(results)):
             tensor, buffer = reading.tensors[position], reading.buffers[position]
-            if fate or (buffer.born == FROM_OUTSIDE and buffer.saved):
+            if save_policy or (buffer.born == FROM_OUTSIDE and buffer.saved):
                 buffer.escaped = False
             else:
                 memory.rewrite(buffer, tensor, operation, index)
-        if results and not fate and _is_checked(self.function, results[0]):
+        if results and not save_policy and _is_checked(self.function, results[0]):
             rerun.sample = _sample(results[0])
 
 

@@ -11,12 +11,12 @@ from fxstruct._compat import torch_fakes, torch_flags, torch_storage, torch_tens
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
-from fxstruct._regions.policy import Fate, Policy, save_everything
+from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._regions.repeatable import Repeats
 from fxstruct._tape import modes
 from fxstruct._tape.buffer import Buffer
+from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import tensors_in
-from fxstruct._tape.guide import Guide
 from fxstruct._tape.memory import SMALL_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
@@ -77,8 +77,8 @@ class Recorder(modes.QuietMode):
     whatever the recorder does not understand costs memory, and never correctness.
     """
 
-    def __init__(self, memory: Memory, guide: Guide | None) -> None:
-        self.memory, self.guide = memory, guide
+    def __init__(self, memory: Memory, executor: Executor | None) -> None:
+        self.memory, self.executor = memory, executor
         self.policy: Policy | None = None
         self.paused = False
         self.effects = 0
@@ -97,7 +97,7 @@ class Recorder(modes.QuietMode):
         if facts.is_view and not has_torch_function(args):
             return facts.run(*args, **kwargs)
         with self._no_torch_function():
-            unwatched = self.policy is None and self.guide is None and not self.paused
+            unwatched = self.policy is None and self.executor is None and not self.paused
             if facts.is_simple and unwatched and not self.memory.has_odd_views:
                 return self._record_simple(op, facts, args, kwargs)
             if facts.is_view or facts.is_odd_view:
@@ -130,8 +130,8 @@ class Recorder(modes.QuietMode):
             if isinstance(storage, torch.UntypedStorage):
                 memory.disown(storage)
         result = facts.run(*args, **kwargs)
-        if self.guide is not None and not self.paused:
-            self.guide.ran(op, args, kwargs, reads, _ordinary(result), written, False)
+        if self.executor is not None and not self.paused:
+            self.executor.ran(op, args, kwargs, reads, _ordinary(result), written, False)
         return result
 
     def _record_simple(self, op: Operator, facts: Facts, args: Any, kwargs: dict[str, object]) -> object:
@@ -184,7 +184,7 @@ class Recorder(modes.QuietMode):
         memory = self.memory
         written: Sequence[Tensor] = ()
         targets: Sequence[tuple[Buffer, bool]] = ()
-        on_trial = facts.on_trial and self.guide is None  # a budget has no room for a second run
+        on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
         if facts.writes:
             written = _ordinary(written_tensors(facts, args, kwargs))
@@ -226,22 +226,26 @@ class Recorder(modes.QuietMode):
                 operation, facts, tensors, results
             ):
                 operation = None
-        elif facts.repeats is Repeats.NEVER and self.guide is None:
+        elif facts.repeats is Repeats.NEVER and self.executor is None:
             self._warn_of_unknown(op, results)
-        fate = Fate.RECOMPUTE if self.policy is None else self.policy(op, tuple(args), kwargs, result)
-        if self.guide is not None:
+        save_policy = (
+            SavePolicy.RECOMPUTE if self.policy is None else self.policy(op, tuple(args), kwargs, result)
+        )
+        if self.executor is not None:
             # Batch norm writes its stored statistics, and its results are recomputed all the same.
             rewrites = not facts.only_writes or all(known for _, known in targets)
-            repeatable = operation is not None and not fate and rewrites
-            answer = self.guide.ran(op, args, kwargs, tensors, _ordinary(results), list(written), repeatable)
-            fate = max(fate, Fate(answer))
-        self.note_results(None if fate else operation, fate, results, written, targets)
+            repeatable = operation is not None and not save_policy and rewrites
+            answer = self.executor.ran(
+                op, args, kwargs, tensors, _ordinary(results), list(written), repeatable
+            )
+            save_policy = max(save_policy, SavePolicy(answer))
+        self.note_results(None if save_policy else operation, save_policy, results, written, targets)
         return result
 
     def note_results(
         self,
         operation: Operation | None,
-        fate: Fate,
+        save_policy: SavePolicy,
         results: list[Tensor],
         written: Sequence[Tensor],
         targets: Sequence[tuple[Buffer, bool]],
@@ -250,8 +254,8 @@ class Recorder(modes.QuietMode):
         for index, tensor in enumerate(results):
             if type(tensor) is Tensor and is_ordinary(tensor):
                 buffer = memory.add_result(tensor, operation, index)
-                if fate is Fate.OFFLOAD and buffer is not None:
-                    memory.store(buffer, fate, tensor)
+                if save_policy is SavePolicy.OFFLOAD and buffer is not None:
+                    memory.store(buffer, save_policy, tensor)
         for index, (tensor, (buffer, recomputable)) in enumerate(
             zip(written, targets, strict=True), len(results)
         ):
@@ -259,8 +263,8 @@ class Recorder(modes.QuietMode):
                 memory.rewrite(buffer, tensor, operation, index)
             else:
                 buffer.forget()
-                if fate is Fate.OFFLOAD and recomputable:
-                    memory.store(buffer, fate, tensor)
+                if save_policy is SavePolicy.OFFLOAD and recomputable:
+                    memory.store(buffer, save_policy, tensor)
 
     def _prepare_writes(
         self, op: Operator, args: Sequence[object], written: Sequence[Tensor], operands: list[Operand]

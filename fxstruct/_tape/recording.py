@@ -14,11 +14,11 @@ from fxstruct._compat import patches, torch_autograd, torch_dynamo, torch_modes,
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
-from fxstruct._regions.policy import Fate, Policy
+from fxstruct._regions.policy import Policy, SavePolicy
 from fxstruct._structure import subclass
 from fxstruct._tape import held, modes, opaque, saved
+from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.geometry import geometry_of, tensors_in
-from fxstruct._tape.guide import Guide as Guide
 from fxstruct._tape.memory import Memory, is_parameter
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import Segment
@@ -38,11 +38,11 @@ def current() -> "Recording | None":
 class Recording:
     """The recording of one outermost region."""
 
-    def __init__(self, call: RegionCall, inputs: Sequence[object], guide: Guide | None) -> None:
+    def __init__(self, call: RegionCall, inputs: Sequence[object], executor: Executor | None) -> None:
         with torch_tensors.no_torch_function():
             self.memory = Memory(inputs)
-        self.memory.segment = Segment(call, None, on_demand=guide is not None)
-        self.recorder = Recorder(self.memory, guide)
+        self.memory.segment = Segment(call, None, on_demand=executor is not None)
+        self.recorder = Recorder(self.memory, executor)
         self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
 
@@ -106,7 +106,7 @@ class Recording:
         return output
 
     def _takes_over(self, tensor: Tensor) -> bool:
-        """Whether a tensor that a Function has saved may be dropped, or has to be shown to the guide."""
+        """Whether a tensor that a Function has saved may be dropped, or has to be shown to the executor."""
         if subclass.is_wrapper(tensor):
             return not (tensor.requires_grad and tensor.is_leaf) and any(
                 map(self._takes_over, subclass.innermost(tensor))
@@ -117,20 +117,20 @@ class Recording:
         if buffer.value or self.memory.offloaded(buffer, tensor):
             return True
         buffer.saved = True
-        return self.recorder.guide is not None and buffer.born >= 0 and not is_parameter(tensor)
+        return self.recorder.executor is not None and buffer.born >= 0 and not is_parameter(tensor)
 
-    def keep(self, tensor: Tensor, fate: Fate = Fate.SAVE) -> None:
+    def keep(self, tensor: Tensor, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
         with _bookkeeping():
             for part in subclass.innermost(tensor):
                 if is_ordinary(part) and (buffer := self.memory.find(part)) is not None:
-                    self.memory.store(buffer, fate, part)
+                    self.memory.store(buffer, save_policy, part)
 
-    def cut(self, fate: Fate = Fate.SAVE) -> None:
+    def cut(self, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
         """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
         with _bookkeeping():
             for buffer in list(self.memory.buffers.values()):
                 if buffer.value is not None:
-                    self.memory.store(buffer, fate)
+                    self.memory.store(buffer, save_policy)
 
     def note_edge(self) -> None:
         """A replay that goes back past here holds what is alive now, and nothing from before."""
@@ -217,9 +217,11 @@ def _hide_from_dynamo() -> None:
 
 
 @contextlib.contextmanager
-def _new_recording(call: RegionCall, inputs: Sequence[object], guide: Guide | None) -> Iterator[Recording]:
+def _new_recording(
+    call: RegionCall, inputs: Sequence[object], executor: Executor | None
+) -> Iterator[Recording]:
     _hide_from_dynamo()
-    recording, outer = Recording(call, inputs, guide), current()
+    recording, outer = Recording(call, inputs, executor), current()
     memory = recording.memory
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
@@ -231,7 +233,7 @@ def _new_recording(call: RegionCall, inputs: Sequence[object], guide: Guide | No
             _ON_RESIZE,
         ):
             _thread.recording = recording
-            memory.segment.adopt = None if guide else memory.adopt
+            memory.segment.adopt = None if executor else memory.adopt
             recording.push_hooks()
             yield recording
     finally:
@@ -254,21 +256,24 @@ def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()
     elif not outer.has_the_hooks:
         yield  # other hooks have taken over inside the enclosing region
     else:
-        with outer.keeping(keeps), contextlib.nullcontext() if outer.recorder.guide else outer.nested(call):
+        with (
+            outer.keeping(keeps),
+            contextlib.nullcontext() if outer.recorder.executor else outer.nested(call),
+        ):
             yield
 
 
 @contextlib.contextmanager
-def guided(call: RegionCall, guide: Guide, inputs: Sequence[object] = ()) -> Iterator[Recording]:
-    """Record the body as `guide` says, and recompute each tensor only when backward asks for it.
+def guided(call: RegionCall, executor: Executor, inputs: Sequence[object] = ()) -> Iterator[Recording]:
+    """Record the body as `executor` says, and recompute each tensor only when backward asks for it.
 
-    Inside another recording it is a plain region, and the guide is not consulted.
+    Inside another recording it is a plain region, and the executor is not consulted.
     """
     if (outer := current()) is not None:
         with record(call, None):
             yield outer
     else:
-        with _new_recording(call, inputs, guide) as recording:
+        with _new_recording(call, inputs, executor) as recording:
             yield recording
 
 

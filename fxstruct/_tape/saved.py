@@ -14,8 +14,8 @@ from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
 from fxstruct._tape.buffer import Buffer
+from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
-from fxstruct._tape.guide import Guide
 from fxstruct._tape.memory import Memory, owner_of
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import Segment, Value
@@ -83,16 +83,16 @@ class Dropped:
         return data if self.geometry == slot.geometry else view_beside(data, slot.geometry, self.geometry)
 
 
-class Guided:
-    """A saved tensor that a guide follows."""
+class Tracked:
+    """A saved tensor that an executor follows."""
 
-    __slots__ = ("guide", "saved", "token")
+    __slots__ = ("executor", "saved", "token")
 
-    def __init__(self, saved: Stored | Dropped, guide: Guide, token: object) -> None:
-        self.saved, self.guide, self.token = saved, guide, token
+    def __init__(self, saved: Stored | Dropped, executor: Executor, token: object) -> None:
+        self.saved, self.executor, self.token = saved, executor, token
 
     def unpack(self) -> Tensor:
-        with self.guide.unpacking(self.token):
+        with self.executor.unpacking(self.token):
             return self.saved.unpack()
 
 
@@ -141,7 +141,7 @@ class SavedObject:
         return subclass.Carrier.around(tensor)
 
 
-Saved = Stored | Dropped | Guided | SavedWrapper | SavedObject
+Saved = Stored | Dropped | Tracked | SavedWrapper | SavedObject
 
 
 def save(tensor: Tensor, recorder: Recorder) -> Saved:
@@ -163,10 +163,10 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
                 "code outside the dispatcher took the address of a tensor. Call such kernels from a "
                 "torch.autograd.Function to have their results recomputed."
             )
-    if (guide := recorder.guide) is not None:
+    if (executor := recorder.executor) is not None:
         with torch_modes.no_python_dispatch():
-            if (token := guide.saved(tensor)) is not None:
-                return Guided(saved, guide, token)
+            if (token := executor.saved(tensor)) is not None:
+                return Tracked(saved, executor, token)
     return saved
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_modes, torch_sizes
 from fxstruct._errors import Error
-from fxstruct._model.cost import ample_tiles
+from fxstruct._ir.cost import ample_tiles
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.program import Program, Step
 from fxstruct._tiling.splits import Sizes

@@ -7,7 +7,7 @@ import hashlib
 import sympy
 import torch
 
-from fxstruct._model.sizes import Size
+from fxstruct._sizes import Size
 from fxstruct._tiling.program import Program
 from fxstruct._tiling.splits import ROWS, Split
 

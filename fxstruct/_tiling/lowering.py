@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes, torch_ops, torch_tensors
-from fxstruct._model.sizes import expression
+from fxstruct._sizes import expression
 from fxstruct._tiling.decompositions import DECOMPOSITIONS, one_from_each_row
 from fxstruct._tiling.terms import Arguments, Term, detached, flat, leaf, mapped
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fxstruct._compat import torch_sizes
-from fxstruct._model.sizes import Size
+from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, Port
 from fxstruct._tiling.program import Input, Program, Value, Writer

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_sizes
-from fxstruct._model.sizes import Size, expression
+from fxstruct._sizes import Size, expression
 from fxstruct._tiling.chains import Chain, Piece
 from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of

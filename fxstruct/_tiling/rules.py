@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxstruct._model.sizes import Size
+from fxstruct._sizes import Size
 from fxstruct._tiling.decompositions import ELEMENTWISE_LOSSES
 from fxstruct._tiling.splits import SUM, Share, Split, quotient, same
 from fxstruct._tiling.terms import Arguments, Term

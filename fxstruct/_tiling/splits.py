@@ -9,7 +9,7 @@ import sympy
 from torch import Tensor
 
 from fxstruct._compat import torch_sizes
-from fxstruct._model.sizes import Size
+from fxstruct._sizes import Size
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # the length of the tile at hand
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_ops, torch_sizes
-from fxstruct._model.sizes import Size, expression
+from fxstruct._sizes import Size, expression
 
 Arguments = dict[str, Any]  # by the names in the operator's schema; lists are tuples
 

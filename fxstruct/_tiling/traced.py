@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxstruct._compat import torch_dynamo, torch_modes, torch_rehearsal, torch_sizes
-from fxstruct._model.sizes import expression
+from fxstruct._sizes import expression
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
 from fxstruct._tiling.loop import Loop, Port
 from fxstruct._tiling.splits import ROWS, Sizes

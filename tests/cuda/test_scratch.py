@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.meter import MIB
-from fxstruct._model.scratch_cuda import cuda_scratch
+from fxstruct._ir.scratch_cuda import cuda_scratch
 
 pytestmark = pytest.mark.cuda_memory
 

@@ -8,12 +8,12 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_aot, torch_inductor
-from fxstruct._model.loops import workspace_of
-from fxstruct._model.nodes import outputs_of
-from fxstruct._model.origin import Origin, origin_of
-from fxstruct._model.scratch import is_channels_last
-from fxstruct._model.sizes import Size, allocated, bytes_of
-from fxstruct._model.timeline import Allocation, Timeline, Use
+from fxstruct._ir.loops import workspace_of
+from fxstruct._ir.nodes import outputs_of
+from fxstruct._ir.origin import Origin, origin_of
+from fxstruct._ir.scratch import is_channels_last
+from fxstruct._ir.timeline import Allocation, Timeline, Use
+from fxstruct._sizes import Size, allocated, bytes_of
 from fxstruct.passes._partition import RECOMPUTED_KEY, RETURNED_KEY
 
 

@@ -17,7 +17,7 @@ from fxstruct._compile.inductor import pins
 from fxstruct._compile.inductor.allocations import Half, read_timeline
 from fxstruct._compile.inductor.layouts import lay_out_convolution_operands
 from fxstruct._compile.inductor.reuse import reuse_below_the_peak
-from fxstruct._model.timeline import Timeline
+from fxstruct._ir.timeline import Timeline
 
 # Above this many forward nodes, a rehearsal trusts the model: temporaries then matter little.
 MAX_REHEARSED_NODES = 2500

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_inductor
-from fxstruct._model.cost import tensors_of
-from fxstruct._model.scratch import is_channels_last
+from fxstruct._ir.cost import tensors_of
+from fxstruct._ir.scratch import is_channels_last
 from fxstruct.passes._partition import MATERIALIZE_KEY
 
 aten = torch.ops.aten

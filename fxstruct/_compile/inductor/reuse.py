@@ -11,7 +11,7 @@ import numpy as np
 
 from fxstruct._compat import torch_fakes
 from fxstruct._compile.inductor.allocations import Half, forward_timeline, read_timeline
-from fxstruct._model.sizes import Size, evaluator
+from fxstruct._sizes import Size, evaluator
 
 
 def reuse_below_the_peak(lowering: Any, halves: list[Half]) -> None:

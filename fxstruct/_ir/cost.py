@@ -1,0 +1,128 @@
+"""What a kernel costs in time.
+
+Nothing is timed: rates come from a table, so that every run and every rank plans alike. Only their
+ratios matter.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fxstruct._compat import torch_ops, torch_pytree
+from fxstruct._regions.policy import MATMULS, is_attention
+from fxstruct._sizes import Size, elements, expression
+
+
+class Rates(NamedTuple):
+    flops: float  # per second, in float32 matrix multiplications
+    half_flops: float
+    bandwidth: float  # bytes per second
+    arithmetic: float  # element-wise operations per second
+    launch: float  # seconds for each kernel
+
+
+_CPU = Rates(1.4e11, 2.8e11, 2.5e10, 4e10, 5e-6)
+_GPUS = {  # by compute capability
+    7: Rates(1.4e13, 9e13, 8e11, 7e12, 5e-6),
+    8: Rates(1.8e13, 2.4e14, 1.4e12, 1e13, 4e-6),
+    9: Rates(5e13, 6.5e14, 2.8e12, 3e13, 3e-6),
+}
+# Element-wise work, in additions.
+_WORK = {
+    **dict.fromkeys(("exp", "log", "log1p", "expm1", "sigmoid", "silu", "_softmax", "_log_softmax"), 12),
+    **dict.fromkeys(("tanh", "erf", "gelu", "sin", "cos", "var_mean", "native_layer_norm"), 20),
+}
+_FUSED_RANDOM_WORK = {"inductor_random": 120, "inductor_randint": 120}
+_SERIAL_RANDOM_WORK = 250  # on CPU every generator draws one number at a time, Inductor's included
+_UNKNOWN_WORK = 200  # a custom operator is probably heavy, or it would not have been written
+
+
+def rates_for(device: torch.device) -> Rates:
+    if device.type == "cpu":
+        return _CPU
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return _GPUS[8]
+    rates = _GPUS[min(max(torch.cuda.get_device_capability(device)[0], min(_GPUS)), max(_GPUS))]
+    return rates._replace(flops=rates.half_flops / 2) if _uses_tf32() else rates
+
+
+def ample_tiles(rows: int, widest_bytes: int, device: torch.device) -> int:
+    """The count at which a tile already runs at full speed, so that larger ones only take more memory."""
+    rates = rates_for(device)
+    flops = rates.flops if device.type == "cpu" else rates.half_flops
+    ample_rows = 24 * flops / rates.bandwidth  # its products then far outlast the reading of their weights
+    ample_bytes = 64 * rates.launch * rates.bandwidth  # and each kernel far outlasts its launch
+    return int(min(rows / ample_rows, widest_bytes / ample_bytes))
+
+
+def _uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def op_name(node: fx.Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(packet, "__name__", packet))
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return torch_pytree.tensor_leaves(node.meta.get("val"))
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An argument of an ATen call by name, with a tensor's example value in place of its node."""
+    for position, declared in enumerate(torch_ops.schema(node.target).arguments):
+        if declared.name == name:
+            value = (
+                node.args[position]
+                if position < len(node.args)
+                else node.kwargs.get(name, declared.default_value)
+            )
+            return value.meta.get("val") if isinstance(value, fx.Node) else value
+    return None
+
+
+def flops(node: fx.Node) -> Size:
+    """The multiplications and additions of a matrix product, convolution or attention. Otherwise 0."""
+    name = op_name(node)
+    if name not in (*MATMULS, "convolution", "convolution_backward") and not is_attention(name):
+        return 0
+    inputs = [arg.meta["val"] for arg in node.args if isinstance(arg, fx.Node)]
+    if name in MATMULS:
+        left = inputs[1 if "add" in name else 0]
+        return 2 * elements(tensors_of(node)[0]) * expression(left.shape[-1])
+    if is_attention(name):
+        query, key = argument(node, "query"), argument(node, "key")
+        # Two products forward and five backward. Causal tiling saves less than it should, so it is ignored.
+        return (10 if "backward" in name else 4) * elements(query) * expression(key.shape[-2])
+    output = inputs[0] if "backward" in name else tensors_of(node)[0]
+    positions = argument(node, "input") if argument(node, "transposed") else output
+    weight = argument(node, "weight")
+    return (
+        (4 if "backward" in name else 2) * elements(positions) * math.prod(map(expression, weight.shape[1:]))
+    )
+
+
+def arithmetic(node: fx.Node) -> Size:
+    """The element-wise work of a node, in additions."""
+    results = tensors_of(node)
+    if not results:
+        return 0
+    tags = getattr(node.target, "tags", ())
+    namespace = getattr(node.target, "namespace", "")
+    work = work_of(op_name(node), namespace, torch.Tag.nondeterministic_seeded in tags, results[0].device)
+    reduced = tensors_of(node.all_input_nodes[0]) if torch.Tag.reduction in tags else None
+    return work * elements((reduced or results)[0])
+
+
+def work_of(name: str, namespace: str, is_random: bool, device: torch.device) -> int:
+    """An operator's work for each element, in additions."""
+    if name in _FUSED_RANDOM_WORK or (is_random and not is_attention(name)):
+        return _SERIAL_RANDOM_WORK if device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
+    return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
+
+
+def seconds(rates: Rates, flop_count: int, half: bool, operations: int, moved: int) -> float:
+    compute = flop_count / (rates.half_flops if half else rates.flops) + operations / rates.arithmetic
+    return rates.launch + compute + moved / rates.bandwidth / (2 if flop_count else 1)

@@ -1,0 +1,1 @@
+"""The solver, free of torch: a graph in, a schedule out."""

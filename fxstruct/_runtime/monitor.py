@@ -1,0 +1,219 @@
+"""Watching a step from its first forward to the end of the backward that reaches it.
+
+The user's profiler always comes first, and the allocator's peak statistics are read but never reset.
+"""
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_engine, torch_profiler, torch_tensors
+from fxstruct._runtime import device_memory
+from fxstruct._runtime.storages import StorageLog
+from fxstruct._runtime.trace import Trace, now
+
+# A graph that is kept but never used must not leave the profiler on, and its reports growing, for good.
+PATIENCE = 32  # backward passes that may go by without reaching a step
+
+
+class Measurement(NamedTuple):
+    peak: int | None  # None if the allocator could not be read
+    trace: Trace | None
+    retains_graph: bool
+    start_of_backward: float
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.watches: list[MemoryMonitor] = []
+        self.profiling: contextlib.ExitStack | None = None
+        self.depth = 0  # of forwards and backwards under way
+
+
+_thread = _Thread()
+
+
+class Link:
+    """Held by the autograd graph of a step, and by nothing else. Backward calls it."""
+
+    def __init__(self, watch: "MemoryMonitor") -> None:
+        self._watch = weakref.ref(watch)
+
+    def __call__(self, *gradients: object) -> None:
+        if watch := self._watch():
+            watch.reached = True
+
+
+class MemoryMonitor:
+    """One step on one thread. `finish` gets its measurement, unless it is given up before its backward.
+
+    While the graph is retained, `finish` is called again after each further backward.
+
+    Unless it `needs_trace`, it is not profiled where the device's own statistics can show that it took
+    no more than `enough` bytes.
+    """
+
+    def __init__(
+        self, device: torch.device, finish: Callable[[Measurement], None], needs_trace: bool, enough: float
+    ) -> None:
+        self.device, self._finish = device, finish
+        self.reached = False
+        self.is_open = True
+        self.has_ended = False
+        self.passed_over = 0
+        self._passes: set[float] = set()  # the start of each backward that has reached it
+        self._others: list[
+            tuple[float, float, set[float]]
+        ] = []  # spans spent on other steps, with their passes
+        self._link: Callable[[], Link | None] = lambda: None
+        self._start, self._record = device_memory.allocated(device)
+        vouched = not needs_trace and 0 < self._record <= self._start + enough
+        _stop_profiling()
+        traceable = device.type in torch_profiler.DEVICE_TYPES and not torch_profiler.is_taken()
+        self.reports: torch_profiler.Reports | None = [] if traceable and not vouched else None
+        self.log = StorageLog(device)
+        self._is_logged = needs_trace and not traceable
+        if self._is_logged:
+            self.log.open()
+        _AROUND_BACKWARD.__enter__()
+        _thread.watches.append(self)
+        _start_profiling()
+
+    def note_busy(self, start: float) -> None:
+        """The thread has worked on this step since `start`."""
+        for other in _thread.watches if self._link() or self.has_ended else ():
+            if other is not self:
+                other._others.append((start, now(), self._passes))
+
+    def adopt(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Count as the step's own what it allocated before it was watched."""
+        for storage in storages:
+            self._start -= storage.nbytes()
+            if self.device.type == "cpu" or self.reports is None:
+                self.log.add(storage)  # this allocator will not report the release
+            else:
+                self.reports.append((now(), storage.nbytes()))
+
+    def link(self) -> Link:
+        if (link := self._link()) is None:
+            link = Link(self)
+            self._link = weakref.ref(link, _give_up_the_unlinked)
+        return link
+
+    def follow(self, outputs: Iterable[Tensor]) -> None:
+        """Wait for a backward through any of `outputs`."""
+        with torch_tensors.no_torch_function():
+            for node in {output.grad_fn for output in outputs}:
+                if node is not None:
+                    node.register_prehook(self.link())
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a backward can still reach the step, and is likely to."""
+        return self.is_open and self._link() is not None and self.passed_over < PATIENCE
+
+    @property
+    def takes_more_calls(self) -> bool:
+        return self.is_awaited and not self.has_ended
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            _stop_profiling()
+            _thread.watches.remove(self)
+            _AROUND_BACKWARD.__exit__()
+            if self.log.is_open:
+                self.log.close()
+            _start_profiling()
+
+    def measurement(self, retains_graph: bool = False, start_of_backward: float = math.inf) -> Measurement:
+        """Of the step so far."""
+        if self.is_open:
+            _stop_profiling()
+            _start_profiling()
+        # Another model's step has a budget of its own, unless one backward runs through both.
+        foreign = [(start, end) for start, end, passes in self._others if passes.isdisjoint(self._passes)]
+        if self.reports is not None:
+            trace = Trace(self.reports + self.log.reports, without=foreign)
+            return Measurement(trace.peak, trace, retains_graph, start_of_backward)
+        record = device_memory.allocated(self.device).most
+        return Measurement(
+            record - self._start if record > self._record and not foreign else None,
+            Trace(self.log.reports, without=foreign, is_exact=False) if self._is_logged else None,
+            retains_graph,
+            start_of_backward,
+        )
+
+
+@contextlib.contextmanager
+def in_forward() -> Iterator[None]:
+    """No step ends inside this. One that no backward can reach is given up afterwards."""
+    _thread.depth += 1
+    try:
+        yield
+    finally:
+        _thread.depth -= 1
+        _give_up_the_unlinked()
+
+
+def _give_up_the_unlinked(_: object = None) -> None:
+    if not _thread.depth and not torch_engine.in_backward():
+        for watch in [watch for watch in _thread.watches if not watch.is_awaited]:
+            watch.close()
+
+
+def _start_profiling() -> None:
+    if _thread.profiling is None and any(watch.reports is not None for watch in _thread.watches):
+        _thread.profiling = contextlib.ExitStack()
+        _thread.profiling.enter_context(_yielding_to_the_user())
+        _thread.profiling.enter_context(torch_profiler.quiet())
+        torch_profiler.start()
+
+
+def _stop_profiling() -> None:
+    if _thread.profiling is not None:
+        with _thread.profiling:
+            _thread.profiling, reports = None, torch_profiler.stop()
+        for watch in _thread.watches:
+            if watch.reports is not None:
+                watch.reports += reports(watch.device.type)
+
+
+def _give_the_profiler_up() -> None:
+    _stop_profiling()
+    for watch in _thread.watches:
+        watch.reports = None
+
+
+def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: bool) -> Any:
+    if _thread.depth or torch_engine.in_backward():
+        return run()
+    start = now()
+    with in_forward():
+        try:
+            result = run()
+        finally:
+            # The gradient that a penalty takes is part of forward.
+            ended = [watch for watch in _thread.watches if watch.reached and not builds_graph]
+            for watch in _thread.watches:
+                watch.passed_over = 0 if watch.reached else watch.passed_over + (not builds_graph)
+                watch.reached = False
+            for watch in ended:
+                watch.has_ended = True
+                watch._passes.add(start)
+                watch.note_busy(start)
+                if not retains_graph:
+                    watch.close()
+    for watch in ended:
+        watch._finish(watch.measurement(retains_graph, start))
+    return result
+
+
+_yielding_to_the_user = torch_profiler.before_any_start(_give_the_profiler_up)
+_AROUND_BACKWARD = torch_engine.around_backward(_run_backward)

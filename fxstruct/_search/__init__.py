@@ -1,1 +1,0 @@
-"""The solver, free of torch: a problem in, a schedule out."""

@@ -1,0 +1,125 @@
+"""Measuring a step leaves the user's profiler, and the process, as they were."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+import fxstruct
+from benchmarks.meter import peak_bytes
+from fxstruct._runtime import monitor as watch
+from fxstruct._runtime.trace import Trace
+from tests.helpers import Stack, peak, rows, step
+
+MIB = 2**20
+RUN_BACKWARD = torch.autograd._engine_run_backward
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_step():
+    """The graph of another test's forward may still be alive, and is then still watched."""
+    for earlier in list(watch._thread.watches):
+        earlier.close()
+
+
+def is_left_alone():
+    return not (
+        torch.autograd._profiler_enabled()
+        or _get_current_dispatch_mode_stack()
+        or torch.autograd._engine_run_backward is not RUN_BACKWARD
+    )
+
+
+def test_a_trace_gives_levels_peaks_and_scratch():
+    trace = Trace([(1, 10), (2, -4), (3, 30), (4, 8), (5, -30), (9, 100), (10, -100)], without=[(8, 11)])
+    assert (trace.peak, trace.moment_of_peak, trace.level(2.5), trace.highest(1, 3)) == (44, 4, 6, 36)
+    assert (trace.scratch(1.5, 5), trace.scratch(1.5, 2)) == (30, 0)
+
+
+def test_nothing_stays_on_after_a_step_however_it_ends():
+    model = fxstruct.limit(Stack(2), "8MiB")
+    output = step(model, rows(8))
+    assert is_left_alone()
+    output = model(rows(8))
+    assert not is_left_alone()
+    del output  # no backward
+    assert is_left_alone()
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        model(torch.ones(3))
+    assert is_left_alone()
+    peak_bytes(lambda: step(model, rows(16)))
+    assert is_left_alone()
+
+
+def test_a_graph_that_is_kept_and_not_used_is_given_up():
+    plain, x = Stack(2), rows(8)
+    model = fxstruct.limit(copy.deepcopy(plain), "8MiB")
+    kept = model(x).loss
+    for _ in range(watch.PATIENCE):
+        assert not is_left_alone()
+        step(plain, x)
+    assert is_left_alone()
+    expected = torch.autograd.grad(plain(x).loss, [*plain.parameters()])
+    torch.testing.assert_close(torch.autograd.grad(kept, [*model.parameters()]), expected)
+
+
+def test_the_user_may_start_a_profiler_in_the_middle_of_a_step():
+    model = fxstruct.limit(Stack(2), "8MiB")
+    loss = model(rows(8)).loss
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    assert any(event.name == "aten::mm" for event in profile.events())
+    assert fxstruct.plan_of(model).measured_peak_bytes is None and is_left_alone()
+
+
+def test_a_model_that_is_always_profiled_is_still_planned():
+    model, x = fxstruct.limit(Stack(8), "16MiB"), rows()
+    first, second = (peak(model, model, x) for _ in range(2))
+    assert 1.3 * first < second <= 16 * MIB
+
+
+def test_a_large_last_gradient_does_not_raise_a_profiled_models_peak():
+    class Tied(Stack):
+        def __init__(self):
+            super().__init__(8)
+            self.table = torch.nn.Embedding(16384, 32)
+
+        def forward(self, ids):
+            output = super().forward(self.table(ids))
+            return output._replace(loss=output.loss + self.table(ids).mean())
+
+    model, ids = fxstruct.limit(Tied(), 8 * 2**20), torch.randint(16384, (1024,))
+    assert max(peak(model, model, ids) for _ in range(3)) <= 8 * 2**20
+
+
+def test_freeing_an_older_tensor_prints_nothing(capfd):
+    model, older = fxstruct.limit(Stack(1), "8MiB"), [torch.ones(4) for _ in range(1001)]
+    loss = model(rows(8)).loss
+    older.clear()
+    loss.backward()
+    assert capfd.readouterr().err == ""
+
+
+def test_the_backend_measures_with_no_budget_too():
+    model, x = Stack(2), rows()
+    model.compile(backend=(backend := fxstruct.backend(compiler="eager")))
+    for _ in range(2):
+        model.zero_grad()
+        model(x).loss.backward()
+    measured = fxstruct.plan_of(model).measured_peak_bytes
+    assert measured == backend.plans[0].measured_peak_bytes == pytest.approx(peak(model, model, x), rel=0.01)
+
+
+def test_the_backend_counts_eager_layers_before_its_first_graph():
+    model, x = Stack(4), rows()
+    model.layers[-1].compile(backend=fxstruct.backend(budget="6MiB", compiler="eager"))
+    with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget of 6.0 MiB"):
+        model(x).loss.backward()
+    assert fxstruct.plan_of(model).measured_peak_bytes == pytest.approx(peak(model, model, x), rel=0.05)
+
+
+def test_the_backend_by_name_finds_a_wrapped_model():
+    run = torch.compile(Stack(1), backend="fxstruct", options={"compiler": "eager"})
+    step(run, rows(8))
+    assert fxstruct.plan_of(run).measured_peak_bytes > 0
