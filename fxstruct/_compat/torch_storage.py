@@ -83,13 +83,13 @@ def _tracking_views() -> AbstractContextManager[None]:
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
-def version_witness(tensor: Tensor) -> Tensor:
+def version_alias(tensor: Tensor) -> Tensor:
     """An empty tensor that shares the version counter of `tensor`, and none of its memory."""
     # Below autograd, as in a dispatch mode, `detach` would start a new counter.
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), _tracking_views():
-        witness = tensor.detach()
-        witness.data = _nothing(tensor.device)
-    return witness
+        alias = tensor.detach()
+        alias.data = _nothing(tensor.device)
+    return alias
 
 
 def announcing_resizes(announce: Callable[[torch.UntypedStorage], None]) -> SharedPatch:

@@ -22,7 +22,7 @@ from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.module import loops_of
 from fxstruct._tiling.operator import OperatorLauncher, prepare
-from fxstruct._tiling.reading import Reading, read
+from fxstruct._tiling.reading import GraphReading, read
 from fxstruct._tiling.rewriting import as_module, rewrite
 
 MAX_LEVELS = 3
@@ -59,7 +59,7 @@ class Build(NamedTuple):
 class TilingCandidate:
     """A graph with some of its chains tiled. The number of tiles is still open."""
 
-    reading: Reading
+    reading: GraphReading
     chains: Sequence[Chain]
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class TilingCandidates:
         self._levels: dict[frozenset[object], TilingCandidate] = {}
 
     @functools.cached_property
-    def _reading(self) -> Reading | None:
+    def _reading(self) -> GraphReading | None:
         graph = self._graph
         try:
             return read(graph.module, graph.fakes, graph.fake_mode)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_pytree, torch_rehearsal
-from fxstruct._deferred.recipe import Policy
+from fxstruct._deferred.expression import Policy
 from fxstruct._deferred.sources import before_write
 from fxstruct._deferred.tensor import DeferredTensor, defer
 from fxstruct._tiling.function import EagerLauncher

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fxstruct._compat import torch_modes, torch_sizes
-from fxstruct._deferred.recipe import Policy
+from fxstruct._deferred.expression import Policy
 from fxstruct._deferred.tensor import defer
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.rewriting import DeferredOutput

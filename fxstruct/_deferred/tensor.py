@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_dynamo, torch_pytree, torch_rehearsal, torch_tensors
-from fxstruct._deferred import edges
-from fxstruct._deferred.recipe import Outcome, Policy, Recipe, Rehearsed, rehearse
+from fxstruct._deferred import grad_fns
+from fxstruct._deferred.expression import FakeCall, FakeResult, LazyExpression, Policy, run_on_fakes
 from fxstruct._deferred.sources import before_write
 from fxstruct._errors import Error
 from fxstruct._tiling.propagate import Untileable, tile_terms
@@ -30,7 +30,7 @@ _WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
 _NEEDS_MEMORY = frozenset({"data", "requires_grad_", "detach_", "__set__", "backward", "grad", "as_subclass"})
 
 
-class _View(NamedTuple):
+class _LazyView(NamedTuple):
     """How to take the same view of the base, once that is whole."""
 
     base: "DeferredTensor"
@@ -42,9 +42,9 @@ class DeferredTensor(Tensor):
 
     _fxstruct_opaque = True
 
-    recipe: Recipe | None  # until it is whole
+    expression: LazyExpression | None  # until it is whole
     _whole: Tensor | None
-    _view: _View | None
+    _view: _LazyView | None
     _aliases: "weakref.WeakValueDictionary[int, DeferredTensor]"
     _node: object  # its grad_fn. A custom Function that returns the tensor gives it another.
     _is_bypassed: bool  # some gradient reaches its sources without passing it
@@ -62,19 +62,23 @@ class DeferredTensor(Tensor):
             with torch_tensors.no_torch_function():
                 return function(*args, **kwargs)
         if name in _WATCHES_GRADIENT and _only_marks_time(args[-1]) and _is_lazy(args[0]):
-            made = (source.tensor for source in args[0].recipe.sources.values() if not source.is_trained)
+            made = (source.tensor for source in args[0].expression.sources.values() if not source.is_trained)
             return next((tensor.register_hook(args[-1]) for tensor in made if tensor.requires_grad), None)
         watched = args[0] if name in _WATCHES_GRADIENT else kwargs.get("inputs")
         _refuse_to_watch(args[1] if function is torch.autograd.grad and len(args) > 1 else watched)
-        if name in _COPIES_OUT and _is_lazy(args[0]) and args[0].recipe.term not in args[0].recipe.wide:
+        if (
+            name in _COPIES_OUT
+            and _is_lazy(args[0])
+            and args[0].expression.term not in args[0].expression.wide
+        ):
             return function(_narrow_value(args[0]), *args[1:], **kwargs)
         lazy = [tensor for tensor in _tensors((args, kwargs)) if _is_lazy(tensor)]
         if (
             lazy
             and name not in _NEEDS_MEMORY | _WATCHES_GRADIENT
-            and _may_extend(name, lazy[0].recipe.policy)
+            and _may_extend(name, lazy[0].expression.policy)
         ):
-            result = defer(function, (args, kwargs), lazy[0].recipe.policy)
+            result = defer(function, (args, kwargs), lazy[0].expression.policy)
             if result is not NotImplemented:
                 return result
         return _on_whole(function, (args, kwargs))
@@ -97,11 +101,11 @@ class DeferredTensor(Tensor):
         """The tensor itself, computed once."""
         with torch_tensors.no_torch_function(), torch.inference_mode(False), torch.enable_grad():
             if self._whole is None:
-                assert self.recipe is not None
-                self._whole = self._view.take() if self._view else self.recipe.whole()
-                self.recipe = self._view = None
+                assert self.expression is not None
+                self._whole = self._view.take() if self._view else self.expression.whole()
+                self.expression = self._view = None
             if self.grad_fn is not self._node:
-                self._whole, self._node = edges.value_of(self, [self._whole]), self.grad_fn
+                self._whole, self._node = grad_fns.value_of(self, [self._whole]), self.grad_fn
             return self._whole
 
 
@@ -110,7 +114,7 @@ def _tensors(value: Any) -> list[Any]:
 
 
 def _is_lazy(value: object) -> bool:
-    if not isinstance(value, DeferredTensor) or value.recipe is None:
+    if not isinstance(value, DeferredTensor) or value.expression is None:
         return False
     return value._view is None or _is_lazy(value._view.base)
 
@@ -143,7 +147,7 @@ def _refuse_to_watch(tensors: object) -> None:
 
 def _narrow_value(view: Any) -> Tensor:
     try:
-        return view.recipe.tiled()  # type: ignore[no-any-return]
+        return view.expression.tiled()  # type: ignore[no-any-return]
     except Untileable:
         return view.whole()  # type: ignore[no-any-return]
 
@@ -160,7 +164,7 @@ def _on_whole(function: Callable[..., Any], arguments: Arguments) -> Any:
         if torch_tensors.version(tensor.whole()) != version and torch.is_grad_enabled():
             for alias in list(tensor._aliases.values()):
                 with torch_tensors.no_torch_function():
-                    alias._node = edges.follow(alias, alias.whole()).grad_fn
+                    alias._node = grad_fns.follow(alias, alias.whole()).grad_fn
     return result
 
 
@@ -168,23 +172,24 @@ def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) ->
     """The call's result, with its wide tensors deferred. NotImplemented if it must be made on whole ones."""
     tensors = _tensors(arguments)
     values: list[Any] = [
-        (t.recipe if _is_as_made(t) else t.whole()) if isinstance(t, DeferredTensor) else t for t in tensors
+        (t.expression if _is_as_made(t) else t.whole()) if isinstance(t, DeferredTensor) else t
+        for t in tensors
     ]
-    if not all(isinstance(value, Recipe) or _is_computed(value) for value in values):
+    if not all(isinstance(value, LazyExpression) or _is_computed(value) for value in values):
         return NotImplemented
-    rehearsed = rehearse(function, arguments, list(zip(tensors, values, strict=True)), policy)
-    if rehearsed is None:
+    call = run_on_fakes(function, arguments, list(zip(tensors, values, strict=True)), policy)
+    if call is None:
         return NotImplemented
     try:
-        results = _carry_out(rehearsed, tensors, function, arguments)
+        results = _carry_out(call, tensors, function, arguments)
     except Untileable:
         return NotImplemented
     for tensor, value in zip(tensors, values, strict=True):
-        if isinstance(value, Recipe) and torch.is_grad_enabled():
+        if isinstance(value, LazyExpression) and torch.is_grad_enabled():
             tensor._is_bypassed |= any(r is not tensor and r.requires_grad for r in results.values())
-    if not any(isinstance(value, Recipe) for value in values):
-        policy.widths.append(max(term.bytes for o in rehearsed.outcomes.values() for term in o.recipe.wide))
-    return torch_pytree.tree_map_only(Tensor, lambda fake: results[id(fake)], rehearsed.value)
+    if not any(isinstance(value, LazyExpression) for value in values):
+        policy.widths.append(max(term.bytes for o in call.results.values() for term in o.expression.wide))
+    return torch_pytree.tree_map_only(Tensor, lambda fake: results[id(fake)], call.value)
 
 
 def _is_computed(value: Any) -> bool:
@@ -192,39 +197,41 @@ def _is_computed(value: Any) -> bool:
 
 
 def _carry_out(
-    rehearsed: Rehearsed, tensors: Sequence[Any], function: Callable[..., Any], arguments: Arguments
+    call: FakeCall, tensors: Sequence[Any], function: Callable[..., Any], arguments: Arguments
 ) -> dict[int, Tensor]:
     """The tensor for each fake. Raises `Untileable` before it has changed anything."""
     results: dict[int, Tensor] = {}
-    narrow: dict[int, Outcome] = {}
-    for key, outcome in rehearsed.outcomes.items():
-        recipe, base = outcome.recipe, None if outcome.view_of is None else tensors[outcome.view_of]
-        is_wide, is_written = recipe.term in recipe.wide, outcome.same_as in rehearsed.written
+    narrow: dict[int, FakeResult] = {}
+    for key, result in call.results.items():
+        expression, base = result.expression, None if result.view_of is None else tensors[result.view_of]
+        is_wide, is_written = expression.term in expression.wide, result.same_as in call.written
         if is_written and isinstance(base, DeferredTensor):
-            if not is_wide or not _is_as_made(base) or len(base._aliases) > 1 or len(rehearsed.outcomes) > 1:
-                raise Untileable(recipe.term)
-            results[key] = _make(recipe, base)
+            if not is_wide or not _is_as_made(base) or len(base._aliases) > 1 or len(call.results) > 1:
+                raise Untileable(expression.term)
+            results[key] = _make(expression, base)
         elif is_written and is_wide:
-            raise Untileable(recipe.term)
-        elif outcome.same_as is not None and not is_written:
-            results[key] = tensors[outcome.same_as]
+            raise Untileable(expression.term)
+        elif result.same_as is not None and not is_written:
+            results[key] = tensors[result.same_as]
         elif isinstance(base, DeferredTensor) and _is_as_made(base):
-            position = [id(t) for t in torch_pytree.tree_leaves(rehearsed.value)].index(key)
+            position = [id(t) for t in torch_pytree.tree_leaves(call.value)].index(key)
             take = functools.partial(_take_view, function, arguments, position, torch.is_grad_enabled())
-            results[key] = _make(recipe, view=_View(base, take))
+            results[key] = _make(expression, view=_LazyView(base, take))
         elif base is not None and not is_written:
-            raise Untileable(recipe.term)
+            raise Untileable(expression.term)
         elif is_wide:
-            results[key] = _make(recipe)
+            results[key] = _make(expression)
         else:
-            narrow[key] = outcome
+            narrow[key] = result
     if narrow:
-        recipe = next(iter(narrow.values())).recipe
-        computed = recipe.run(tile_terms([outcome.recipe.term for outcome in narrow.values()], recipe.wide))
-        for (key, outcome), value in zip(narrow.items(), computed, strict=True):
-            if outcome.same_as is not None:  # such as the target of `index_add_`
-                before_write(tensors[outcome.same_as])
-                value = tensors[outcome.same_as].copy_(value)
+        expression = next(iter(narrow.values())).expression
+        computed = expression.run(
+            tile_terms([result.expression.term for result in narrow.values()], expression.wide)
+        )
+        for (key, result), value in zip(narrow.items(), computed, strict=True):
+            if result.same_as is not None:  # such as the target of `index_add_`
+                before_write(tensors[result.same_as])
+                value = tensors[result.same_as].copy_(value)
             results[key] = value
     return results
 
@@ -235,12 +242,16 @@ def _take_view(function: Callable[..., Any], arguments: Arguments, position: int
         return torch_pytree.tree_leaves(function(*args, **kwargs))[position]  # type: ignore[no-any-return]
 
 
-def _make(recipe: Recipe, target: DeferredTensor | None = None, view: _View | None = None) -> DeferredTensor:
-    """A deferred tensor for `recipe`: a new one, or `target`, which has been written in place."""
-    inputs = [source.tensor for source in recipe.sources.values()] if recipe.term.requires_grad else []
+def _make(
+    expression: LazyExpression, target: DeferredTensor | None = None, view: _LazyView | None = None
+) -> DeferredTensor:
+    """A deferred tensor for `expression`: a new one, or `target`, which has been written in place."""
+    inputs = (
+        [source.tensor for source in expression.sources.values()] if expression.term.requires_grad else []
+    )
     with torch_tensors.no_torch_function():
-        tensor: DeferredTensor = edges.attach(DeferredTensor, target, recipe, *inputs)
-        tensor.recipe, tensor._node = recipe, tensor.grad_fn
+        tensor: DeferredTensor = grad_fns.attach(DeferredTensor, target, expression, *inputs)
+        tensor.expression, tensor._node = expression, tensor.grad_fn
     if target is None:
         tensor._whole, tensor._view, tensor._is_bypassed = None, view, False
         tensor._aliases = view.base._aliases if view else weakref.WeakValueDictionary()

@@ -95,7 +95,7 @@ class Guide:
         self._upcoming = iter(self._orders[index]) if planned else None
 
     def _end_block(self) -> None:
-        self.recording.note_edge()
+        self.recording.note_boundary()
         self.journal.edges.append(set(self._uncut))
         edge, width = len(self.journal.edges), self._uncut_bytes
         # To replay a block is to hold what it stored, which a cut after it would have let go.
@@ -117,7 +117,9 @@ class Guide:
         del self.recording
 
     def _cut(self, may_offload: bool = True) -> None:
-        self.recording.cut(SavePolicy.OFFLOAD if self.journal.offloads and may_offload else SavePolicy.SAVE)
+        self.recording.checkpoint(
+            SavePolicy.OFFLOAD if self.journal.offloads and may_offload else SavePolicy.SAVE
+        )
         self.journal.kept.update(self._uncut)
         self._kept_bytes += self._uncut_bytes
         self._uncut, self._uncut_bytes, self._dropped_bytes, self._narrowest = {}, 0, 0, math.inf

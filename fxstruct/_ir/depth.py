@@ -49,19 +49,19 @@ class Shortened(NamedTuple):
         return origin._replace(module=f"{before}{block + periods * self.period}{after}")
 
 
-class _Run(NamedTuple):
-    """Operators that repeat. The new repetitions are copies of the window, and go in at the cut."""
+class _Repetition(NamedTuple):
+    """Operators that repeat. The new repetitions are copies of the window, and go in at `insert_at`."""
 
     extent: range
-    cut: int
+    insert_at: int
     stride: int  # from an operator to its like one period deeper, so negative in backward
 
     @property
     def window(self) -> range:
-        return range(*sorted((self.cut - self.stride, self.cut)))
+        return range(*sorted((self.insert_at - self.stride, self.insert_at)))
 
     def is_deep(self, index: int) -> bool:
-        return (index >= self.cut) == (self.stride > 0)
+        return (index >= self.insert_at) == (self.stride > 0)
 
 
 def deepened(model: StepModel, stack: Shortened) -> StepModel:
@@ -101,7 +101,7 @@ class _Deepening:
         origin = Origin(*(re.sub(r"\d+", "", text) for text in op.origin))
         return op._replace(reads=(len(op.reads),), writes=sizes, origin=origin)
 
-    def _blocks_runs(self) -> list[_Run]:
+    def _blocks_runs(self) -> list[_Repetition]:
         ops, boundary, period = self.model.ops, self.model.boundary, self.stack.period
         firsts: dict[tuple[int | None, bool], int] = {}
         for index, op in enumerate(ops):
@@ -117,7 +117,7 @@ class _Deepening:
             raise Irregular
         return runs
 
-    def _linked_run(self) -> _Run | None:
+    def _linked_run(self) -> _Repetition | None:
         """A run whose operators name no block, found through those that they feed or read."""
         producers = [[self.source[buffer][0] for buffer in op.reads] for op in self.model.ops]
         readers: list[list[int]] = [[] for _ in producers]
@@ -136,8 +136,8 @@ class _Deepening:
         first, deeper = min(new)
         return self._run(max(first, deeper), deeper - first)
 
-    def _run(self, cut: int, stride: int) -> _Run:
-        looks, length, window = self.looks, abs(stride), _Run(range(0), cut, stride).window
+    def _run(self, insert_at: int, stride: int) -> _Repetition:
+        looks, length, window = self.looks, abs(stride), _Repetition(range(0), insert_at, stride).window
         start, stop = window.start, window.stop
         while start > 0 and looks[start - 1] == looks[start - 1 + length]:
             start -= 1
@@ -145,12 +145,12 @@ class _Deepening:
             stop += 1
         if not length or start > window.start - length or stop < window.stop + length:
             raise Irregular
-        return _Run(range(start, stop), cut, stride)
+        return _Repetition(range(start, stop), insert_at, stride)
 
-    def _run_of(self, index: int) -> _Run | None:
+    def _run_of(self, index: int) -> _Repetition | None:
         return next((run for run in self.runs if index in run.extent), None)
 
-    def _check(self, run: _Run) -> None:
+    def _check(self, run: _Repetition) -> None:
         """The periods on both sides of the window must read as it does, a period along."""
         for index, periods in itertools.product(run.window, (-1, 1)):
             expected = []
@@ -168,7 +168,9 @@ class _Deepening:
     def _place(self, index: int, depth: int) -> int:
         """The new index of the like of an operator that lies `depth` periods deeper."""
         own, missing = self._run_of(index), self.stack.missing
-        earlier = sum(abs(run.stride) * missing for run in self.runs if run is not own and run.cut <= index)
+        earlier = sum(
+            abs(run.stride) * missing for run in self.runs if run is not own and run.insert_at <= index
+        )
         if own is None:
             return index + earlier
         return index + earlier + own.stride * (depth if own.stride > 0 else depth - missing)
@@ -179,7 +181,7 @@ class _Deepening:
         return range(self.stack.missing + 1) if own and index in own.window else [self._depth(index)]
 
     def _place_read(self, reader: int, depth: int, producer: int) -> int:
-        """Near a cut, an operator reads at its own depth. Any other read stays with the operator it had."""
+        """Return the new index of `producer`: at `depth` near an insertion, otherwise at its own."""
         own, theirs = self._run_of(reader), self._run_of(producer)
         if own and -abs(own.stride) <= reader - own.window.start < 2 * abs(own.stride):
             return self._place(producer, depth)

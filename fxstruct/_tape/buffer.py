@@ -11,7 +11,7 @@ from fxstruct._tape.values import Slot, Value, referent
 FROM_OUTSIDE = -1
 
 
-class Buffer(weakref.ref[torch.UntypedStorage]):
+class StorageState(weakref.ref[torch.UntypedStorage]):
     """One storage, followed through the writes to it. It does not keep the storage alive."""
 
     __slots__ = (
@@ -63,7 +63,7 @@ class Buffer(weakref.ref[torch.UntypedStorage]):
     def watch_slot(self) -> None:
         """Before the contents may change: have the tensors that were dropped notice, or not follow."""
         if (slot := referent(self.slot)) is not None and not slot.watch() and slot.value is not None:
-            slot.home, self.slot = _nowhere, None
+            slot.original_storage, self.slot = _nowhere, None
 
     def wait_for_offload(self) -> None:
         if (copy := referent(self.leaving)) is not None:

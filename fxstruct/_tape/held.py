@@ -17,16 +17,18 @@ from fxstruct._tape.undo import Undo, Write
 UNDO_UP_TO = 0.25  # of a storage; past that, it is copied whole
 
 
-class _Entry(weakref.ref["Held"]):
+class _HolderRef(weakref.ref["Held"]):
     __slots__ = ("key",)
     key: int
 
 
-_watching: dict[int, set[_Entry]] = {}  # by the id of a storage, over all recordings
-_spares: weakref.WeakKeyDictionary["Held", int] = weakref.WeakKeyDictionary()  # with when each was read
+_watching: dict[int, set[_HolderRef]] = {}  # by the id of a storage, over all recordings
+_defensive_copies: weakref.WeakKeyDictionary["Held", int] = (
+    weakref.WeakKeyDictionary()
+)  # with when each was read
 
 
-def _leave(entry: _Entry) -> None:
+def _leave(entry: _HolderRef) -> None:
     if (entries := _watching.get(entry.key)) is not None:
         entries.discard(entry)
         if not entries:
@@ -35,7 +37,7 @@ def _leave(entry: _Entry) -> None:
 
 def holders_of(storage: torch.UntypedStorage) -> list["Held"]:
     found = (entry() for entry in tuple(_watching.get(id(storage), ())))
-    return [held for held in found if held is not None and held.home() is storage]
+    return [held for held in found if held is not None and held.original_storage() is storage]
 
 
 def stop_watching(storage: torch.UntypedStorage) -> None:
@@ -47,8 +49,16 @@ class Held:
     """A private copy, or a watch on the user's tensor."""
 
     __slots__ = (
-        "__weakref__", "geometry", "home", "is_copy", "lazy", "many_views", "tensor", "undo", "version",
-        "witness",
+        "__weakref__",
+        "geometry",
+        "is_copy",
+        "lazy",
+        "many_views",
+        "original_storage",
+        "tensor",
+        "undo",
+        "version",
+        "version_alias",
     )  # fmt: skip
 
     def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool) -> None:
@@ -56,33 +66,33 @@ class Held:
         self.many_views = False  # operands see more of the storage than `geometry` covers
         self.lazy: Tensor | None = None  # a copy-on-write snapshot, only while forward runs
         self.undo: tuple[Undo, ...] = ()
-        self.witness: Tensor | None = None  # shares the user's version counter
+        self.version_alias: Tensor | None = None  # shares the user's version counter
         self.version: int | None = None
         storage = tensor.untyped_storage()
-        self.home = weakref.ref(storage)
+        self.original_storage = weakref.ref(storage)
         if not is_copy:
             self.follow(tensor)
-            entry = _Entry(self, _leave)
+            entry = _HolderRef(self, _leave)
             entry.key = id(storage)
             _watching.setdefault(entry.key, set()).add(entry)
 
-    def follow(self, witness: Tensor) -> None:
-        """Expect the version that `witness` has now."""
-        if not witness.is_inference():
-            self.witness, self.version = witness, torch_tensors.version(witness)
+    def follow(self, version_alias: Tensor) -> None:
+        """Expect the version that `version_alias` has now."""
+        if not version_alias.is_inference():
+            self.version_alias, self.version = version_alias, torch_tensors.version(version_alias)
 
     def _is_unchanged(self) -> bool:
         return (
-            self.witness is None
+            self.version_alias is None
             or self.version is None
-            or torch_tensors.version(self.witness) == self.version
+            or torch_tensors.version(self.version_alias) == self.version
         )
 
     def get(self, region: str) -> Tensor:
         """The tensor, which is right once `undo` has been applied."""
         if self.is_copy:
             return self.tensor
-        tensor, storage = self.tensor, self.home()
+        tensor, storage = self.tensor, self.original_storage()
         if storage is not None and storage is not tensor.untyped_storage() and storage.nbytes():
             tensor = view_storage(
                 storage, self.geometry
@@ -106,14 +116,17 @@ class Held:
 
     def own(self, copy: Tensor) -> None:
         self.tensor, self.is_copy = copy, True
-        self.lazy = self.witness = None
+        self.lazy = self.version_alias = None
 
     def _copy(self) -> Tensor:
         return copy_storage(self.tensor) if self.many_views or self.undo else copy_span(self.tensor)
 
     def take_copy(self) -> None:
         """Stop depending on the user's tensor. If it has already changed, the error stands."""
-        intact = self.tensor.untyped_storage() is self.home() and self.tensor.untyped_storage().nbytes()
+        intact = (
+            self.tensor.untyped_storage() is self.original_storage()
+            and self.tensor.untyped_storage().nbytes()
+        )
         if not self.is_copy and intact and self._is_unchanged():
             with torch.no_grad():
                 copy = self._copy()
@@ -122,43 +135,47 @@ class Held:
             self.own(copy)
             self.undo = ()
 
-    def take_spare(self, order: int) -> None:
+    def take_defensive_copy(self, order: int) -> None:
         """Copy an input that the caller may yet overwrite. Usually it dies, and the copy takes its place."""
-        storage, witness = self.home(), self.witness
-        if storage is None or witness is None or self.undo:
+        storage, version_alias = self.original_storage(), self.version_alias
+        if storage is None or version_alias is None or self.undo:
             self.take_copy()
             return
         if not self._is_unchanged():
             return
         for other in holders_of(storage):
             covers = other.geometry == self.geometry and other.many_views >= self.many_views
-            if other.is_copy and other.witness is not None and other.version == self.version and covers:
+            if other.is_copy and other.version_alias is not None and other.version == self.version and covers:
                 self.tensor = other.tensor
                 break
         else:
             self.tensor = self._copy()
-        self.is_copy, self.witness = True, torch_storage.version_witness(witness)
-        _spares[self] = order
+        self.is_copy, self.version_alias = True, torch_storage.version_alias(version_alias)
+        _defensive_copies[self] = order
 
-    def _give_up_spare(self) -> None:
-        if self.witness is not None and (storage := self.home()) is not None and self._is_unchanged():
+    def _drop_defensive_copy(self) -> None:
+        if (
+            self.version_alias is not None
+            and (storage := self.original_storage()) is not None
+            and self._is_unchanged()
+        ):
             self.tensor, self.is_copy = view_storage(storage, self.geometry), False
 
 
-def keep_spares(storage: torch.UntypedStorage) -> None:
+def keep_defensive_copies(storage: torch.UntypedStorage) -> None:
     """The storage may have changed without a trace, so its copies must not be given up for it."""
     for held in holders_of(storage):
         if held.is_copy:
-            held.witness = None
+            held.version_alias = None
 
 
-def give_up_spares(until: int) -> None:
+def drop_defensive_copies(until: int) -> None:
     """Backward has begun, so an input that is still alive and unchanged needs no second copy."""
-    if _spares:
-        for held, order in list(_spares.items()):
+    if _defensive_copies:
+        for held, order in list(_defensive_copies.items()):
             if order <= until:
-                _spares.pop(held, None)
-                held._give_up_spare()
+                _defensive_copies.pop(held, None)
+                held._drop_defensive_copy()
 
 
 def protect(write: Write) -> list[Held]:
@@ -168,7 +185,7 @@ def protect(write: Write) -> list[Held]:
     for held in holders_of(storage):
         held.lazy = None
         if held.is_copy:
-            held.witness = None  # a spare is now the only one with the old contents
+            held.version_alias = None  # a defensive copy is now the only one with the old contents
         elif not held._is_unchanged():
             continue
         elif not (held.many_views or write.resizes or overlap(held.geometry, geometry_of(write.target))):

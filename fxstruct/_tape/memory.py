@@ -18,11 +18,11 @@ from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_t
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
-from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
+from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
 from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes, view_storage
 from fxstruct._tape.held import Held
 from fxstruct._tape.undo import Write
-from fxstruct._tape.values import Operand, Operation, Segment, Slot, Value, View, clock, referent
+from fxstruct._tape.values import Operand, Operation, Slot, TapeSegment, Value, View, clock, referent
 
 SMALL_BYTES = 2**11  # a tensor up to this size is always copied, so any later write to it is harmless
 VECTOR_BYTES = 2**16  # and so is a bias or a statistic up to this size
@@ -41,41 +41,41 @@ def is_parameter(tensor: Tensor) -> bool:
 class Memory:
     """The buffers of one recording."""
 
-    segment: Segment  # the innermost that is running
+    segment: TapeSegment  # the innermost that is running
 
     def __init__(self, inputs: Sequence[object]) -> None:
-        self.buffers: dict[int, Buffer] = {}  # by the id of each storage that is alive
+        self.buffers: dict[int, StorageState] = {}  # by the id of each storage that is alive
         self._on_death = functools.partial(_remove, self.buffers)
         self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
-        self._holders: list[tuple[weakref.ref[Held], Buffer]] = []
+        self._holders: list[tuple[weakref.ref[Held], StorageState]] = []
         self._overwritten: list[weakref.ref[Held]] = []
         self._may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.in_function = False  # whether what is being saved is a custom Function's
         self.has_odd_views = False  # whether a tensor on a known storage may yet not be ordinary
         self._leaving: collections.deque[offload.HostCopy] = collections.deque()
 
-    def _add(self, storage: torch.UntypedStorage, born: int, is_activation: bool) -> Buffer:
-        buffer = self.buffers[id(storage)] = Buffer(storage, self._on_death)
+    def _add(self, storage: torch.UntypedStorage, born: int, is_activation: bool) -> StorageState:
+        buffer = self.buffers[id(storage)] = StorageState(storage, self._on_death)
         buffer.key, buffer.born, buffer.is_activation = id(storage), born, is_activation
         buffer.value = buffer.kept = buffer.slot = buffer.leaving = None
         buffer.marked = buffer.escaped = buffer.saved = buffer.is_parameter = False
         return buffer
 
-    def find(self, tensor: Tensor) -> Buffer | None:
+    def find(self, tensor: Tensor) -> StorageState | None:
         """The buffer of `tensor`, brought up to date with any unseen access."""
         buffer = self.buffers.get(id(tensor.untyped_storage()))
         if buffer is not None and buffer.marked and not torch_storage.is_copy_on_write(tensor):
             if (held := buffer.held()) is not None and held.lazy is not None:
                 held.own(held.lazy)
-            holding.keep_spares(tensor.untyped_storage())
+            holding.keep_defensive_copies(tensor.untyped_storage())
             buffer.forget()
             buffer.marked, buffer.escaped = False, True
         return buffer
 
-    def buffer_of(self, tensor: Tensor) -> Buffer:
+    def buffer_of(self, tensor: Tensor) -> StorageState:
         return self.find(tensor) or self.meet(tensor)
 
-    def meet(self, tensor: Tensor) -> Buffer:
+    def meet(self, tensor: Tensor) -> StorageState:
         """Add the buffer of a tensor that no recorded operator has made."""
         storage, owner = tensor.untyped_storage(), owner_of(tensor)
         if type(owner) is nn.Parameter or is_parameter(tensor):
@@ -92,7 +92,7 @@ class Memory:
                 self._stand_in(buffer, tensor, Value(geometry_of(tensor), None), copy)
         return buffer
 
-    def read(self, tensor: Tensor) -> tuple[Buffer, Operand, Value]:
+    def read(self, tensor: Tensor) -> tuple[StorageState, Operand, Value]:
         buffer, geometry = self.buffer_of(tensor), geometry_of(tensor)
         value = buffer.value or self.offloaded(buffer, tensor)
         if value is None:
@@ -101,7 +101,7 @@ class Memory:
             self.segment.owner_of(source).exports.append(weakref.ref(value))
         return buffer, value if geometry == value.geometry else View(value, geometry), value
 
-    def _stored_value(self, tensor: Tensor, buffer: Buffer, geometry: Geometry) -> Value:
+    def _stored_value(self, tensor: Tensor, buffer: StorageState, geometry: Geometry) -> Value:
         """For a tensor that cannot be recomputed: what it holds now, whatever happens to it later."""
         value = referent(buffer.kept)
         if value is None:
@@ -115,25 +115,25 @@ class Memory:
             self._hold(buffer, value, owner)
         held = value.held
         assert held is not None
-        if held.witness is None and not held.is_copy:
+        if held.version_alias is None and not held.is_copy:
             held.follow(tensor)
         held.many_views |= geometry != value.geometry
         return value
 
-    def _hold(self, buffer: Buffer, value: Value, tensor: Tensor) -> Held:
+    def _hold(self, buffer: StorageState, value: Value, tensor: Tensor) -> Held:
         value.held, value.operation = Held(tensor, value.geometry, is_copy=False), None
         buffer.kept = weakref.ref(value)
         self.segment.stores_results |= buffer.born != FROM_OUTSIDE and tensor.nbytes > SMALL_BYTES
         self._holders.append((weakref.ref(value.held), buffer))
         return value.held
 
-    def before_reading(self, buffers: list[Buffer]) -> None:
+    def before_reading(self, buffers: list[StorageState]) -> None:
         """Some kernels ask to write what they only read, which would make a snapshot take its copy."""
         for buffer in buffers:
             if buffer.kept is not None and (held := buffer.held()) is not None:
                 held.lazy = None
 
-    def after_reading(self, buffers: list[Buffer], tensors: list[Tensor]) -> None:
+    def after_reading(self, buffers: list[StorageState], tensors: list[Tensor]) -> None:
         for buffer, tensor in zip(buffers, tensors, strict=True):
             if buffer.value is None:
                 if buffer.is_activation and not buffer.escaped:
@@ -141,14 +141,14 @@ class Memory:
             elif not torch_storage.is_copy_on_write(tensor):
                 torch_storage.mark(tensor)
 
-    def guard(self, buffer: Buffer, tensor: Tensor) -> None:
+    def guard(self, buffer: StorageState, tensor: Tensor) -> None:
         """Mark a stored activation, and snapshot it against writes that the dispatcher does not see."""
         held = buffer.held()
         if held is not None and not held.is_copy:
             held.lazy = torch_storage.lazy_copy(held.tensor)
         buffer.marked = (held is not None and held.lazy is not None) or torch_storage.mark(tensor)
 
-    def prepare_write(self, write: Write) -> Buffer:
+    def prepare_write(self, write: Write) -> StorageState:
         """Nothing that was read earlier is lost, and the tensor keeps its address and can be resized."""
         buffer = self.buffer_of(write.target)
         buffer.wait_for_offload()
@@ -158,7 +158,7 @@ class Memory:
         self.unmark(buffer)
         return buffer
 
-    def unmark(self, buffer: Buffer) -> None:
+    def unmark(self, buffer: StorageState) -> None:
         if (held := buffer.held()) is not None:
             held.lazy = None
         if buffer.marked and (storage := buffer()) is not None:
@@ -172,7 +172,7 @@ class Memory:
             self.unmark(buffer)
             buffer.forget()
 
-    def add_result(self, tensor: Tensor, operation: Operation | None, index: int) -> Buffer | None:
+    def add_result(self, tensor: Tensor, operation: Operation | None, index: int) -> StorageState | None:
         """Note that `operation` made `tensor`, unless it is a view of something older."""
         storage = tensor.untyped_storage()
         if id(storage) in self.buffers or not torch_storage.mark(tensor):
@@ -183,7 +183,7 @@ class Memory:
             buffer.value = Value(geometry_of(tensor), operation, index)
         return buffer
 
-    def rewrite(self, buffer: Buffer, tensor: Tensor, operation: Operation, index: int) -> None:
+    def rewrite(self, buffer: StorageState, tensor: Tensor, operation: Operation, index: int) -> None:
         """Note that `operation` has written the storage of `buffer`."""
         if torch_storage.mark(tensor):
             buffer.become(Value(geometry_of(tensor), operation, index))
@@ -195,7 +195,7 @@ class Memory:
         if value.operation is not None and (buffer := self.add_result(tensor, None, 0)) is not None:
             buffer.value = value
 
-    def store(self, buffer: Buffer, save_policy: SavePolicy, tensor: Tensor | None = None) -> None:
+    def store(self, buffer: StorageState, save_policy: SavePolicy, tensor: Tensor | None = None) -> None:
         """Have replay start from the present contents of `buffer`, on the device or from the host."""
         storage, value = buffer(), buffer.value
         if storage is None or buffer.escaped or (value is not None and is_offloaded(value)):
@@ -215,10 +215,13 @@ class Memory:
         else:
             buffer.forget()
             held = self._hold(buffer, value, stand_in)
-            held.many_views, held.witness = True, None  # the stand-in's version counter is not the user's
+            held.many_views, held.version_alias = (
+                True,
+                None,
+            )  # the stand-in's version counter is not the user's
             self.guard(buffer, stand_in)
 
-    def offloaded(self, buffer: Buffer, tensor: Tensor) -> Value | None:
+    def offloaded(self, buffer: StorageState, tensor: Tensor) -> Value | None:
         """A region that offloads moves a stored result when backward turns out to need it."""
         if self.segment.offloads and buffer.born != FROM_OUTSIDE:
             with torch_modes.no_python_dispatch(), torch_modes.below_autograd():
@@ -232,7 +235,7 @@ class Memory:
             self.segment.call.region.warn("offload", message)
         return link if storage.nbytes() >= offload.WORTH_MOVING_BYTES else None
 
-    def _stand_in(self, buffer: Buffer, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
+    def _stand_in(self, buffer: StorageState, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
         """From now on, to recompute `value` is to fetch `copy`."""
         self._leaving.append(copy)
         if len(self._leaving) > MAX_LEAVING:
@@ -244,7 +247,7 @@ class Memory:
             value.operation, value.index, buffer.leaving = fetch, 0, weakref.ref(copy)
             buffer.become(value)
 
-    def slot_for(self, buffer: Buffer, value: Value, owner: Tensor) -> Slot:
+    def slot_for(self, buffer: StorageState, value: Value, owner: Tensor) -> Slot:
         slot = referent(buffer.slot)
         if slot is None or slot.value is not value:
             slot = Slot(value, buffer, owner)
@@ -279,14 +282,14 @@ class Memory:
             buffer.value = None
         self.buffers.clear()
         for reference in self._overwritten:
-            if (held := reference()) is not None and held.witness is not None:
-                held.follow(held.witness)
+            if (held := reference()) is not None and held.version_alias is not None:
+                held.follow(held.version_alias)
         for reference, buffer in self._holders:
             if (held := reference()) is not None and not held.is_copy:
                 self._settle(held, buffer, largest)
         self._holders.clear()
 
-    def _settle(self, held: Held, buffer: Buffer, largest_result: int) -> None:
+    def _settle(self, held: Held, buffer: StorageState, largest_result: int) -> None:
         """The plain model lets the caller overwrite whatever autograd has not saved."""
         tensor = held.tensor
         nbytes, computed = span_bytes(tensor), buffer.born != FROM_OUTSIDE or not tensor.is_leaf
@@ -295,19 +298,21 @@ class Memory:
             return
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
             # A later in-place operator could lead from the tensor's grad_fn back to this recording.
-            is_own_witness, tensor = held.witness is tensor, tensor.detach()
-            if held.witness is not None:
-                held.witness = tensor if is_own_witness else torch_storage.version_witness(held.witness)
+            is_own_alias, tensor = held.version_alias is tensor, tensor.detach()
+            if held.version_alias is not None:
+                held.version_alias = (
+                    tensor if is_own_alias else torch_storage.version_alias(held.version_alias)
+                )
             held.tensor = tensor
         if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
             held.own(tensor)
         elif small and not (held.many_views and tensor.untyped_storage().nbytes() > VECTOR_BYTES):
             held.take_copy()
         elif buffer.is_activation and not buffer.saved:
-            if held.witness is None:
+            if held.version_alias is None:
                 held.take_copy()
             elif not self.segment.on_demand and (computed or nbytes <= largest_result):
-                held.take_spare(self.segment.start)
+                held.take_defensive_copy(self.segment.start)
 
 
 def _is_activation(arg: object) -> TypeGuard[Tensor]:
@@ -324,7 +329,7 @@ def _is_activation(arg: object) -> TypeGuard[Tensor]:
     return not (owner.is_leaf and owner.requires_grad)
 
 
-def _remove(buffers: dict[int, Buffer], buffer: Buffer) -> None:
+def _remove(buffers: dict[int, StorageState], buffer: StorageState) -> None:
     buffers.pop(buffer.key, None)
     buffer.value = None
 

@@ -56,7 +56,7 @@ def pushed(mode: QuietMode) -> Iterator[None]:
         torch_modes.pop_dispatch_mode()
 
 
-class _Witness(QuietMode):
+class _CallLog(QuietMode):
     def __init__(self) -> None:
         self.calls: list[tuple[Any, Any, Any]] = []
 
@@ -71,11 +71,11 @@ def run_observed(modes: list[Any], run: Callable[..., Any], args: Any, kwargs: d
 
     What they did to the original call is already on the tape.
     """
-    witness = _Witness()
-    with stacked([witness, *modes]):
+    log = _CallLog()
+    with stacked([log, *modes]):
         result = run(*args, **kwargs)
-    if len(witness.calls) == 1:
-        op, seen_args, seen_result = witness.calls[0]
+    if len(log.calls) == 1:
+        op, seen_args, seen_result = log.calls[0]
         same_tensors = list(map(id, tensors_in([args, result]))) == list(
             map(id, tensors_in([seen_args, seen_result]))
         )

@@ -18,10 +18,10 @@ from fxstruct._errors import ReplayError
 from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
-from fxstruct._tape.buffer import FROM_OUTSIDE, Buffer
+from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
 from fxstruct._tape.geometry import copy_storage, tensors_in
 from fxstruct._tape.memory import is_parameter
-from fxstruct._tape.recorder import Reading, Recorder
+from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import Operation, clock, referent
 
 SAMPLE_SIZE = 64
@@ -48,8 +48,8 @@ def _can_be_given_again(arg: object) -> bool:
 def _sample(tensor: Tensor) -> Tensor:
     """A few elements, spread over the tensor."""
     for dim, size in enumerate(tensor.shape):
-        picks = max(2, round(SAMPLE_SIZE ** (1 / tensor.dim())))
-        tensor = torch.ops.aten.slice(tensor, dim, 0, size, max(1, size // picks))
+        count = max(2, round(SAMPLE_SIZE ** (1 / tensor.dim())))
+        tensor = torch.ops.aten.slice(tensor, dim, 0, size, max(1, size // count))
     return tensor.detach().to(torch.complex64 if tensor.is_complex() else torch.float32, copy=True)
 
 
@@ -137,18 +137,18 @@ class TrustedCall:
         self, recorder: Recorder, function: Any, args: Sequence[object], kwargs: dict[str, object]
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
-        self.writes: list[Buffer] = []
+        self.writes: list[StorageState] = []
         self.tensors = _with_storage(tensors_in([args, *kwargs.values()]))
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
         self.operation: Operation | None = None
         offer = getattr(function, "_fxstruct_rerun", None)
         if offer and recorder.executor is not None and recorder.policy is None and (rerun := offer(*args)):
             with torch_modes.below_autograd():
-                reading = Reading(recorder.memory, tensors_in(args), {})
-            if reading.ordinary and _can_be_given_again(reading.tensors):
+                encoded = EncodedCall(recorder.memory, tensors_in(args), {})
+            if encoded.ordinary and _can_be_given_again(encoded.tensors):
                 flags = torch_flags.current()
-                self.operation = Operation(function, rerun, reading.args, {}, reading.values, (), flags)
-                self.operation.unsteady = recorder.any_unsteady = True
+                self.operation = Operation(function, rerun, encoded.args, {}, encoded.values, (), flags)
+                self.operation.nondeterministic = recorder.any_nondeterministic = True
         recorder.memory.before_reading(self.buffers)
 
     def finish(self, results: list[Tensor]) -> None:
@@ -177,20 +177,20 @@ class FunctionCall:
         memory = recorder.memory
         self.plain = _can_be_given_again([args, *kwargs.values()])
         with torch_modes.below_autograd():
-            self.reading = Reading(memory, *((args, kwargs) if self.plain else ((), {})))
+            self.encoded = EncodedCall(memory, *((args, kwargs) if self.plain else ((), {})))
             for tensor in _with_storage(tensors_in([args, *kwargs.values()])):
                 self._snapshot(memory.buffer_of(tensor), tensor)
-        tensors = self.reading.tensors
-        self.escaped_before = any(buffer.escaped for buffer in self.reading.buffers)
+        tensors = self.encoded.tensors
+        self.escaped_before = any(buffer.escaped for buffer in self.encoded.buffers)
         self.versions = list(map(_version, tensors))
         self.start, self.effects = next(clock), recorder.effects
-        self.writes: list[Buffer] = []
+        self.writes: list[StorageState] = []
         self.host_randomness = GeneratorStates(HOST_GENERATORS.values())
         generators = generators_of(tensor.device for tensor in tensors)
         name = memory.segment.name
         self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
 
-    def _snapshot(self, buffer: Buffer, tensor: Tensor) -> None:
+    def _snapshot(self, buffer: StorageState, tensor: Tensor) -> None:
         """A kernel may overwrite an activation, and nothing will tell that from reading it."""
         buffer.wait_for_offload()
         if buffer.is_activation and buffer.value is None and not buffer.escaped:
@@ -202,9 +202,9 @@ class FunctionCall:
         """Replace the recorded operators by one operation, if they missed part of the work."""
         memory = self.recorder.memory
         found = list(map(memory.find, _with_storage(results)))
-        for tensor in self.reading.tensors:
+        for tensor in self.encoded.tensors:
             memory.find(tensor)
-        if not any(buffer is None or buffer.escaped for buffer in (*found, *self.reading.buffers)):
+        if not any(buffer is None or buffer.escaped for buffer in (*found, *self.encoded.buffers)):
             return
         if obstacle := self._obstacle(results):
             memory.segment.warn(
@@ -215,15 +215,15 @@ class FunctionCall:
             self._add_operation(results, found)
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
-        reading = self.reading
+        encoded = self.encoded
         if not self.plain or not _can_be_given_again(results) or self.escaped_before or self.rerun is None:
             return "takes or returns more than plain tensors and numbers."
-        given = set(map(id, reading.buffers))
+        given = set(map(id, encoded.buffers))
         # A write to a tensor that is not a copy would be made twice.
         watched = (
             (tensor, version)
             for tensor, version, buffer, value in zip(
-                reading.tensors, self.versions, reading.buffers, reading.values, strict=True
+                encoded.tensors, self.versions, encoded.buffers, encoded.values, strict=True
             )
             if not buffer.is_activation
             and value.held is not None
@@ -243,44 +243,46 @@ class FunctionCall:
         executor = self.recorder.executor
         if executor is None:
             return SavePolicy.RECOMPUTE
-        reads, results = self.reading.tensors, _with_storage(results)
+        reads, results = self.encoded.tensors, _with_storage(results)
         return SavePolicy(executor.ran(self.function, *self.call, reads, results, written, repeatable))
 
-    def _add_operation(self, results: list[Tensor], found: list[Buffer | None]) -> None:
-        recorder, reading, rerun = self.recorder, self.reading, self.rerun
+    def _add_operation(self, results: list[Tensor], found: list[StorageState | None]) -> None:
+        recorder, encoded, rerun = self.recorder, self.encoded, self.rerun
         memory = recorder.memory
         assert rerun is not None
         touched, written = [], []
-        for index, (buffer, value) in enumerate(zip(reading.buffers, reading.values, strict=True)):
+        for index, (buffer, value) in enumerate(zip(encoded.buffers, encoded.values, strict=True)):
             if buffer.is_activation and value is not buffer.value and value is not referent(buffer.kept):
                 touched.append(index)
             elif value.held is not None and value.held.is_copy:
                 written.append(index)  # for all we know; the replay must not spoil the copy
-        operands = [reading.operands[index] for index in (*touched, *written)]
-        operation = Operation(rerun, rerun, reading.args, reading.kwargs, reading.values, operands)
-        operation.unsteady = recorder.any_unsteady = True
+        operands = [encoded.operands[index] for index in (*touched, *written)]
+        operation = Operation(rerun, rerun, encoded.args, encoded.kwargs, encoded.values, operands)
+        operation.nondeterministic = recorder.any_nondeterministic = True
         stored = recorder.policy is save_everything
-        save_policy = self._ask_executor(results, [reading.tensors[index] for index in touched], not stored)
+        save_policy = self._ask_executor(results, [encoded.tensors[index] for index in touched], not stored)
         save_policy = max(save_policy, SavePolicy(stored))
         made = [
-            (index, tensor, home) for index, (tensor, home) in enumerate(zip(results, found, strict=True))
+            (index, tensor, buffer) for index, (tensor, buffer) in enumerate(zip(results, found, strict=True))
         ]
         made = [
-            (index, tensor, home) for index, tensor, home in made if home is None or home.born > self.start
+            (index, tensor, buffer)
+            for index, tensor, buffer in made
+            if buffer is None or buffer.born > self.start
         ]
-        for index, tensor, home in made:
+        for index, tensor, buffer in made:
             # An integer result may be a decision that a last bit could flip.
             exact = not save_policy and (tensor.is_floating_point() or tensor.is_complex())
-            if home is None:
-                home = memory.add_result(tensor, operation if exact else None, index)
+            if buffer is None:
+                buffer = memory.add_result(tensor, operation if exact else None, index)
             elif exact:
-                memory.rewrite(home, tensor, operation, index)
+                memory.rewrite(buffer, tensor, operation, index)
             else:
-                home.escaped = False
-            if home is not None and save_policy is SavePolicy.OFFLOAD:
-                memory.store(home, save_policy, tensor)
+                buffer.escaped = False
+            if buffer is not None and save_policy is SavePolicy.OFFLOAD:
+                memory.store(buffer, save_policy, tensor)
         for index, position in enumerate(touched, len(results)):
-            tensor, buffer = reading.tensors[position], reading.buffers[position]
+            tensor, buffer = encoded.tensors[position], encoded.buffers[position]
             if save_policy or (buffer.born == FROM_OUTSIDE and buffer.saved):
                 buffer.escaped = False
             else:

@@ -21,7 +21,7 @@ _ODD_VIEWS = ("_conj", "_neg_view", "_nested_view_from_buffer")
 _NO_LIBRARY = ("_to_copy", "cat", "mean", "sum", "_softmax", "_log_softmax", "scalar_tensor", "embedding")
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "sign", "sgn", "floor_divide", "heaviside")
 # On a GPU these add with atomics, so their last bits differ from run to run.
-_UNSTEADY = (
+_NONDETERMINISTIC = (
     "index_add", "index_put", "_index_put_impl", "index_reduce", "scatter", "scatter_add", "scatter_reduce",
     "put", "cumsum", "bincount", "histc",
 )  # fmt: skip
@@ -45,7 +45,7 @@ class Facts:
     is_simple: bool = False  # one ordinary result from ordinary operands, and nothing else to know
     selects: bool = False
     rounds: bool = False
-    unsteady: bool = False
+    nondeterministic: bool = False
 
 
 KNOWN: dict[int, Facts] = {}  # by id, since an operator's hash runs Python
@@ -91,14 +91,16 @@ def _work_out(op: Operator) -> Facts:
         is_simple=op.namespace == "aten"
         and flags is not torch_flags.FOR_ANY
         and repeats is Repeats.ALWAYS
-        and not (view or effects or writes or selects(op) or name in _UNSTEADY)
+        and not (view or effects or writes or selects(op) or name in _NONDETERMINISTIC)
         and [str(result.type) for result in schema.returns] == ["Tensor"]
         and not any(
             "Tensor" in str(a.type) and (a.kwarg_only or "List" in str(a.type)) for a in schema.arguments
         ),
         selects=selects(op),
         rounds=name in _ROUNDINGS,
-        unsteady=not ours or name in _UNSTEADY or torch.Tag.nondeterministic_bitwise in op.tags,
+        nondeterministic=not ours
+        or name in _NONDETERMINISTIC
+        or torch.Tag.nondeterministic_bitwise in op.tags,
     )
 
 

@@ -14,7 +14,7 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._regions.repeatable import Repeats
 from fxstruct._tape import modes
-from fxstruct._tape.buffer import Buffer
+from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import tensors_in
 from fxstruct._tape.memory import SMALL_BYTES, Memory
@@ -28,14 +28,14 @@ _NO_KEYWORDS: dict[str, object] = {}
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 
-class Reading:
+class EncodedCall:
     """The arguments of one call, with an operand in place of each tensor."""
 
     __slots__ = ("args", "buffers", "kwargs", "operands", "ordinary", "tensors", "values")
 
     def __init__(self, memory: Memory, args: Iterable[object], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Tensor] = []
-        self.buffers: list[Buffer] = []
+        self.buffers: list[StorageState] = []
         self.operands: list[Operand] = []
         self.values: list[Value] = []
         self.ordinary = True
@@ -82,8 +82,8 @@ class Recorder(modes.QuietMode):
         self.policy: Policy | None = None
         self.paused = False
         self.effects = 0
-        self.outside_writes: list[Buffer] | None = None  # collected while a custom Function runs
-        self.any_unsteady = False
+        self.outside_writes: list[StorageState] | None = None  # collected while a custom Function runs
+        self.any_nondeterministic = False
         self._no_torch_function = torch_tensors.no_torch_function
         self._is_marked = torch_storage.is_copy_on_write
         self._flags: Flags = ()
@@ -139,7 +139,7 @@ class Recorder(modes.QuietMode):
         memory, is_marked = self.memory, self._is_marked
         known, start = memory.buffers, memory.segment.start
         encoded, reads, made = [], [], []
-        stored: list[Buffer] = []
+        stored: list[StorageState] = []
         stored_tensors: list[Tensor] = []
         for arg in args:
             if type(arg) not in _PLAIN and isinstance(arg, Tensor):
@@ -174,7 +174,9 @@ class Recorder(modes.QuietMode):
             if (flags := torch_flags.current(facts.flags)) != self._flags:
                 self._flags = flags
             operation = Operation(op, facts.run, encoded, kwargs or _NO_KEYWORDS, reads, (), self._flags)
-            decided = self.any_unsteady and self._is_decision(operation, facts, tensors_in(args), [result])
+            decided = self.any_nondeterministic and self._is_decision(
+                operation, facts, tensors_in(args), [result]
+            )
             memory.add_result(result, None if decided else operation, 0)
         return result
 
@@ -183,7 +185,7 @@ class Recorder(modes.QuietMode):
     ) -> object:
         memory = self.memory
         written: Sequence[Tensor] = ()
-        targets: Sequence[tuple[Buffer, bool]] = ()
+        targets: Sequence[tuple[StorageState, bool]] = ()
         on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
         if facts.writes:
@@ -191,13 +193,13 @@ class Recorder(modes.QuietMode):
             # What is written to a stored tensor is stored with it, so such a write needs no record.
             recorded &= not facts.only_writes or any(memory.buffer_of(t).value for t in written)
         if recorded:
-            reading = Reading(memory, args, kwargs)
-            tensors, buffers = reading.tensors, reading.buffers
+            encoded = EncodedCall(memory, args, kwargs)
+            tensors, buffers = encoded.tensors, encoded.buffers
         else:
             tensors = _ordinary([*args, *kwargs.values()])
             buffers = list(map(memory.buffer_of, tensors))
         if written:
-            overwritten = [reading.operands[_index(tensors, t)] for t in written] if recorded else []
+            overwritten = [encoded.operands[_index(tensors, t)] for t in written] if recorded else []
             targets = self._prepare_writes(op, args, written, overwritten)
         memory.before_reading(buffers)
 
@@ -217,12 +219,12 @@ class Recorder(modes.QuietMode):
 
         results = [result] if type(result) is Tensor else tensors_in(result)
         operation = None
-        if recorded and run is not None and reading.ordinary:
+        if recorded and run is not None and encoded.ordinary:
             flags = torch_flags.current(facts.flags)
-            operation = Operation(op, run, reading.args, reading.kwargs, reading.values, (), flags)
+            operation = Operation(op, run, encoded.args, encoded.kwargs, encoded.values, (), flags)
             if written:
                 operation.written = overwritten
-            if (facts.unsteady or facts.selects or self.any_unsteady) and self._is_decision(
+            if (facts.nondeterministic or facts.selects or self.any_nondeterministic) and self._is_decision(
                 operation, facts, tensors, results
             ):
                 operation = None
@@ -248,7 +250,7 @@ class Recorder(modes.QuietMode):
         save_policy: SavePolicy,
         results: list[Tensor],
         written: Sequence[Tensor],
-        targets: Sequence[tuple[Buffer, bool]],
+        targets: Sequence[tuple[StorageState, bool]],
     ) -> None:
         memory = self.memory
         for index, tensor in enumerate(results):
@@ -268,7 +270,7 @@ class Recorder(modes.QuietMode):
 
     def _prepare_writes(
         self, op: Operator, args: Sequence[object], written: Sequence[Tensor], operands: list[Operand]
-    ) -> list[tuple[Buffer, bool]]:
+    ) -> list[tuple[StorageState, bool]]:
         """Each written buffer, and whether its old contents could be recomputed."""
         for operand in operands:
             if (held := value_of(operand).held) is not None:
@@ -286,10 +288,12 @@ class Recorder(modes.QuietMode):
         self, operation: Operation, facts: Facts, operands: list[Tensor], results: list[Tensor]
     ) -> bool:
         """Backward has to follow the choices that forward made, so one that could flip is stored."""
-        inherited = any(value.operation is not None and value.operation.unsteady for value in operation.reads)
-        if inherited or facts.unsteady:
-            operation.unsteady = any(result.is_floating_point() for result in results)
-            self.any_unsteady = True
+        inherited = any(
+            value.operation is not None and value.operation.nondeterministic for value in operation.reads
+        )
+        if inherited or facts.nondeterministic:
+            operation.nondeterministic = any(result.is_floating_point() for result in results)
+            self.any_nondeterministic = True
         return (inherited or facts.selects) and decides(facts, operands, results)
 
     def _warn_of_unknown(self, op: Operator, results: list[Tensor]) -> None:

@@ -21,7 +21,7 @@ from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.geometry import geometry_of, tensors_in
 from fxstruct._tape.memory import Memory, is_parameter
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import Segment
+from fxstruct._tape.values import TapeSegment
 
 _thread = threading.local()
 
@@ -41,7 +41,7 @@ class Recording:
     def __init__(self, call: RegionCall, inputs: Sequence[object], executor: Executor | None) -> None:
         with torch_tensors.no_torch_function():
             self.memory = Memory(inputs)
-        self.memory.segment = Segment(call, None, on_demand=executor is not None)
+        self.memory.segment = TapeSegment(call, None, on_demand=executor is not None)
         self.recorder = Recorder(self.memory, executor)
         self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
@@ -125,17 +125,17 @@ class Recording:
                 if is_ordinary(part) and (buffer := self.memory.find(part)) is not None:
                     self.memory.store(buffer, save_policy, part)
 
-    def cut(self, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
+    def checkpoint(self, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
         """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
         with _bookkeeping():
             for buffer in list(self.memory.buffers.values()):
                 if buffer.value is not None:
                     self.memory.store(buffer, save_policy)
 
-    def note_edge(self) -> None:
+    def note_boundary(self) -> None:
         """A replay that goes back past here holds what is alive now, and nothing from before."""
         values = (buffer.value for buffer in list(self.memory.buffers.values()))
-        self.memory.segment.edges.update(weakref.ref(value) for value in values if value is not None)
+        self.memory.segment.boundaries.update(weakref.ref(value) for value in values if value is not None)
 
     @contextlib.contextmanager
     def keeping(self, keeps: Policy | None) -> Iterator[None]:
@@ -151,7 +151,7 @@ class Recording:
     def nested(self, call: RegionCall) -> Iterator[None]:
         memory = self.memory
         outer = memory.segment
-        inner = memory.segment = Segment(call, outer)
+        inner = memory.segment = TapeSegment(call, outer)
         try:
             inner.adopt = memory.adopt
             yield

@@ -13,13 +13,13 @@ from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops
 from fxstruct._errors import ReplayError
 from fxstruct._tape import modes
 from fxstruct._tape.geometry import copy_storage, geometry_of, tensors_in, view_beside
-from fxstruct._tape.held import Held, give_up_spares
+from fxstruct._tape.held import Held, drop_defensive_copies
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.undo import undone
-from fxstruct._tape.values import Operation, Segment, Slot, Value, View, referent, value_of
+from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, referent, value_of
 
 
-def restore(segment: Segment, needed: Slot | None = None) -> None:
+def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
     """Give `needed` its data back, and with it the other dropped tensors of `segment`."""
     again = torch_autograd.backward_keeps_graph()
     slots = [] if needed is None else [needed]
@@ -28,7 +28,7 @@ def restore(segment: Segment, needed: Slot | None = None) -> None:
     wanted: dict[Value, Slot | None] = {}
     for slot in slots:
         if slot.data is None and slot.value is not None:
-            if (storage := slot.home()) is None:
+            if (storage := slot.original_storage()) is None:
                 wanted[slot.value] = slot
             elif not again:  # it outlived the region after all
                 slot.pinned, slot.value = storage, None
@@ -38,12 +38,12 @@ def restore(segment: Segment, needed: Slot | None = None) -> None:
     observers = [mode for mode in torch_modes.dispatch_modes() if not isinstance(mode, Recorder)]
     with modes.stacked([]), torch_modes.no_autocast(), torch_modes.no_functorch(), torch.enable_grad():
         if not again:
-            give_up_spares(segment.start)
+            drop_defensive_copies(segment.start)
         _Replay(segment, again, observers).run(wanted, exports)
 
 
 class _Replay:
-    def __init__(self, segment: Segment, again: bool, observers: list[Any]) -> None:
+    def __init__(self, segment: TapeSegment, again: bool, observers: list[Any]) -> None:
         self.segment, self.again, self.observers = segment, again, observers
         self.ready: dict[Value, Tensor] = {}
         self.borrowed: set[Value] = set()  # those of `ready` that something else holds, too
@@ -56,10 +56,12 @@ class _Replay:
         for value, slot in wanted.items():
             if value in ready:
                 self._deliver(value, slot, ready[value])
-        latest_edge = -1
-        if edges := self.segment.edges:
-            met = [value for values in products.values() for value in values if weakref.ref(value) in edges]
-            latest_edge = max((value.operation.order for value in met if value.operation), default=-1)
+        latest_boundary = -1
+        if boundaries := self.segment.boundaries:
+            met = [
+                value for values in products.values() for value in values if weakref.ref(value) in boundaries
+            ]
+            latest_boundary = max((value.operation.order for value in met if value.operation), default=-1)
             exports = exports.union(met)
         flags = torch_flags.current()
         groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)
@@ -67,7 +69,7 @@ class _Replay:
         self.keys = torch_modes.dispatch_keys()
         with torch_modes.below_autograd():
             for operation in sorted(products, key=operator.attrgetter("order")):
-                is_near = on_demand and operation.order > latest_edge  # what it saved is soon asked for
+                is_near = on_demand and operation.order > latest_boundary  # what it saved is soon asked for
                 if operation.flags in usual and not operation.written:
                     kwargs = operation.kwargs and _fill_keywords(operation.kwargs, ready, {})
                     results = operation.run(*_fill(operation.args, ready, {}), **kwargs)
@@ -133,7 +135,12 @@ class _Replay:
         return products, uses
 
     def _deliver(self, value: Value, slot: Slot | None, data: Tensor) -> None:
-        if slot is None or slot.value is not value or slot.data is not None or slot.home() is not None:
+        if (
+            slot is None
+            or slot.value is not value
+            or slot.data is not None
+            or slot.original_storage() is not None
+        ):
             return
         slot.data, slot.unread = data, slot.users
         if data.is_cuda:
@@ -146,8 +153,8 @@ class _Replay:
         self.borrowed.add(value)
         if self.segment.adopt is not None:
             self.segment.adopt(data, value)
-        # With its recipe, a slot can hand its data over for good, which frees it a little sooner.
-        # A recipe that holds stored results would cost more than that gains.
+        # With its operation, a slot can hand its data over for good, which frees it a little sooner.
+        # A operation that holds stored results would cost more than that gains.
         if not self.again and (self.segment.on_demand or self.segment.stores_results or slot.for_function):
             slot.value = None
 

@@ -13,17 +13,17 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
-from fxstruct._tape.buffer import Buffer
+from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
 from fxstruct._tape.memory import Memory, owner_of
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import Segment, Value
+from fxstruct._tape.values import TapeSegment, Value
 
 _replaying = threading.RLock()  # autograd has a thread for each device, and a region may span several
 
 
-def _modified(segment: Segment, size: torch.Size, now: int, then: int) -> ReplayError:
+def _modified(segment: TapeSegment, size: torch.Size, now: int, then: int) -> ReplayError:
     return ReplayError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"a tensor of shape {list(size)} that region {segment.name!r} saved is at version {now}; expected "
@@ -36,7 +36,7 @@ class Stored:
 
     __slots__ = ("segment", "tensor", "version")
 
-    def __init__(self, tensor: Tensor, segment: Segment, is_parameter: bool = False) -> None:
+    def __init__(self, tensor: Tensor, segment: TapeSegment, is_parameter: bool = False) -> None:
         self.tensor = tensor
         # Holding an operator's own output would make a cycle through its grad_fn.
         if not is_parameter and tensor.grad_fn is not None:
@@ -55,25 +55,25 @@ class Stored:
 class Dropped:
     """A tensor that is recomputed, unless its storage happens to be alive in backward."""
 
-    __slots__ = ("geometry", "segment", "slot", "version", "witness")
+    __slots__ = ("geometry", "segment", "slot", "version", "version_alias")
 
-    def __init__(self, tensor: Tensor, buffer: Buffer, value: Value, memory: Memory) -> None:
+    def __init__(self, tensor: Tensor, buffer: StorageState, value: Value, memory: Memory) -> None:
         owner = owner_of(tensor)
         self.slot = slot = memory.slot_for(buffer, value, owner)
         slot.for_function |= memory.in_function
-        self.witness = None if slot.owner() is owner else torch_storage.version_witness(tensor)
+        self.version_alias = None if slot.owner() is owner else torch_storage.version_alias(tensor)
         geometry = geometry_of(tensor)
         self.geometry = value.geometry if geometry == value.geometry else geometry
         self.version, self.segment = torch_tensors.version(tensor), memory.segment
 
     def unpack(self) -> Tensor:
         slot = self.slot
-        witness = slot.witness if self.witness is None else self.witness
-        if witness is not None and (version := torch_tensors.version(witness)) != self.version:
+        version_alias = slot.version_alias if self.version_alias is None else self.version_alias
+        if version_alias is not None and (version := torch_tensors.version(version_alias)) != self.version:
             raise _modified(self.segment, self.geometry[0], version, self.version)
         with _replaying:
             if slot.data is None:
-                if (storage := slot.home()) is not None:
+                if (storage := slot.original_storage()) is not None:
                     return view_storage(storage, self.geometry)
                 replay.restore(self.segment, slot)
             data = slot.take()

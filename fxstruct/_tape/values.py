@@ -71,12 +71,12 @@ class Operation:
         "args",
         "flags",
         "kwargs",
+        "nondeterministic",
         "operator",
         "order",
         "reads",
         "run",
         "siblings",
-        "unsteady",
         "written",
     )
 
@@ -98,7 +98,7 @@ class Operation:
         self.written = written
         self.flags = flags  # None for what is not one of torch's operators
         self.siblings: tuple[weakref.ref[Value], ...] = ()  # its results that have been saved
-        self.unsteady = False  # its last bits, or those of what it reads, may differ from run to run
+        self.nondeterministic = False  # its last bits, or those of what it reads, may differ from run to run
 
 
 class Slot:
@@ -109,7 +109,7 @@ class Slot:
         "data",
         "for_function",
         "geometry",
-        "home",
+        "original_storage",
         "owner",
         "pinned",
         "segment",
@@ -117,26 +117,32 @@ class Slot:
         "unread",
         "users",
         "value",
-        "witness",
+        "version_alias",
     )
 
-    def __init__(self, value: Value, home: Callable[[], torch.UntypedStorage | None], owner: Tensor) -> None:
-        self.value: Value | None = value  # the recipe
+    def __init__(
+        self, value: Value, original_storage: Callable[[], torch.UntypedStorage | None], owner: Tensor
+    ) -> None:
+        self.value: Value | None = value  # the operation
         self.geometry = value.geometry
-        self.home = home  # the storage of forward, while something else keeps it alive
+        self.original_storage = (
+            original_storage  # the storage of forward, while something else keeps it alive
+        )
         self.pinned: torch.UntypedStorage | None = None  # the same, once it cannot be recomputed
         self.data: Tensor | None = None  # the recomputed contents
         self.stream: tuple[torch.Stream, int] | None = None  # on which that was done, and its handle
-        self.segment: Segment | None = None  # the latest to have saved it
+        self.segment: TapeSegment | None = None  # the latest to have saved it
         self.users = self.unread = 0
         self.for_function = False  # whose backward may ask for it any number of times
         self.owner = weakref.ref(owner)  # the tensor that they are, or are views of
-        self.witness: Tensor | None = None  # shares its version counter, once the storage can be written
+        self.version_alias: Tensor | None = (
+            None  # shares its version counter, once the storage can be written
+        )
 
     def watch(self) -> bool:
-        if self.witness is None and (owner := self.owner()) is not None:
-            self.witness = torch_storage.version_witness(owner)
-        return self.witness is not None
+        if self.version_alias is None and (owner := self.owner()) is not None:
+            self.version_alias = torch_storage.version_alias(owner)
+        return self.version_alias is not None
 
     def take(self) -> Tensor:
         """The recomputed contents, safe to read on the current stream."""
@@ -149,13 +155,13 @@ class Slot:
         return data
 
 
-class Segment:
+class TapeSegment:
     """One call of a region: the tensors that are recomputed together."""
 
     __slots__ = (
         "adopt",
+        "boundaries",
         "call",
-        "edges",
         "exports",
         "offloads",
         "on_demand",
@@ -165,7 +171,7 @@ class Segment:
         "stores_results",
     )
 
-    def __init__(self, call: RegionCall, outer: "Segment | None", on_demand: bool = False) -> None:
+    def __init__(self, call: RegionCall, outer: "TapeSegment | None", on_demand: bool = False) -> None:
         self.call = call
         self.start = next(clock)
         self.outer = outer
@@ -174,14 +180,14 @@ class Segment:
         self.offloads: bool = call.region.offload or (outer is not None and outer.offloads)
         self.slots: list[weakref.ref[Slot]] = []
         self.exports: list[weakref.ref[Value]] = []  # what the regions nested in it start from
-        self.edges: set[weakref.ref[Value]] = set()  # what a replay on demand holds if it passes through
+        self.boundaries: set[weakref.ref[Value]] = set()  # what a replay on demand holds if it passes through
         self.adopt: Callable[[Tensor, Value], None] | None = None  # while recording: told what is replayed
 
     @property
     def name(self) -> str:
         return self.call.region.name
 
-    def owner_of(self, operation: Operation) -> "Segment":
+    def owner_of(self, operation: Operation) -> "TapeSegment":
         """The innermost of this and the enclosing segments that `operation` ran in."""
         segment = self
         while segment.outer is not None and operation.order < segment.start:

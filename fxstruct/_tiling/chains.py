@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fxstruct._tiling import rules
 from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
-from fxstruct._tiling.reading import Call, Reading
+from fxstruct._tiling.reading import GraphReading, NodeCall
 from fxstruct._tiling.terms import Term, ancestry
 
 SMALLEST_BYTES = 2**19  # tiles of anything less cost more in launches than they can save
@@ -36,14 +36,14 @@ class Piece(NamedTuple):
 
     tiled: Tiled
     results: list[Term]
-    after: Call
+    after: NodeCall
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
-    reading: Reading
+    reading: GraphReading
     wide: list[Term]
-    calls: list[Call]  # that the pieces replace
+    calls: list[NodeCall]  # that the pieces replace
     pieces: list[Piece]
     deferred: list[Piece]  # one for each wide output of the graph, with no loop in it
 
@@ -56,7 +56,7 @@ class Chain:
         return min(piece.tiled.rows for piece in (*self.pieces, *self.deferred))
 
     @property
-    def first_call(self) -> Call:
+    def first_call(self) -> NodeCall:
         return next(call for call in self.calls if self.wide[0] in call.makes)
 
 
@@ -64,7 +64,7 @@ class Obstacle(NamedTuple):
     """Why a wide value stays whole."""
 
     term: Term
-    call: Call
+    call: NodeCall
     cause: str
 
 
@@ -73,7 +73,7 @@ class Survey(NamedTuple):
     obstacles: list[Obstacle]
 
 
-def survey(reading: Reading, defer: bool = False, smallest_bytes: int = SMALLEST_BYTES) -> Survey:
+def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMALLEST_BYTES) -> Survey:
     """The chains of a graph and of its regions. With `defer`, the graph's outputs may be wide."""
     finder = _Finder(reading, defer, smallest_bytes)
     parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions.values())]
@@ -81,7 +81,7 @@ def survey(reading: Reading, defer: bool = False, smallest_bytes: int = SMALLEST
 
 
 class _Finder:
-    def __init__(self, reading: Reading, defer: bool, smallest_bytes: int) -> None:
+    def __init__(self, reading: GraphReading, defer: bool, smallest_bytes: int) -> None:
         self.reading, self.smallest_bytes = reading, smallest_bytes
         self.maker = {term: call for call in reading.calls for term in call.makes}
         self.users: dict[Term, list[Term]] = defaultdict(list)
@@ -157,7 +157,7 @@ class _Finder:
         sources = ({operand for term in wide for operand in term.operands} - members) & self.data
         return max(sum(term.elements for term in results), *(term.distinct for term in sources), 1)
 
-    def _narrow_calls(self, wide: Sequence[Term]) -> set[Call]:
+    def _narrow_calls(self, wide: Sequence[Term]) -> set[NodeCall]:
         """The calls on narrow values that lead from the chain back into it, or on to a scalar."""
         members, limit = set(wide), max(term.elements for term in wide) // TAIL
         reached = list(
@@ -198,14 +198,16 @@ class _Finder:
         ordered = sorted(calls, key=lambda call: call.position)
         return Chain(self.reading, wide, ordered, pieces, deferred) if pieces or deferred else None
 
-    def _pieces(self, wide: set[Term], calls: set[Call], made: set[Term]) -> tuple[list[Piece], list[Piece]]:
+    def _pieces(
+        self, wide: set[Term], calls: set[NodeCall], made: set[Term]
+    ) -> tuple[list[Piece], list[Piece]]:
         """The calls wait until another needs a result. All that is wanted of them so far is then computed."""
         reading = self.reading
         readers = [call for call in reading.calls if call not in calls and not call.is_query]
         wanted = {term for call in readers for term in call.operands if term in made and term not in wide}
-        given = {term for term in reading.homes if term not in made and not self._is_broadcast(term)}
+        given = {term for term in reading.locations if term not in made and not self._is_broadcast(term)}
 
-        def piece(results: list[Term], after: Call, wide: Collection[Term]) -> Piece:
+        def piece(results: list[Term], after: NodeCall, wide: Collection[Term]) -> Piece:
             tiled = tile_terms(results, wide, given, early=not reading.in_region)
             for source in tiled.inputs:
                 writer = reading.overwritten_at.get(source)
@@ -231,4 +233,4 @@ class _Finder:
         """Whether tiles had better repeat this view themselves."""
         if not term.is_view or term.distinct == term.elements:
             return False
-        return term.operands[0] in self.reading.homes
+        return term.operands[0] in self.reading.locations

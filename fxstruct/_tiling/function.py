@@ -11,7 +11,7 @@ from fxstruct._compat import torch_modes, torch_sizes
 from fxstruct._errors import Error
 from fxstruct._ir.cost import ample_tiles
 from fxstruct._tiling.loop import Loop
-from fxstruct._tiling.program import Program, Step
+from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.sweep import run_whole, sweep_forward, sweep_gradients
 from fxstruct._tiling.terms import Arguments
@@ -53,7 +53,7 @@ class EagerLauncher:
 
 
 def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launcher: Launcher) -> list[Tensor]:
-    def call(step: Step, arguments: Arguments) -> Any:
+    def call(step: Instruction, arguments: Arguments) -> Any:
         if not isinstance(loop := step.op, Loop):
             return step.op(**arguments)
         tensors = arguments["inputs"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._tiling.loop import Loop
-from fxstruct._tiling.program import Input, Step
+from fxstruct._tiling.program import Input, Instruction
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.terms import Arguments, flat
 
@@ -25,7 +25,7 @@ class Factored(NamedTuple):
     """A use of a whole input whose gradient is never formed for one tile alone."""
 
     input: int
-    step: Step
+    step: Instruction
     name: str  # of the input among the step's arguments
     other: str
     add: Adder
@@ -58,7 +58,7 @@ def _add_rows(dim: int, total: Tensor, gradient: Tensor, index: Tensor) -> None:
     aten.index_put_(total, [*[None] * (dim % total.dim()), index], gradient.to(total.dtype), accumulate=True)
 
 
-def _uses(step: Step) -> Iterator[tuple[str, str, Adder]]:
+def _uses(step: Instruction) -> Iterator[tuple[str, str, Adder]]:
     arguments = step.arguments
     if step.op is aten.mm.default or (step.op is aten.addmm.default and arguments.get("alpha", 1) == 1):
         left = "mat1" if "mat1" in arguments else "self"
@@ -77,7 +77,7 @@ def factored_uses(loop: Loop) -> list[Factored]:
         for step in loop.body.steps
         for name, other, add in _uses(step)
         if isinstance(value := step.arguments[name], Input)
-        if (port := loop.inputs[value.index]).requires_grad and port.split is None
+        if (spec := loop.inputs[value.index]).requires_grad and spec.split is None
     ]
 
 
@@ -91,7 +91,7 @@ def tile_gradients(
     uses = factored_uses(loop)
     edges, others = list[Any](), list[Tensor]()
 
-    def call(step: Step, arguments: Arguments) -> Any:
+    def call(step: Instruction, arguments: Arguments) -> Any:
         own = [use for use in uses if use.step is step]
         result = step.op(**arguments | {use.name: arguments[use.name].detach() for use in own})
         for use in own:
@@ -103,7 +103,7 @@ def tile_gradients(
     # A region around the loop must not see what a tile saves.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         outputs = loop.body.run(leaves, sizes, call)
-    expected = (output for output, port in zip(outputs, loop.outputs, strict=True) if port.requires_grad)
+    expected = (output for output, spec in zip(outputs, loop.outputs, strict=True) if spec.requires_grad)
     roots = [pair for pair in zip(expected, cotangents, strict=True) if pair[0].requires_grad]
     wanted = [leaf for leaf in leaves if leaf.requires_grad] + edges
     found: Iterator[Tensor | None] = iter(

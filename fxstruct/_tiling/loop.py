@@ -13,7 +13,7 @@ from fxstruct._tiling.splits import ROWS, Split
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
+class TensorSpec:
     """An input or an output of a loop. With no split, an input is read whole and an output is summed."""
 
     shape: tuple[Size, ...]
@@ -32,8 +32,8 @@ class Port:
 class Loop:
     body: Program
     length: Size
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     # Backward is linear in the gradient of a lone scalar, so forward can find each tile's gradients while
     # the tile is at hand, and backward only scales them.
     has_early_gradients: bool
@@ -41,9 +41,9 @@ class Loop:
 
     @functools.cached_property
     def symbols(self) -> list[sympy.Symbol]:
-        ports = (*self.inputs, *self.outputs)
-        sizes = [self.length, self.widest_bytes, *(size for port in ports for size in port.shape)]
-        sizes += (size for p in ports if p.split for size in (p.split.outer, p.split.inner, p.split.offset))
+        specs = (*self.inputs, *self.outputs)
+        sizes = [self.length, self.widest_bytes, *(size for spec in specs for size in spec.shape)]
+        sizes += (size for p in specs if p.split for size in (p.split.outer, p.split.inner, p.split.offset))
         found = self.body.symbols().union(*(getattr(size, "free_symbols", ()) for size in sizes))
         return sorted(found - {ROWS}, key=str)
 

@@ -63,9 +63,9 @@ def _results(
     sizes: Sequence[int],
 ) -> list[Tensor]:
     loop = TILES[key, gradients].loop
-    ports = [*(loop.outputs if loop.has_early_gradients or not gradients else ())]
-    ports += (port for port in loop.inputs if gradients and port.requires_grad)
-    return [buffer_for(port, dict(zip(loop.symbols, sizes, strict=True))) for port in ports]
+    specs = [*(loop.outputs if loop.has_early_gradients or not gradients else ())]
+    specs += (spec for spec in loop.inputs if gradients and spec.requires_grad)
+    return [buffer_for(spec, dict(zip(loop.symbols, sizes, strict=True))) for spec in specs]
 
 
 _library.impl("tiled", _run, "CompositeExplicitAutograd")

@@ -38,7 +38,7 @@ Value = Input | Result
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Step:
+class Instruction:
     op: Any  # an ATen operator, or a loop
     arguments: Arguments
 
@@ -48,24 +48,26 @@ class Step:
     def __reduce__(self) -> tuple[Any, ...]:
         is_named = torch_ops.is_operator(self.op)  # torch cannot pickle its operators
         return (
-            (_step_by_name, (str(self.op), self.arguments)) if is_named else (Step, (self.op, self.arguments))
+            (_instruction_by_name, (str(self.op), self.arguments))
+            if is_named
+            else (Instruction, (self.op, self.arguments))
         )
 
 
-def _step_by_name(name: str, arguments: Arguments) -> Step:
-    return Step(operator.attrgetter(name)(torch.ops), arguments)
+def _instruction_by_name(name: str, arguments: Arguments) -> Instruction:
+    return Instruction(operator.attrgetter(name)(torch.ops), arguments)
 
 
-Call = Callable[[Step, Arguments], Any]
+Call = Callable[[Instruction, Arguments], Any]
 
 
-def _call(step: Step, arguments: Arguments) -> Any:
+def _call(step: Instruction, arguments: Arguments) -> Any:
     return step.op(**arguments)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Program:
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     outputs: tuple[Value, ...]
 
     @functools.cached_property
@@ -100,20 +102,20 @@ class Program:
         return "\n".join([*lines, f"return {list(self.outputs)}"])
 
 
-def _results_in(step: Step) -> list[Result]:
+def _results_in(step: Instruction) -> list[Result]:
     return [value for value in flat(step.arguments) if isinstance(value, Result)]
 
 
-class Writer:
+class ProgramBuilder:
     """Collects steps. Two equal steps are one."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, tuple[int, Step]] = {}
+        self._steps: dict[str, tuple[int, Instruction]] = {}
 
     def write(self, op: Any, arguments: Arguments, part: int | None = None) -> Result:
         if op in (aten.view.default, aten._unsafe_view.default):  # an operand may arrive in another layout
             op, arguments = aten.reshape.default, {"self": arguments["self"], "shape": arguments["size"]}
-        step = Step(op, arguments)
+        step = Instruction(op, arguments)
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         key = f"{len(self._steps)}" if is_random else repr(step)
         return Result(self._steps.setdefault(key, (len(self._steps), step))[0], part)

@@ -10,14 +10,14 @@ import torch
 from fxstruct._compat import torch_sizes
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
-from fxstruct._tiling.loop import Loop, Port
-from fxstruct._tiling.program import Input, Program, Value, Writer
-from fxstruct._tiling.splits import SUM, Share, Split, quotient
+from fxstruct._tiling.loop import Loop, TensorSpec
+from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
+from fxstruct._tiling.splits import SUM, Placement, Split, quotient
 from fxstruct._tiling.terms import Term, ancestry, mapped
 
 ENOUGH_ROWS = 64  # an axis this long allows as many tiles as are of use
 
-Wanted = tuple[Term, Share | None]
+Wanted = tuple[Term, Placement | None]
 
 
 class Untileable(Exception):
@@ -41,7 +41,7 @@ def tile_terms(
 
     `early` allows early gradients.
     """
-    chain = _Chain(results, wide, given)
+    chain = _Propagation(results, wide, given)
     needed, loops = set(results), list[_Draft]()
     for term in reversed(chain.terms):
         if term not in needed or chain.is_input(term):
@@ -63,7 +63,7 @@ def tile_terms(
     return _write(results, chain, loops, early)
 
 
-class _Chain:
+class _Propagation:
     def __init__(self, results: Sequence[Term], wide: Collection[Term], given: Collection[Term]) -> None:
         self._given = given
         self.terms = ancestry(results, self.is_input)
@@ -80,8 +80,8 @@ class _Chain:
             if (rows := torch_sizes.hint(example)) > 1
         }
         self._outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in shaped for dim in range(t.rank))
-        self._ways: dict[tuple[Size, Term, Share], rules.Way | None] = {}
-        self.obstacle: Term | None = None  # the first wide term that had no way
+        self._strategies: dict[tuple[Size, Term, Placement], rules.Strategy | None] = {}
+        self.obstacle: Term | None = None  # the first wide term that had no strategy
 
     def is_input(self, term: Term) -> bool:
         return term.op is None or term in self._given
@@ -93,32 +93,34 @@ class _Chain:
                 if (inner := quotient(rest, outer)) is not None:
                     yield Split(dim, outer, inner)
 
-    def share_of(self, term: Term, length: Size) -> Share | None:
+    def placement_of(self, term: Term, length: Size) -> Placement | None:
         splits = (split for dim, size in enumerate(term.shape) for split in self.splits(length, dim, size))
-        shares: list[Share] = [*splits, SUM]
-        return next((share for share in shares if self.way(term, share, length)), None)
+        placements: list[Placement] = [*splits, SUM]
+        return next((placement for placement in placements if self.strategy(term, placement, length)), None)
 
-    def way(self, term: Term, share: Share | None, length: Size) -> rules.Way | None:
-        """How a tile computes its share of `term`. None if it cannot, or had better be handed it."""
+    def strategy(self, term: Term, placement: Placement | None, length: Size) -> rules.Strategy | None:
+        """How a tile computes its placement of `term`. None if it cannot, or had better be handed it."""
         is_broadcast = term.distinct < term.elements  # as an input it would need a whole gradient
-        if share is None or self.is_input(term) or not (term in self.dependent or is_broadcast):
+        if placement is None or self.is_input(term) or not (term in self.dependent or is_broadcast):
             return None
-        key = (length, term, share)
-        if key not in self._ways:
-            options = rules.ways(term, share, lambda dim, size: self.splits(length, dim, size))
+        key = (length, term, placement)
+        if key not in self._strategies:
+            options = rules.strategies(term, placement, lambda dim, size: self.splits(length, dim, size))
             possible = (w for w in options if all(self._is_within_reach(*o, length) for o in _reads(term, w)))
-            self._ways[key] = None if share is SUM and term in self.wide else next(possible, None)
+            self._strategies[key] = None if placement is SUM and term in self.wide else next(possible, None)
             if not rules.has_rule(term) and term in self.wide:
                 self.obstacle = term
-        return self._ways[key]
+        return self._strategies[key]
 
-    def _is_within_reach(self, term: Term, share: Share | None, length: Size) -> bool:
-        return bool(self.way(term, share, length)) or (share is not SUM and term not in self.wide)
+    def _is_within_reach(self, term: Term, placement: Placement | None, length: Size) -> bool:
+        return bool(self.strategy(term, placement, length)) or (
+            placement is not SUM and term not in self.wide
+        )
 
     def best_draft(self, term: Term) -> "_Draft | None":
         """Of the axes that are long enough, the one whose tiles read and add up the least in whole."""
-        shares = ((length, self.share_of(term, length)) for length in self.lengths)
-        drafts = [_Draft(self, length, {term: share}) for length, share in shares if share]
+        placements = ((length, self.placement_of(term, length)) for length in self.lengths)
+        drafts = [_Draft(self, length, {term: placement}) for length, placement in placements if placement]
         drafts = [draft for draft in drafts if any(value in self.wide for value, _ in draft.values())]
 
         def preference(draft: _Draft) -> tuple[int, int, int]:
@@ -136,9 +138,10 @@ class _Chain:
         return rows >= ENOUGH_ROWS or all(not d or self.lengths[d.length] <= 4 * rows for d in shorter)
 
 
-def _reads(term: Term, way: rules.Way) -> list[Wanted]:
+def _reads(term: Term, strategy: rules.Strategy) -> list[Wanted]:
     return [
-        (operand, way.shares[i] if i < len(way.shares) else None) for i, operand in enumerate(term.operands)
+        (operand, strategy.placements[i] if i < len(strategy.placements) else None)
+        for i, operand in enumerate(term.operands)
     ]
 
 
@@ -146,49 +149,49 @@ def _reads(term: Term, way: rules.Way) -> list[Wanted]:
 class _Draft:
     """A loop that may still gain outputs."""
 
-    chain: _Chain
+    chain: _Propagation
     length: Size
-    outputs: dict[Term, Share]
+    outputs: dict[Term, Placement]
 
-    def values(self) -> dict[Wanted, rules.Way | None]:
+    def values(self) -> dict[Wanted, rules.Strategy | None]:
         """What the body computes and what it is handed, operands first."""
-        found: dict[Wanted, rules.Way | None] = {}
+        found: dict[Wanted, rules.Strategy | None] = {}
         pending: list[Wanted] = list(self.outputs.items())
         while pending:
             if (wanted := pending.pop()) not in found:
-                way = found[wanted] = self.chain.way(*wanted, self.length)
-                pending += _reads(wanted[0], way) if way else ()
+                strategy = found[wanted] = self.chain.strategy(*wanted, self.length)
+                pending += _reads(wanted[0], strategy) if strategy else ()
         return dict(sorted(found.items(), key=lambda item: item[0][0].number))
 
     def inputs(self) -> list[Wanted]:
-        return [wanted for wanted, way in self.values().items() if way is None]
+        return [wanted for wanted, strategy in self.values().items() if strategy is None]
 
     def joined_by(self, term: Term) -> "_Draft | None":
-        share = self.chain.share_of(term, self.length)
-        if not share or term in ancestry((source for source, _ in self.inputs()), self.chain.is_input):
+        placement = self.chain.placement_of(term, self.length)
+        if not placement or term in ancestry((source for source, _ in self.inputs()), self.chain.is_input):
             return None
-        return _Draft(self.chain, self.length, {term: share, **self.outputs})
+        return _Draft(self.chain, self.length, {term: placement, **self.outputs})
 
     def loop(self, early: bool) -> Loop:
-        writer, inputs, values = Writer(), self.inputs(), self.values()
+        writer, inputs, values = ProgramBuilder(), self.inputs(), self.values()
         written: dict[Wanted, Value] = {wanted: Input(index) for index, wanted in enumerate(inputs)}
-        for (term, share), way in values.items():
-            if way is not None:
-                operands = iter([written[wanted] for wanted in _reads(term, way)])
+        for (term, placement), strategy in values.items():
+            if strategy is not None:
+                operands = iter([written[wanted] for wanted in _reads(term, strategy)])
                 arguments = mapped(
-                    way.arguments or term.arguments,
+                    strategy.arguments or term.arguments,
                     lambda value: next(operands) if isinstance(value, Term) else value,  # noqa: B023
                 )
-                written[term, share] = writer.write(way.op or term.op, arguments, term.part)
-        computed = [term for (term, _), way in values.items() if way]
+                written[term, placement] = writer.write(strategy.op or term.op, arguments, term.part)
+        computed = [term for (term, _), strategy in values.items() if strategy]
         widest = max(computed, key=lambda term: term.bytes * (not term.is_view))
         # In float16, gradients underflow unless the loss scale comes first.
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         return Loop(
             body=writer.program([written[wanted] for wanted in self.outputs.items()]),
             length=self.length,
-            inputs=tuple(_port(*wanted) for wanted in inputs),
-            outputs=tuple(_port(*wanted) for wanted in self.outputs.items()),
+            inputs=tuple(_spec(*wanted) for wanted in inputs),
+            outputs=tuple(_spec(*wanted) for wanted in self.outputs.items()),
             has_early_gradients=early
             and [_is_real_scalar(t) for t in self.outputs if t.requires_grad] == [True],
             widest_bytes=math.prod(widest.shape) * widest.example.element_size(),
@@ -199,15 +202,15 @@ def _is_real_scalar(term: Term) -> bool:
     return term.rank == 0 and term.example.is_floating_point()
 
 
-def _port(term: Term, share: Share | None) -> Port:
+def _spec(term: Term, placement: Placement | None) -> TensorSpec:
     example = term.example
     layout = sorted(range(term.rank), key=lambda dim: -torch_sizes.hint(example.stride()[dim]))
-    split = share if isinstance(share, Split) else None
-    return Port(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
+    split = placement if isinstance(placement, Split) else None
+    return TensorSpec(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
 
 
-def _write(results: Sequence[Term], chain: _Chain, drafts: Sequence[_Draft], early: bool) -> Tiled:
-    writer, inputs = Writer(), list[Term]()
+def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft], early: bool) -> Tiled:
+    writer, inputs = ProgramBuilder(), list[Term]()
     made_by = {term: draft for draft in drafts for term in draft.outputs}
     values: dict[Term, Value] = {}
 

@@ -1,4 +1,4 @@
-"""Reading an FX graph of any vocabulary as terms, by running it once on fake tensors."""
+"""GraphReading an FX graph of any vocabulary as terms, by running it once on fake tensors."""
 
 import dataclasses
 import functools
@@ -20,11 +20,11 @@ _QUERIES = frozenset({
 })  # fmt: skip
 _TORCH_MODULES = ("torch", "_operator", "operator", "builtins")
 
-Home = tuple[fx.Node, int | None] | str  # a node, or one of its results, or the path of a module's tensor
+Location = tuple[fx.Node, int | None] | str  # a node, or one of its results, or the path of a module's tensor
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class NodeCall:
     """One node of the graph."""
 
     node: fx.Node
@@ -46,7 +46,7 @@ class Call:
         return str(getattr(target, "__name__", target))
 
 
-class Reading(fx.Interpreter):
+class GraphReading(fx.Interpreter):
     """The calls of one graph, and of the regions in it."""
 
     def __init__(self, module: fx.GraphModule, fake_mode: Any, caller: fx.Node | None = None) -> None:
@@ -54,11 +54,11 @@ class Reading(fx.Interpreter):
         self.extra_traceback = False
         self.owner, self.in_region, self._fake_mode = module, caller is not None, fake_mode
         self._caller = caller
-        self.calls: list[Call] = []
-        self.regions: dict[str, Reading] = {}  # by the name of the body
-        self.homes: dict[Term, Home] = {}  # where the graph holds a term
-        self.overwritten_at: dict[Term, Call] = {}
-        self.aliased: dict[Term, Call] = {}  # changed by a write that its terms do not show
+        self.calls: list[NodeCall] = []
+        self.regions: dict[str, GraphReading] = {}  # by the name of the body
+        self.locations: dict[Term, Location] = {}  # where the graph holds a term
+        self.overwritten_at: dict[Term, NodeCall] = {}
+        self.aliased: dict[Term, NodeCall] = {}  # changed by a write that its terms do not show
         self.failure: Exception | None = None
         self._terms: dict[int, Term] = {}  # by the id of a fake
         self._sharing: dict[int, dict[int, Tensor]] = defaultdict(dict)  # the fakes in each storage
@@ -71,7 +71,7 @@ class Reading(fx.Interpreter):
             source: [self._terms[id(t)] for t in torch_pytree.tensor_leaves(self.env[source])]
             for source in self._sources(node)
         }
-        call = Call(node, len(self.calls), reads, torch.is_grad_enabled())
+        call = NodeCall(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
         if isinstance(number := node.meta.get("example_value"), torch.SymFloat):
             call.value = number  # Dynamo lets a float attribute vary, by reading it from a tensor
@@ -90,13 +90,13 @@ class Reading(fx.Interpreter):
                 self._set(tensor, leaf(tensor))
         for part, tensor in parts:
             if isinstance(tensor, Tensor):
-                self.homes.setdefault(self._terms[id(tensor)], (node, part))
+                self.locations.setdefault(self._terms[id(tensor)], (node, part))
         return call.value
 
     def _note_float(self, node: fx.Node) -> None:
         term = self._floats[node] = leaf(torch.empty((), dtype=torch.float64, device="cpu"))
         self._seen.add(term)
-        self.homes[term] = node, None
+        self.locations[term] = node, None
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """Dynamo has a region return all its values, in case a side effect needs one. Few are taken."""
@@ -116,11 +116,11 @@ class Reading(fx.Interpreter):
         self._sharing[storage_of(tensor)][id(tensor)] = tensor
         self._seen.add(term)
 
-    def _lower(self, call: Call) -> None:
+    def _lower(self, call: NodeCall) -> None:
         node = call.node
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node.target is torch_checkpoint.checkpoint_op:
-            region = Reading(args[0], self._fake_mode, caller=node)
+            region = GraphReading(args[0], self._fake_mode, caller=node)
             self.regions[str(node.all_input_nodes[0].target)] = region
             call.value = region.run(*args[1:])
             self.failure = self.failure or region.failure
@@ -162,9 +162,9 @@ class Reading(fx.Interpreter):
             self._set(tensor, term)
         for source, terms in call.reads.items():  # an assignment to an item returns nothing
             if any(self.env[source] is tensor for tensor in lowering.written) and call.value is None:
-                self.homes[self._terms[id(self.env[source])]] = self.homes[terms[0]]
+                self.locations[self._terms[id(self.env[source])]] = self.locations[terms[0]]
 
-    def _note_writes(self, call: Call, written: Sequence[Tensor], lowering: Lowering | None) -> bool:
+    def _note_writes(self, call: NodeCall, written: Sequence[Tensor], lowering: Lowering | None) -> bool:
         """Whether the call's terms show all that it writes. If not, what it writes starts afresh."""
         storages = set(map(storage_of, written))
         sharing = [tensor for storage in storages for tensor in self._sharing[storage].values()]
@@ -174,13 +174,13 @@ class Reading(fx.Interpreter):
             self._forget(call, sharing)
         return is_shown
 
-    def _forget(self, call: Call, tensors: Sequence[Tensor]) -> None:
+    def _forget(self, call: NodeCall, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             old, new = self._terms[id(tensor)], leaf(tensor)
             self.aliased[old] = self.overwritten_at[old] = call
             self._set(tensor, new)
-            if old in self.homes:
-                self.homes[new] = self.homes[old]
+            if old in self.locations:
+                self.locations[new] = self.locations[old]
 
     def _with_fake_state(self, path: str) -> tuple[Any, list[Tensor]]:
         module = self.owner.get_submodule(path)
@@ -189,7 +189,7 @@ class Reading(fx.Interpreter):
             if id(tensor) not in self._terms:
                 self._set(tensor, leaf(tensor))
                 self._outside.add(storage_of(tensor))
-                self.homes[self._terms[id(tensor)]] = f"{path}.{name}"
+                self.locations[self._terms[id(tensor)]] = f"{path}.{name}"
         return functools.partial(torch.func.functional_call, module, state), list(state.values())
 
     def _is_torchs(self, node: fx.Node) -> bool:
@@ -205,7 +205,7 @@ class Reading(fx.Interpreter):
         return (getattr(owner, "__module__", None) or "torch").partition(".")[0] in _TORCH_MODULES
 
 
-def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Reading:
+def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> GraphReading:
     """`fakes` stand for the graph's placeholders, and are left as they are."""
 
     def own(value: Any) -> Any:
@@ -214,7 +214,7 @@ def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Readin
         alias = value.detach().requires_grad_(value.requires_grad)
         return alias if value.is_leaf else alias.clone()  # which may be written in place
 
-    reading = Reading(module, fake_mode)
+    reading = GraphReading(module, fake_mode)
     with torch.set_grad_enabled(torch.is_grad_enabled()), torch_rehearsal.rehearsing(fake_mode):
         reading.run(*map(own, fakes), enable_io_processing=False)
     if reading.failure:

@@ -16,7 +16,7 @@ from fxstruct._tiling.chains import Chain, Piece
 from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of
 from fxstruct._tiling.program import Program
-from fxstruct._tiling.reading import Call, Reading
+from fxstruct._tiling.reading import GraphReading, NodeCall
 from fxstruct._tiling.terms import Term
 from fxstruct._tiling.tying import look_up_and_pass_on, lookup_in
 
@@ -40,7 +40,7 @@ class Rewritten(NamedTuple):
     deferred: list[DeferredOutput]
 
 
-def rewrite(reading: Reading, chains: Sequence[Chain], launcher: Launcher) -> Rewritten:
+def rewrite(reading: GraphReading, chains: Sequence[Chain], launcher: Launcher) -> Rewritten:
     """The graph that was read is left as it is."""
     writer = _GraphWriter(reading, [chain for chain in chains if chain.reading is reading], launcher)
     for call in reading.calls:
@@ -62,7 +62,7 @@ def as_module(original: fx.GraphModule, rewritten: Rewritten) -> fx.GraphModule:
 
 
 class _GraphWriter:
-    def __init__(self, reading: Reading, chains: Sequence[Chain], launcher: Launcher) -> None:
+    def __init__(self, reading: GraphReading, chains: Sequence[Chain], launcher: Launcher) -> None:
         self.reading, self.chains, self.launcher = reading, chains, launcher
         self.replaced = {call.node for chain in chains for call in chain.calls}
         self.pieces = {piece.after: (chain, piece) for chain in chains for piece in chain.pieces}
@@ -73,7 +73,7 @@ class _GraphWriter:
         self.added: dict[str, nn.Module] = {}
         self.deferred: list[DeferredOutput] = []
 
-    def write(self, call: Call) -> None:
+    def write(self, call: NodeCall) -> None:
         if call in self.pieces:
             self._write_piece(*self.pieces[call])
         elif call.is_query and not self.replaced.isdisjoint(call.reads):
@@ -87,12 +87,12 @@ class _GraphWriter:
             copy = self.copies[call.node] = self.graph.node_copy(call.node, operands.get)
             vars(copy).update({name: v for name, v in vars(call.node).items() if name not in vars(copy)})
 
-    def _is_tied(self, lookup: Term, call: Call) -> bool:
+    def _is_tied(self, lookup: Term, call: NodeCall) -> bool:
         weight = lookup.operands[0]
         later = (piece for _, piece in self.pieces.values() if piece.after.position > call.position)
         return weight not in self.reading.overwritten_at and any(weight in p.tiled.inputs for p in later)
 
-    def _write_tied_lookup(self, call: Call, lookup: Term) -> None:
+    def _write_tied_lookup(self, call: NodeCall, lookup: Term) -> None:
         weight, ids = lookup.operands
         arguments = (self._tiled_input(weight), self._node_of(ids), lookup.get("padding_idx"))
         both = self.graph.call_function(look_up_and_pass_on, arguments)
@@ -105,7 +105,7 @@ class _GraphWriter:
     def _tiled_input(self, term: Term) -> fx.Node:
         return self.passed_on.get(term) or self._node_of(term)
 
-    def _operand(self, call: Call, source: fx.Node) -> Any:
+    def _operand(self, call: NodeCall, source: fx.Node) -> Any:
         terms = call.reads[source]
         if source not in self.replaced and self.computed.keys().isdisjoint(terms):
             return self.copies[source]
@@ -126,12 +126,14 @@ class _GraphWriter:
         node = self.graph.call_module(name, tuple(self._operands(piece)))
         for index, term in enumerate(piece.results):
             result = self.computed[term] = self.graph.call_function(operator.getitem, (node, index))
-            if isinstance(home := self.reading.homes.get(term), tuple) and home[1] is None:
-                result.meta.update({key: value for key, value in home[0].meta.items() if key in _VALUE_KEYS})
+            if isinstance(location := self.reading.locations.get(term), tuple) and location[1] is None:
+                result.meta.update(
+                    {key: value for key, value in location[0].meta.items() if key in _VALUE_KEYS}
+                )
         for new in itertools.takewhile(lambda other: other is not last, reversed(self.graph.nodes)):
             new.meta.update(meta)
 
-    def _write_deferring_output(self, call: Call) -> None:
+    def _write_deferring_output(self, call: NodeCall) -> None:
         sources: Any = call.node.args[0]
         extra: list[fx.Node] = []
         for piece in (piece for chain in self.chains for piece in chain.deferred):
@@ -156,14 +158,16 @@ class _GraphWriter:
     def _node_of(self, term: Term) -> fx.Node:
         if term in self.computed:
             return self.computed[term]
-        if isinstance(home := self.reading.homes[term], str):
-            return self.graph.get_attr(home)
-        node: fx.Node = self.copies[home[0]]
-        if isinstance(self.reading.env[home[0]], torch.SymFloat):
+        if isinstance(location := self.reading.locations[term], str):
+            return self.graph.get_attr(location)
+        node: fx.Node = self.copies[location[0]]
+        if isinstance(self.reading.env[location[0]], torch.SymFloat):
             # A product, because Dynamo makes a constant of a float that has no arithmetic done with it.
             one = self.graph.call_function(torch.ones, ((),), {"dtype": torch.float64, "device": "cpu"})
             return self.graph.call_function(operator.mul, (one, node))
-        return node if home[1] is None else self.graph.call_function(operator.getitem, (node, home[1]))
+        return (
+            node if location[1] is None else self.graph.call_function(operator.getitem, (node, location[1]))
+        )
 
     def _size(self, symbol: sympy.Symbol) -> fx.Node:
         for original, node in self.copies.items():

@@ -1,4 +1,4 @@
-"""The rules of tiling, by operator: what a tile must read to give its share of the result.
+"""The rules of tiling, by operator: what a tile must read to give its placement of the result.
 
 Most operators just list their *axes*: the directions along which their work is independent. An operator
 that is not here is never tiled.
@@ -13,7 +13,7 @@ import torch
 
 from fxstruct._sizes import Size
 from fxstruct._tiling.decompositions import ELEMENTWISE_LOSSES
-from fxstruct._tiling.splits import SUM, Share, Split, quotient, same
+from fxstruct._tiling.splits import SUM, Placement, Split, quotient, same
 from fxstruct._tiling.terms import Arguments, Term
 
 aten = torch.ops.aten
@@ -24,41 +24,41 @@ class Axis(NamedTuple):
     operands: Sequence[int | None]  # each operand's dimension. None, or left out: every tile reads all of it.
 
 
-class Way(NamedTuple):
-    """One way for a tile to compute its share of a term."""
+class Strategy(NamedTuple):
+    """One strategy for a tile to compute its placement of a term."""
 
-    shares: Sequence[Share | None]  # of each operand, as in `Axis`
+    placements: Sequence[Placement | None]  # of each operand, as in `Axis`
     op: Any = None  # with `arguments`, in place of the term's own
     arguments: Arguments | None = None
 
 
 Axes = Callable[[Term], Iterable[Axis]]
-Splits = Callable[[int, Size], Iterable[Split]]  # the ways to tile a dimension of this size
+Splits = Callable[[int, Size], Iterable[Split]]  # the strategies to tile a dimension of this size
 
 
 def has_rule(term: Term) -> bool:
     return term.name in _RESIZING or _axes_of(term) is not None
 
 
-def ways(term: Term, share: Share, splits: Splits) -> Iterator[Way]:
-    if share is SUM:
+def strategies(term: Term, placement: Placement, splits: Splits) -> Iterator[Strategy]:
+    if placement is SUM:
         yield from _through_linear(term)
     elif term.name in _RESIZING:
-        yield from _RESIZING[term.name](term, share)
+        yield from _RESIZING[term.name](term, placement)
     axes = _axes_of(term)
     for axis in axes(term) if axes else ():
-        if share is SUM and axis.result is None:
+        if placement is SUM and axis.result is None:
             operand, dim = next(
                 pair for pair in zip(term.operands, axis.operands, strict=False) if pair[1] is not None
             )
             assert dim is not None
             yield from (_along(axis, split) for split in splits(dim, operand.shape[dim]))
-        elif share is not SUM and axis.result == share.dim:
-            yield _along(axis, share)
+        elif placement is not SUM and axis.result == placement.dim:
+            yield _along(axis, placement)
 
 
-def _along(axis: Axis, split: Split) -> Way:
-    return Way([None if dim is None else split.along(dim) for dim in axis.operands])
+def _along(axis: Axis, split: Split) -> Strategy:
+    return Strategy([None if dim is None else split.along(dim) for dim in axis.operands])
 
 
 def _axes_of(term: Term) -> Axes | None:
@@ -69,20 +69,20 @@ def _axes_of(term: Term) -> Axes | None:
     return _AXES.get(term.name, _pointwise if torch.Tag.pointwise in term.op.tags else None)
 
 
-def _through_linear(term: Term) -> Iterator[Way]:
+def _through_linear(term: Term) -> Iterator[Strategy]:
     """A linear operator takes partial sums to partial sums, which lets a chain end in one scalar."""
     count = len(term.operands)
     if not all(t.example.is_floating_point() for t in (term, *term.operands[:1])):
         return
     narrows = count and term.example.element_size() < term.operands[0].example.element_size()
     if term.name in ("neg", "clone", "alias", "_to_copy") and not narrows:
-        yield Way([SUM])
+        yield Strategy([SUM])
     elif term.name in ("add", "sub") and count == 2:
-        yield Way([SUM, SUM])
+        yield Strategy([SUM, SUM])
     elif term.name == "div" and isinstance(term.get("self"), Term) and term.get("rounding_mode") is None:
-        yield Way([SUM])
+        yield Strategy([SUM])
     elif term.name == "mul":
-        yield from (Way([None] * index + [SUM]) for index in range(count))
+        yield from (Strategy([None] * index + [SUM]) for index in range(count))
 
 
 def _aligned(operand: Term, shape: Sequence[Size], dim: int) -> int | None:
@@ -232,7 +232,7 @@ def _nll_loss(term: Term) -> Iterable[Axis]:
     return (Axis(dim, [dim + (dim > 0), dim]) for dim in range(term.rank))
 
 
-def _view(term: Term, split: Split) -> Iterator[Way]:
+def _view(term: Term, split: Split) -> Iterator[Strategy]:
     """The tiled axis must lie within one dimension of the operand."""
     before = math.prod(term.shape[: split.dim]) * split.outer
     through = quotient(math.prod(term.shape[: split.dim + 1]), split.inner)
@@ -244,20 +244,20 @@ def _view(term: Term, split: Split) -> Iterator[Way]:
         inner = quotient(math.prod(source.shape[: dim + 1]), through)
         if outer is not None and inner is not None:
             arguments = {"self": source, "shape": split.tile_shape(term.shape)}
-            yield Way([Split(dim, outer, inner, split.offset)], aten.reshape.default, arguments)
+            yield Strategy([Split(dim, outer, inner, split.offset)], aten.reshape.default, arguments)
 
 
-def _expand(term: Term, split: Split) -> Iterator[Way]:
+def _expand(term: Term, split: Split) -> Iterator[Strategy]:
     dim = _aligned(term.operands[0], term.shape, split.dim)
     arguments = term.arguments | {"size": split.tile_shape(term.shape)}
-    yield Way([None if dim is None else split.along(dim)], term.op, arguments)
+    yield Strategy([None if dim is None else split.along(dim)], term.op, arguments)
 
 
-def _filled(term: Term, split: Split) -> Iterator[Way]:
-    yield Way([], term.op, term.arguments | {"size": split.tile_shape(term.shape)})
+def _filled(term: Term, split: Split) -> Iterator[Strategy]:
+    yield Strategy([], term.op, term.arguments | {"size": split.tile_shape(term.shape)})
 
 
-def _slice(term: Term, split: Split) -> Iterator[Way]:
+def _slice(term: Term, split: Split) -> Iterator[Strategy]:
     """A slice along the tiled axis moves the tiles, as the shift between logits and labels does."""
     source, start = term.operands[0], term.get("start") or 0
     if split.dim not in _dims(term) or term.get("step") != 1:
@@ -270,7 +270,9 @@ def _slice(term: Term, split: Split) -> Iterator[Way]:
         if not isinstance(size := source.shape[split.dim], int):
             return
         start = max(0, size + start)
-    yield Way([dataclasses.replace(split, offset=split.offset + start)], aten.alias.default, {"self": source})
+    yield Strategy(
+        [dataclasses.replace(split, offset=split.offset + start)], aten.alias.default, {"self": source}
+    )
 
 
 def _table(*rows: tuple[Any, str]) -> dict[str, Any]:
@@ -310,7 +312,7 @@ _AXES: dict[str, Axes] = _table(
     (_nll_loss, "nll_loss_forward nll_loss2d_forward"),
 )
 # Operators whose arguments hold sizes or positions, which a tile must rewrite.
-_RESIZING: dict[str, Callable[[Term, Split], Iterable[Way]]] = _table(
+_RESIZING: dict[str, Callable[[Term, Split], Iterable[Strategy]]] = _table(
     (_view, "view _unsafe_view squeeze unsqueeze"),
     (_expand, "expand"),
     (_filled, "zeros ones full new_zeros new_ones new_full"),

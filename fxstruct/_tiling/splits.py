@@ -41,16 +41,16 @@ class Split:
         runs: Tensor = tensor.unflatten(self.dim, (outer, tensor.shape[self.dim] // (outer * inner), inner))
         return runs.narrow(self.dim + 1, offset + start, rows)
 
-    def cut(self, tensor: Tensor, start: int, rows: int, sizes: Sizes) -> Tensor:
+    def tile_of(self, tensor: Tensor, start: int, rows: int, sizes: Sizes) -> Tensor:
         return self.window(tensor, start, rows, sizes).flatten(self.dim, self.dim + 2)
 
 
-class _Share(enum.Enum):
+class _Partial(enum.Enum):
     SUM = enum.auto()
 
 
-SUM: Literal[_Share.SUM] = _Share.SUM  # each tile gives a value of the whole shape, and these add up
-Share = Split | Literal[_Share.SUM]
+SUM: Literal[_Partial.SUM] = _Partial.SUM  # each tile gives a value of the whole shape, and these add up
+Placement = Split | Literal[_Partial.SUM]
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

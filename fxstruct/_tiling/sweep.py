@@ -10,19 +10,19 @@ from torch import Tensor
 from fxstruct._compat import torch_sizes
 from fxstruct._tiling.decompositions import summing_dtype
 from fxstruct._tiling.gradients import TileGradients, factored_uses, tile_gradients
-from fxstruct._tiling.loop import Loop, Port
-from fxstruct._tiling.picks import with_picks
+from fxstruct._tiling.log_softmax import fuse_log_softmax_gather
+from fxstruct._tiling.loop import Loop, TensorSpec
 from fxstruct._tiling.splits import ROWS, Sizes
 
 ForwardKernel = Callable[[Sequence[Tensor], Sizes], Sequence[Tensor]]
 GradientKernel = Callable[[Sequence[Tensor], Sequence[Tensor], Sizes], TileGradients]
 
 
-def buffer_for(port: Port, sizes: Sizes) -> Tensor:
+def buffer_for(spec: TensorSpec, sizes: Sizes) -> Tensor:
     """Zeros, in which tiles put an output or an input's gradient. Sums are kept in at least 32 bits."""
-    shape = [torch_sizes.evaluate(size, sizes) for size in port.shape]
-    dtype = port.dtype if port.split else summing_dtype(port.dtype)
-    return torch.empty_permuted(shape, port.layout, dtype=dtype, device=port.device).zero_()
+    shape = [torch_sizes.evaluate(size, sizes) for size in spec.shape]
+    dtype = spec.dtype if spec.split else summing_dtype(spec.dtype)
+    return torch.empty_permuted(shape, spec.layout, dtype=dtype, device=spec.device).zero_()
 
 
 class _Tile:
@@ -30,13 +30,13 @@ class _Tile:
         self._range = (start, rows, sizes)
         self.sizes = {**sizes, ROWS: rows}
 
-    def cut(self, ports: Sequence[Port], tensors: Sequence[Tensor]) -> list[Tensor]:
-        pairs = zip(ports, tensors, strict=True)
-        return [port.split.cut(tensor, *self._range) if port.split else tensor for port, tensor in pairs]
+    def slices(self, specs: Sequence[TensorSpec], tensors: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(specs, tensors, strict=True)
+        return [spec.split.tile_of(tensor, *self._range) if spec.split else tensor for spec, tensor in pairs]
 
-    def add(self, port: Port, total: Tensor, share: Tensor) -> None:
-        window = port.split.window(total, *self._range) if port.split else total
-        window.add_(share.reshape(window.shape))
+    def add(self, spec: TensorSpec, total: Tensor, part: Tensor) -> None:
+        window = spec.split.window(total, *self._range) if spec.split else total
+        window.add_(part.reshape(window.shape))
 
 
 def _tiles(loop: Loop, count: int, sizes: Sizes) -> Iterator[_Tile]:
@@ -50,15 +50,15 @@ def sweep_forward(
 ) -> list[Tensor]:
     """The loop's outputs, from `count` tiles."""
     kernel = kernel or loop.body.run
-    totals = [buffer_for(port, sizes) for port in loop.outputs]
+    totals = [buffer_for(spec, sizes) for spec in loop.outputs]
     for tile in _tiles(loop, count, sizes):
-        _add_outputs(loop, tile, totals, kernel(tile.cut(loop.inputs, inputs), tile.sizes))
+        _add_outputs(loop, tile, totals, kernel(tile.slices(loop.inputs, inputs), tile.sizes))
     return totals
 
 
-def _add_outputs(loop: Loop, tile: _Tile, totals: Sequence[Tensor], shares: Sequence[Tensor]) -> None:
-    for port, total, share in zip(loop.outputs, totals, shares, strict=False):
-        tile.add(port, total, share)
+def _add_outputs(loop: Loop, tile: _Tile, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for spec, total, part in zip(loop.outputs, totals, parts, strict=False):
+        tile.add(spec, total, part)
 
 
 def sweep_gradients(
@@ -71,12 +71,12 @@ def sweep_gradients(
 ) -> list[Tensor]:
     """The outputs if the loop has early gradients, and then the gradient of each input that needs one."""
     kernel = kernel or functools.partial(
-        tile_gradients, dataclasses.replace(loop, body=with_picks(loop.body))
+        tile_gradients, dataclasses.replace(loop, body=fuse_log_softmax_gather(loop.body))
     )
     uses = factored_uses(loop)
-    differentiable = [port for port in loop.outputs if port.requires_grad]
-    outputs = [buffer_for(port, sizes) for port in loop.outputs if loop.has_early_gradients]
-    totals = {index: buffer_for(port, sizes) for index, port in enumerate(loop.inputs) if port.requires_grad}
+    differentiable = [spec for spec in loop.outputs if spec.requires_grad]
+    outputs = [buffer_for(spec, sizes) for spec in loop.outputs if loop.has_early_gradients]
+    totals = {index: buffer_for(spec, sizes) for index, spec in enumerate(loop.inputs) if spec.requires_grad}
 
     def add(tile: _Tile, found: TileGradients) -> None:
         _add_outputs(loop, tile, outputs, found.outputs)
@@ -88,11 +88,14 @@ def sweep_gradients(
                 use.add(totals[use.input], gradient, other)
 
     for tile in _tiles(loop, count, sizes):
-        add(tile, kernel(tile.cut(loop.inputs, inputs), tile.cut(differentiable, cotangents), tile.sizes))
+        add(
+            tile,
+            kernel(tile.slices(loop.inputs, inputs), tile.slices(differentiable, cotangents), tile.sizes),
+        )
     return [*outputs, *totals.values()]
 
 
 def run_whole(loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
     """The loop as one tile, which autograd can differentiate any number of times."""
     tile = _Tile(0, torch_sizes.evaluate(loop.length, sizes), sizes)
-    return loop.body.run(tile.cut(loop.inputs, inputs), tile.sizes)
+    return loop.body.run(tile.slices(loop.inputs, inputs), tile.sizes)

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxstruct._compat import torch_dynamo, torch_modes, torch_rehearsal, torch_sizes
 from fxstruct._sizes import expression
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
-from fxstruct._tiling.loop import Loop, Port
+from fxstruct._tiling.loop import Loop, TensorSpec
 from fxstruct._tiling.splits import ROWS, Sizes
 
 aten = torch.ops.aten
@@ -30,13 +30,13 @@ class TracedTile:
         sizes = {s: torch_sizes.new_size(fake_mode.shape_env, s.name, examples[s]) for s in self._symbols}
         self.renaming = {expression(size): symbol for symbol, size in sizes.items()}  # to the loop's symbols
         self.hints = {expression(size): examples[symbol] for symbol, size in sizes.items()}
-        ports = [*loop.inputs, *(port for port in loop.outputs if gradients and port.requires_grad)]
+        specs = [*loop.inputs, *(spec for spec in loop.outputs if gradients and spec.requires_grad)]
         self._varying_dims = [
-            [dim for dim, size in enumerate(port.tile_shape) if getattr(size, "free_symbols", None)]
-            for port in ports
+            [dim for dim, size in enumerate(spec.tile_shape) if getattr(size, "free_symbols", None)]
+            for spec in specs
         ]
         with torch_rehearsal.rehearsing(fake_mode), torch_modes.no_autocast(), torch.no_grad():
-            tiles = [_example(port, sizes) for port in ports]
+            tiles = [_example(spec, sizes) for spec in specs]
             phase = self._gradients if gradients else self._outputs
             traced = make_fx(lambda known, tensors: phase(known, tensors))(list(sizes.values()), tiles)
         self.module = _flat_module(traced)
@@ -79,9 +79,9 @@ class TracedTile:
         )
 
 
-def _example(port: Port, sizes: Mapping[sympy.Symbol, Any]) -> Tensor:
-    shape = [torch_sizes.evaluate(size, sizes) for size in port.tile_shape]
-    return torch.empty_permuted(shape, port.layout, dtype=port.dtype, device=port.device)
+def _example(spec: TensorSpec, sizes: Mapping[sympy.Symbol, Any]) -> Tensor:
+    shape = [torch_sizes.evaluate(size, sizes) for size in spec.tile_shape]
+    return torch.empty_permuted(shape, spec.layout, dtype=spec.dtype, device=spec.device)
 
 
 def _flat_module(traced: fx.GraphModule) -> fx.GraphModule:

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxstruct._tiling.reading import Call
+from fxstruct._tiling.reading import NodeCall
 from fxstruct._tiling.terms import Term
 
 
-def lookup_in(call: Call) -> Term | None:
+def lookup_in(call: NodeCall) -> Term | None:
     """The lookup in a trained weight that `call` is, if it is nothing else."""
     if len(call.makes) != 1 or (term := call.makes[0]).name != "embedding" or not term.requires_grad:
         return None

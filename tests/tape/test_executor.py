@@ -54,7 +54,7 @@ def test_replay_stops_at_what_is_kept_and_does_nothing_twice():
     assert executor.unpacked >= 6
 
 
-def test_a_cut_keeps_what_is_alive_and_nothing_else():
+def test_a_checkpoint_keeps_what_is_alive_and_nothing_else():
     x = torch.randn(4, 2048, requires_grad=True)
     with guided(Keeping()) as tape:
         first = x.exp()
@@ -62,7 +62,7 @@ def test_a_cut_keeps_what_is_alive_and_nothing_else():
         storages = [weakref.ref(tensor.untyped_storage()) for tensor in (first, second)]
         del first
         third = second.sigmoid()
-        tape.cut()
+        tape.checkpoint()
         loss = third.atan().sum()
         del second, third
         assert [storage() is not None for storage in storages] == [False, True]

@@ -77,12 +77,12 @@ def test_backward_follows_the_routing_of_forward(decide):
         up = torch.rand(x.shape, generator=torch.Generator().manual_seed(len(runs))) > 0.5
         return torch.where(up, x.nextafter(x + 1), x)
 
-    unsteady = custom(wobble, tags=(torch.Tag.nondeterministic_seeded,))
+    wobbling = custom(wobble, tags=(torch.Tag.nondeterministic_seeded,))
 
     def program(call, x):
         runs.clear()
         experts = torch.randn(2, 64)
-        return call(lambda x: (x * experts[decide(unsteady(x[:, :1].repeat(1, 2)))]).sin(), x)
+        return call(lambda x: (x * experts[decide(wobbling(x[:, :1].repeat(1, 2)))]).sin(), x)
 
     assert_same_gradient(program)
 

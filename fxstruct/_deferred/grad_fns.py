@@ -10,38 +10,38 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_rehearsal
-from fxstruct._deferred.recipe import Recipe
+from fxstruct._deferred.expression import LazyExpression
 from fxstruct._tiling.propagate import tile_terms
 
 
 class _Defer(torch.autograd.Function):
-    """Makes a wrapper of type `cls`, or takes `target`, and leads its gradient to the recipe's sources."""
+    """Makes a wrapper of type `cls`, or takes `target`, and sends its gradient to the sources."""
 
     @staticmethod
     def forward(
-        ctx: Any, cls: type[Tensor], target: Tensor | None, recipe: Recipe, *inputs: Tensor
+        ctx: Any, cls: type[Tensor], target: Tensor | None, expression: LazyExpression, *inputs: Tensor
     ) -> Tensor:
-        ctx.recipe = recipe
+        ctx.expression = expression
         ctx.set_materialize_grads(False)
         if target is not None:
             ctx.mark_dirty(target)
             return target
-        return torch_rehearsal.without_data(cls, recipe.term.example)
+        return torch_rehearsal.without_data(cls, expression.term.example)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe: Recipe = ctx.recipe
+        expression: LazyExpression = ctx.expression
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        tiled, create_graph = tile_terms([recipe.term], ()), torch.is_grad_enabled()
+        tiled, create_graph = tile_terms([expression.term], ()), torch.is_grad_enabled()
         with torch.enable_grad():  # views, so that a source which is made from another does not count twice
-            views = {term: (t := recipe.sources[term].read(False)).view_as(t) for term in tiled.inputs}
+            views = {term: (t := expression.sources[term].read(False)).view_as(t) for term in tiled.inputs}
         wanted = {term: view for term, view in views.items() if view.requires_grad}
-        (whole,) = recipe.run(tiled, list(views.values()))
+        (whole,) = expression.run(tiled, list(views.values()))
         found = torch.autograd.grad(
             whole, [*wanted.values()], gradient, create_graph=create_graph, allow_unused=True
         )
-        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, recipe.sources)
+        return None, None, None, *map(dict(zip(wanted, found, strict=True)).get, expression.sources)
 
 
 class _Follows(torch.autograd.Function):

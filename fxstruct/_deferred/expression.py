@@ -33,7 +33,7 @@ class Policy:
     is_active: bool = False  # the forward is still running, and its writes are seen
 
 
-class Recipe(NamedTuple):
+class LazyExpression(NamedTuple):
     term: Term
     wide: frozenset[Term]
     sources: Mapping[Term, Source]
@@ -53,27 +53,27 @@ class Recipe(NamedTuple):
             return run_program(tiled.program, inputs, {}, self.policy.launcher)
 
 
-class Outcome(NamedTuple):
+class FakeResult(NamedTuple):
     """One tensor that a call returns or writes."""
 
-    recipe: Recipe
+    expression: LazyExpression
     same_as: int | None  # the operand that it is
     view_of: int | None  # the operand whose memory it shares
 
 
-class Rehearsed(NamedTuple):
+class FakeCall(NamedTuple):
     value: Any  # with fakes for tensors
-    outcomes: dict[int, Outcome]  # by the id of a fake
+    results: dict[int, FakeResult]  # by the id of a fake
     written: list[int]  # operands
 
 
-def rehearse(
+def run_on_fakes(
     function: Callable[..., Any],
     arguments: tuple[Sequence[Any], Mapping[str, Any]],
-    operands: Sequence[tuple[Tensor, Recipe | Tensor]],
+    operands: Sequence[tuple[Tensor, LazyExpression | Tensor]],
     policy: Policy,
-) -> Rehearsed | None:
-    """Run a call on fakes. `operands` pairs each of its tensors with a recipe or a real value.
+) -> FakeCall | None:
+    """Run a call on fakes. `operands` pairs each of its tensors with an expression or a real value.
 
     None says that the call must be made for real, which also raises whatever is wrong with it.
     """
@@ -94,17 +94,19 @@ def rehearse(
             logger.debug("%s cannot be deferred: %r", function, error)
             return None
         tensors = [t for t in (*torch_pytree.tree_leaves(value), *lowering.written) if isinstance(t, Tensor)]
-        results = [lowering.result(tensor) for tensor in tensors]
-    history = ancestry(results)
-    if not lowering.is_exact or not results or len(history) > LONGEST or any(map(_is_unfit, history)):
+        made = [lowering.result(tensor) for tensor in tensors]
+    history = ancestry(made)
+    if not lowering.is_exact or not made or len(history) > LONGEST or any(map(_is_unfit, history)):
         return None
     if sum(map(_adds_a_whole_tensor, history)) > 1:  # a residual stream, which would hold all its summands
         return None
-    recipes = [value for value in given if isinstance(value, Recipe)]
-    wide = _wide(history, frozenset().union(*(recipe.wide for recipe in recipes)), policy.wide_bytes)
+    expressions = [value for value in given if isinstance(value, LazyExpression)]
+    wide = _wide(
+        history, frozenset().union(*(expression.wide for expression in expressions)), policy.wide_bytes
+    )
     if not wide:
         return None
-    sources = {term: source for recipe in recipes for term, source in recipe.sources.items()}
+    sources = {term: source for expression in expressions for term, source in expression.sources.items()}
     with torch_tensors.no_torch_function():
         sources |= {
             t: Source(value)
@@ -112,16 +114,16 @@ def rehearse(
             if isinstance(value, Tensor) and t.op is None
         }
 
-    def outcome(tensor: Tensor, term: Term) -> Outcome:
+    def result(tensor: Tensor, term: Term) -> FakeResult:
         same = next((index for index, fake in enumerate(fakes) if fake is tensor), None)
         base = next(
             (index for index, fake in enumerate(fakes) if storage_of(fake) == storage_of(tensor)), None
         )
-        return Outcome(Recipe(term, wide, sources, policy), same, base)
+        return FakeResult(LazyExpression(term, wide, sources, policy), same, base)
 
-    outcomes = {id(tensor): outcome(tensor, term) for tensor, term in zip(tensors, results, strict=True)}
-    return Rehearsed(
-        value, outcomes, [i for i, fake in enumerate(fakes) if any(fake is t for t in lowering.written)]
+    results = {id(tensor): result(tensor, term) for tensor, term in zip(tensors, made, strict=True)}
+    return FakeCall(
+        value, results, [i for i, fake in enumerate(fakes) if any(fake is t for t in lowering.written)]
     )
 
 
@@ -133,16 +135,16 @@ def _row_counter(index: object) -> Tensor | None:
     return rows if torch.equal(rows, torch.arange(len(rows), device=rows.device)) else None
 
 
-def _term_of(value: Recipe | Tensor, fake: Tensor, counts_rows: bool) -> Term:
+def _term_of(value: LazyExpression | Tensor, fake: Tensor, counts_rows: bool) -> Term:
     if counts_rows:
         return Term(fake, torch.ops.aten.arange.default, {"end": len(fake), "device": fake.device})
-    return value.term if isinstance(value, Recipe) else leaf(fake)
+    return value.term if isinstance(value, LazyExpression) else leaf(fake)
 
 
-def _fake_like(value: Recipe | Tensor) -> Tensor:
-    example = value.term.example if isinstance(value, Recipe) else value
+def _fake_like(value: LazyExpression | Tensor) -> Tensor:
+    example = value.term.example if isinstance(value, LazyExpression) else value
     fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
-    if not (value.term if isinstance(value, Recipe) else value).requires_grad:
+    if not (value.term if isinstance(value, LazyExpression) else value).requires_grad:
         return fake
     with torch.enable_grad():
         return _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-any-return,no-untyped-call]
