@@ -19,7 +19,7 @@ from fxstruct._marking import mark, unmark
 from fxstruct._parallel import DataParallel, gather, scatter
 from fxstruct._region import checkpoint, region
 from fxstruct._report.plan import Plan
-from fxstruct._structure.walk import register
+from fxstruct._structure import register
 from fxstruct._transform import transform
 from fxstruct._verify import verify
 

@@ -1,9 +1,7 @@
 """`mark` and `unmark`, and how a module carries its mark."""
 
-import functools
-import types
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,11 +14,11 @@ from fxstruct._regions.label import Region
 from fxstruct._regions.marks import check_offload, marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
+from fxstruct._structure.class_swap import new_swapped, restore_class, swap_class, wrapping
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_fxstruct_region"
-_UNMARKED_CLASS = "_fxstruct_unmarked_class"
 DECORATED = "_fxstruct_decorated"
 PREPARED = "_fxstruct_prepared"
 
@@ -51,15 +49,9 @@ def unmark(model: Model) -> Model:
     for module in model.modules():
         installed.remove(module)
         set_mark(module, None)
-        installed.restore_class(module)  # if it was limited first and marked later
+        installed.remove(module)  # if it was limited first and marked later
         vars(module).pop(PREPARED, None)
     return model
-
-
-def own_code(wrapper: Any, wrapped: Any) -> Any:
-    """Dynamo caches by code object and limits each, so every wrapper gets its own."""
-    wrapper.__code__ = wrapper.__code__.replace(co_name=getattr(wrapped, "__name__", "region"))
-    return functools.update_wrapper(wrapper, wrapped, updated=())
 
 
 def mark_all(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> None:
@@ -94,20 +86,19 @@ def is_region(module: nn.Module) -> bool:
 
 
 def set_mark(module: nn.Module, settings: Region | None) -> None:
-    """Marks swap the class, not `forward`: a bound method would tie replicas to the original."""
+    """Make `module` the region `settings`, or with None a plain module again."""
     own = vars(module)
     if isinstance(own.get("forward"), _MarkedForward):
         own["forward"] = own["forward"].__wrapped__
     if settings is None:
         own.pop(_MARK, None)
-        if _UNMARKED_CLASS in vars(type(module)):
-            module.__class__ = vars(type(module))[_UNMARKED_CLASS]
+        restore_class(module, _marked_members)
         return
     own[_MARK] = settings
     if "forward" in own:  # another library has replaced it, and the class's is not called
         own["forward"] = _MarkedForward(own["forward"], settings)
-    elif not hasattr(type(module), _UNMARKED_CLASS):
-        module.__class__ = _marked_class(type(module))
+    else:
+        swap_class(module, _marked_members)
 
 
 class _MarkedForward:
@@ -118,39 +109,20 @@ class _MarkedForward:
         return calling.call(self.settings, self.__wrapped__, args, kwargs)
 
 
-def _marked_class(cls: type[nn.Module]) -> type[nn.Module]:
-    """A subclass of `cls` with the same name, whose `forward` is a region."""
-    for known in cls.__subclasses__():
-        if vars(known).get(_UNMARKED_CLASS) is cls:
-            return known
+def _marked_members(cls: Any) -> dict[str, Any]:
+    """What a marked module's class overrides. Pickles name this function."""
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         settings = getattr(self, _MARK)
         if settings is None:
             return cls.forward(self, *args, **kwargs)
         # A mark on the instance replaces one on the class, so that nothing is recomputed twice.
-        inner = cls.forward.__wrapped__ if hasattr(cls.forward, DECORATED) else cls.forward  # type: ignore[attr-defined]
+        inner = cls.forward.__wrapped__ if hasattr(cls.forward, DECORATED) else cls.forward
         return calling.call(settings, inner, (self, *args), kwargs)
 
-    def reduce(self: nn.Module, protocol: Any) -> Any:
-        # Pickle finds classes by name, and this one's name belongs to `cls`.
-        make, args, *rest = cast(tuple[Any, ...], cls.__reduce_ex__(self, protocol))
-        if args and args[0] is type(self):
-            return (_new_marked, (cls,), *rest)
-        return (make, args, *rest)
-
-    namespace = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        "__doc__": cls.__doc__,
-        "__reduce_ex__": reduce,
-        "forward": own_code(forward, cls.forward),
-        _MARK: None,
-        _UNMARKED_CLASS: cls,
-    }
-    return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(namespace))
+    return {"forward": wrapping(forward, cls.forward), _MARK: None}
 
 
-def _new_marked(cls: type[nn.Module]) -> nn.Module:
-    """Pickles of marked modules name this function, so it keeps its name and its place."""
-    return object.__new__(_marked_class(cls))
+def _new_marked(cls: type[nn.Module]) -> Any:
+    """Released pickles name this function."""
+    return new_swapped(_marked_members, object.__new__, (cls,))

@@ -13,11 +13,12 @@ from fxstruct._call import calling
 from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._keep import keep
-from fxstruct._marking import DECORATED, PREPARED, mark_all, mark_of, own_code, set_mark
+from fxstruct._marking import DECORATED, PREPARED, mark_all, mark_of, set_mark
 from fxstruct._regions.label import Region, warned_about
 from fxstruct._regions.marks import check_offload, kept_submodules
 from fxstruct._regions.policy import Choices, split_choices
 from fxstruct._regions.selectors import Selector
+from fxstruct._structure.class_swap import wrapping
 
 __all__ = ["Region", "checkpoint", "keep", "region"]  # released pickles name Region and keep here
 
@@ -138,7 +139,7 @@ def _decorate(function: Callable[..., Any], name: str, keep: Choices, offload: b
         return calling.call(settings, function, args, kwargs)
 
     setattr(wrapper, DECORATED, settings)
-    return own_code(wrapper, function)  # type: ignore[no-any-return]
+    return wrapping(wrapper, function)  # type: ignore[no-any-return]
 
 
 @torch_dynamo.never_compiled

@@ -23,7 +23,7 @@ from fxstruct._regions import policy
 from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
 from fxstruct._regions.policy import Contexts, KeptOps, Policy, SavePolicy
 from fxstruct._structure import flatten
-from fxstruct._structure.traceable import tensors_in
+from fxstruct._structure.traceable import distinct_tensors
 from fxstruct._tape import recording
 
 T = TypeVar("T")
@@ -49,7 +49,9 @@ def keep(structure: T) -> T:
     if not torch.compiler.is_dynamo_compiling():
         _keep_eagerly(structure)
     elif not torch_checkpoint.is_exporting():
-        for tensor in tensors_in(structure, fields_suffice=True):  # one that is missed is only recomputed
+        for tensor in distinct_tensors(
+            structure, fields_suffice=True
+        ):  # one that is missed is only recomputed
             _keep_in_graph(tensor)
     return structure
 

@@ -3,8 +3,6 @@
 import sys
 from typing import Any
 
-from torch import Tensor
-
 from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
@@ -21,9 +19,3 @@ _this = sys.modules[__name__]
 def pytree_codec(cls: type) -> tuple[Any, Any] | None:
     entry = _this.pytree_nodes.get(cls)
     return (entry.flatten_fn, entry.unflatten_fn) if entry else None
-
-
-def tensor_leaves(tree: object) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    return [leaf for leaf in _this.tree_leaves(tree) if isinstance(leaf, Tensor)]

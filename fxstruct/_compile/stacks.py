@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._call import calling
-from fxstruct._compat import torch_autograd, torch_modes, torch_pytree
+from fxstruct._compat import torch_autograd, torch_modes
 from fxstruct._errors import logger
 from fxstruct._ir.depth import Shortened
 from fxstruct._marking import mark_of
 from fxstruct._regions.label import Region
+from fxstruct._structure import tensors_in
 
 FEWEST_BLOCKS = 20  # a shallower stack is traced whole, which also shows Inductor's own schedule
 LONGEST_PERIOD = 8
@@ -136,8 +137,8 @@ class _Logging(torch_modes.TorchDispatchMode):
         results = op(*args, **kwargs or {})
         if getattr(op, "namespace", None) != "prim":  # a fake tensor's answers to questions about itself
             calls = self.log[self.current]
-            operands = [self._describe(tensor) for tensor in torch_pytree.tensor_leaves((args, kwargs))]
-            made = torch_pytree.tensor_leaves(results)
+            operands = [self._describe(tensor) for tensor in tensors_in((args, kwargs))]
+            made = tensors_in(results)
             self._sources.update((tensor, (self.current, len(calls), i)) for i, tensor in enumerate(made))
             modes = torch.is_grad_enabled(), torch_autograd.top_hooks(True) is None
             calls.append((op, modes, *operands, *((tensor.shape, tensor.dtype) for tensor in made)))

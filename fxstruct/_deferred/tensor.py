@@ -13,6 +13,7 @@ from fxstruct._deferred import grad_fns
 from fxstruct._deferred.expression import FakeCall, FakeResult, LazyExpression, Policy, run_on_fakes
 from fxstruct._deferred.sources import before_write
 from fxstruct._errors import Error
+from fxstruct._structure import tensors_in
 from fxstruct._tiling.propagate import Untileable, tile_terms
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -110,7 +111,7 @@ class DeferredTensor(Tensor):
 
 
 def _tensors(value: Any) -> list[Any]:
-    return list({id(t): t for t in torch_pytree.tensor_leaves(value)}.values())
+    return list({id(t): t for t in tensors_in(value)}.values())
 
 
 def _is_lazy(value: object) -> bool:

@@ -17,13 +17,14 @@ from fxstruct._deferred import deferring
 from fxstruct._eager.executor import Guide
 from fxstruct._eager.profile import Profile
 from fxstruct._eager.repertoire import Repertoire, Sample, careful_recipe
-from fxstruct._eager.shapes import Shapes, growth, shapes_of, tensors_within
+from fxstruct._eager.shapes import Shapes, growth, shapes_of
 from fxstruct._errors import warn_once
 from fxstruct._regions.label import Region, RegionCall
 from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.step import Step, limited_step, note_use
 from fxstruct._runtime.trace import Trace
+from fxstruct._structure import tensors_in
 from fxstruct._tape import offload, recording
 
 GUESSED_BUDGET = 32 * 2**20  # or half the weights: what to defer by, until "min" or a share has a number
@@ -64,7 +65,7 @@ class Limiter:
                 run.step.watch.close()
             run = self.thread.run = self._new_run(model, arguments, shapes)
         with run.calling(model, arguments, shapes, is_compiled):
-            yield lambda output: run.step.watch.follow(tensors_within(output))
+            yield lambda output: run.step.watch.follow(tensors_in(output))
         if run.step.watch.reached and run.step.watch.is_open:  # it ran a backward itself, and none may follow
             run.step.check(run.step.watch.measurement())
         if torch_callers.is_replica(model):  # its thread ends here, and another runs backward
@@ -72,7 +73,7 @@ class Limiter:
 
     def _new_run(self, model: nn.Module, arguments: object, shapes: Shapes) -> "_Run":
         weights = list(itertools.filterfalse(nn.parameter.is_lazy, model.parameters()))
-        tensors = itertools.chain(weights, tensors_within(arguments))
+        tensors = itertools.chain(weights, tensors_in(arguments))
         device = next(
             (t.device for t in tensors if t.device.type not in ("cpu", "meta")), torch.device("cpu")
         )
@@ -152,7 +153,7 @@ class _Run:
         follows = recipe is not None and not self._is_surprising
         with self.step.calling(), contextlib.ExitStack() as stack:
             if not (recipe and follows and not recipe.outcome.dropped):
-                call, inputs = RegionCall(self._limiter.region), list(tensors_within(arguments))
+                call, inputs = RegionCall(self._limiter.region), tensors_in(arguments)
                 guide.recording = stack.enter_context(recording.guided(call, guide, inputs))
                 guide.begin_section("")
                 stack.callback(guide.end_call)

@@ -1,30 +1,16 @@
 """The tensors of a call, and how much larger one call is than another."""
 
 import math
-from collections.abc import Iterator, Mapping
-
-from torch import Tensor
 
 from fxstruct._compat import torch_tensors
+from fxstruct._structure import tensors_in
 
 Shapes = tuple[tuple[int, ...], ...]
-DEPTH = 4
-
-
-def tensors_within(value: object, depth: int = DEPTH) -> Iterator[Tensor]:
-    """A cheap look, on every call. A tensor that it misses makes a plan less apt, and never wrong."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_within(item, depth - 1)
-    elif depth and not callable(value) and hasattr(value, "__dict__"):
-        yield from tensors_within(vars(value), depth - 1)
 
 
 def shapes_of(value: object) -> Shapes:
     with torch_tensors.no_torch_function():
-        return tuple((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_within(value))
+        return tuple((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_in(value))
 
 
 def growth(shapes: Shapes, reference: Shapes, is_quadratic: bool = False) -> float:

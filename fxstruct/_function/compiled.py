@@ -87,10 +87,10 @@ class _Context:
         self.saved_tensors = values
 
     def mark_non_differentiable(self, *values: object) -> None:
-        self._node.mark_non_differentiable(*traceable.tensors_in(values))
+        self._node.mark_non_differentiable(*traceable.distinct_tensors(values))
 
     def mark_dirty(self, *values: object) -> None:
-        self._node.mark_dirty(*traceable.tensors_in(values))
+        self._node.mark_dirty(*traceable.distinct_tensors(values))
 
     def set_materialize_grads(self, value: bool) -> None:
         self._node.set_materialize_grads(value)
@@ -104,14 +104,14 @@ class _Bridge(_Torch):
     def forward(node: Any, *arguments: Any) -> tuple[object, ...]:
         # With no gradient to find, Dynamo leaves `node` out if there is one parameter for each argument.
         function, args, shapes, positions, *inputs = arguments
-        needs = [any(tensor.requires_grad for tensor in traceable.tensors_in(arg)) for arg in args]
+        needs = [any(tensor.requires_grad for tensor in traceable.distinct_tensors(arg)) for arg in args]
         ctx = _Context(node, tuple(needs))
         if _has_separate_context(function):
             output = function.forward(*args)
             function.setup_context(ctx, args, output)
         else:
             output = function.forward(ctx, *args)
-        node.save_for_backward(*traceable.tensors_in(ctx.saved_tensors))
+        node.save_for_backward(*traceable.distinct_tensors(ctx.saved_tensors))
         places: list[Tensor] = []
         values = output if isinstance(output, tuple) else (output,)
         output_shapes = tuple([traceable.split(value, places, [], may_share=True) for value in values])
@@ -154,7 +154,7 @@ def _collect(shape: Shape, gradient: object, found: list[Tensor | None]) -> None
             give_up()
         found.append(gradient)
     elif _is_constant(shape):
-        if traceable.tensors_in(gradient):
+        if traceable.distinct_tensors(gradient):
             give_up()
     else:
         how, _, _, keys, shapes = shape
@@ -168,5 +168,5 @@ def _collect(shape: Shape, gradient: object, found: list[Tensor | None]) -> None
             parts = dict(zip(given_keys, children, strict=True))
         for key, child in zip(keys, shapes, strict=True):
             _collect(child, parts.pop(key, None), found)
-        if traceable.tensors_in(list(parts.values())):
+        if traceable.distinct_tensors(list(parts.values())):
             give_up()

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxstruct._compat import torch_ops, torch_pytree
+from fxstruct._compat import torch_ops
 from fxstruct._regions.policy import MATMULS, is_attention
 from fxstruct._sizes import Size, elements, expression
+from fxstruct._structure import tensors_in
 
 
 class Rates(NamedTuple):
@@ -67,7 +68,7 @@ def op_name(node: fx.Node) -> str:
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    return torch_pytree.tensor_leaves(node.meta.get("val"))
+    return tensors_in(node.meta.get("val"))
 
 
 def argument(node: fx.Node, name: str) -> Any:

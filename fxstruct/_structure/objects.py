@@ -1,4 +1,4 @@
-"""Reading and writing the parts of one object, without running any of its code."""
+"""Reading and writing the parts of one object, and finding the tensors in it."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ ATOMS = (
     torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size,
     torch.SymInt, torch.SymFloat, torch.SymBool,
 )  # fmt: skip
+PLAIN_ATOMS = frozenset(ATOMS)  # for a quick test of the exact type
 # Code and services. Their identity matters, and any tensors in them are not the value's own.
 SHARED = (
     types.FunctionType, types.BuiltinFunctionType, types.ModuleType, weakref.ref,
@@ -142,18 +143,43 @@ def captured(function: types.FunctionType) -> list[object]:
     return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
-def hidden_tensors(root: object) -> Iterator[Tensor]:
-    """Tensors that a closure, iterator or extension object refers to, as far as Python can see."""
-    seen, pending = {id(root): root}, [root]
+def tensors_in(value: object, *, only_sequences: bool = False) -> list[Tensor]:
+    """Return the tensors inside any nest of containers and objects, in order, with repeats.
+
+    It does not look into tensors, modules or functions. With `only_sequences` it looks into tuples and
+    lists alone. Unlike `flatten`, it never fails, and is cheap enough to call for each operator.
+    """
+    return [value] if isinstance(value, Tensor) else _search(value, _items if only_sequences else _parts)
+
+
+def hidden_tensors(root: object) -> list[Tensor]:
+    """Like `tensors_in`, but also looks into closures, iterators and extension objects."""
+    return _search(root, _referents)
+
+
+def _search(root: object, parts_of: Callable[[Any], Sequence[object]]) -> list[Tensor]:
+    found, pending = [], [root]
+    seen: dict[int, object] = {}  # holding the objects keeps their ids unique
     while pending:
         obj = pending.pop()
         if isinstance(obj, Tensor):
-            yield obj
-            continue
-        for part in _referents(obj):
-            if id(part) not in seen and not (isinstance(part, dict) and "__builtins__" in part):
-                seen[id(part)] = part
-                pending.append(part)
+            found.append(obj)
+        elif type(obj) not in PLAIN_ATOMS and id(obj) not in seen:
+            seen[id(obj)] = obj
+            pending += reversed(parts_of(obj))
+    return found
+
+
+def _items(obj: object) -> Sequence[object]:
+    return obj if isinstance(obj, (tuple, list)) else ()
+
+
+def _parts(obj: object) -> Sequence[object]:
+    if isinstance(obj, (tuple, list, deque)):
+        return obj
+    if isinstance(obj, Mapping):
+        return list(obj.values())
+    return () if isinstance(obj, (*ATOMS, *SHARED)) else list(attributes_of(obj).values())
 
 
 def _referents(obj: object) -> Sequence[object]:
@@ -166,4 +192,4 @@ def _referents(obj: object) -> Sequence[object]:
     # A frame leads to its callers, and so to everything.
     if is_atom(obj) or isinstance(obj, (types.ModuleType, types.FrameType, nn.Module, logging.Logger)):
         return []
-    return gc.get_referents(obj)
+    return [] if isinstance(obj, dict) and "__builtins__" in obj else gc.get_referents(obj)  # not globals

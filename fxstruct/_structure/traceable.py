@@ -23,7 +23,7 @@ Shape = Any
 _LEAVES = (*ATOMS, *SHARED)
 
 
-def tensors_in(obj: object, *, fields_suffice: bool = False) -> list[Tensor]:
+def distinct_tensors(obj: object, *, fields_suffice: bool = False) -> list[Tensor]:
     """The distinct tensors of `obj`, without those in the attributes of its tensors.
 
     With `fields_suffice`, a dataclass gives only its fields where its other attributes would break the graph.

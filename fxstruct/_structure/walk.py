@@ -15,17 +15,19 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_modes, torch_tensors
 from fxstruct._errors import StructureError
 from fxstruct._structure import codecs, objects, subclass
-from fxstruct._structure.build import unflatten
-from fxstruct._structure.codecs import Codec, register
-from fxstruct._structure.objects import ATOMS, CONTAINERS, SHARED, attributes_of, hidden_tensors, is_atom
+from fxstruct._structure.codecs import Codec
+from fxstruct._structure.objects import (
+    CONTAINERS,
+    PLAIN_ATOMS,
+    SHARED,
+    attributes_of,
+    hidden_tensors,
+    is_atom,
+)
 from fxstruct._structure.spec import Field, Kind, Node, Spec, shortened
-
-__all__ = ["ATOMS", "flatten", "register", "unflatten", "walk"]
 
 Whole = Callable[[Any], bool]
 _Opened = tuple[Node, Sequence[object]]  # a node, and the objects that are to be its children
-
-_PLAIN_ATOMS = frozenset(ATOMS)
 
 
 def flatten(
@@ -100,7 +102,7 @@ class _Walker:
 
     def _open(self, obj: Any) -> _Opened:
         cls = type(obj)
-        if cls in _PLAIN_ATOMS:
+        if cls in PLAIN_ATOMS:
             return Node(Kind.ATOM, cls, obj), ()
         if self.whole is not None and self.whole(obj):
             self.spec.tensor_rows.append(len(self.found))
@@ -198,7 +200,7 @@ class _Walker:
 
 def _holds_tensors(obj: object) -> bool:
     """A parameter as a key names a layer's weight, as in an optimizer's state, and is not data."""
-    return not isinstance(obj, nn.Parameter) and any(True for _ in hidden_tensors(obj))
+    return not isinstance(obj, nn.Parameter) and bool(hidden_tensors(obj))
 
 
 def _mirrored_keys(

@@ -58,12 +58,3 @@ def copy_span(tensor: Tensor) -> Tensor:
 def copy_storage(tensor: Tensor) -> Tensor:
     """A copy of the whole storage, seen as `tensor` sees it."""
     return view_storage(bytes_of(tensor.untyped_storage()).clone().untyped_storage(), geometry_of(tensor))
-
-
-def tensors_in(result: object) -> list[Tensor]:
-    """The tensors in an operator's result or argument, in order."""
-    if isinstance(result, Tensor):
-        return [result]
-    if isinstance(result, (tuple, list)):
-        return [tensor for item in result for tensor in tensors_in(item)]
-    return []

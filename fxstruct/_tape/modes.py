@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxstruct._compat import torch_modes
-from fxstruct._tape.geometry import tensors_in
+from fxstruct._structure import tensors_in
 
 
 class QuietMode(torch_modes.TorchDispatchMode):

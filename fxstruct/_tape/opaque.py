@@ -16,10 +16,10 @@ from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ten
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._regions.policy import SavePolicy, save_everything
-from fxstruct._structure import ATOMS, subclass
+from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
-from fxstruct._tape.geometry import copy_storage, tensors_in
+from fxstruct._tape.geometry import copy_storage
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import Operation, clock, referent
@@ -33,7 +33,7 @@ _calls: collections.Counter[str] = collections.Counter()
 
 def node_of(function: type, output: Any) -> Any:
     """The `ctx` of the call that returned `output`, if that call is part of a backward graph."""
-    nodes = (tensor.grad_fn for tensor in tensors_in(output))
+    nodes = (tensor.grad_fn for tensor in tensors_in(output, only_sequences=True))
     return next((node for node in nodes if torch_autograd.function_of(node) is function), None)
 
 
@@ -91,7 +91,10 @@ class Rerun:
                 contexts.enter_context(torch.autocast(kind, dtype))
             output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
         node = node_of(self.function, output)
-        results = [tensor.detach() for tensor in tensors_in([output, node.saved_tensors if node else ()])]
+        results = [
+            tensor.detach()
+            for tensor in tensors_in([output, node.saved_tensors if node else ()], only_sequences=True)
+        ]
         if self.sample is not None and not self._resembles(_sample(results[0]), self.sample):
             raise ReplayError(
                 f"In region {self.region!r}, {self} gave a different result when it was run again, so it "
@@ -138,13 +141,13 @@ class TrustedCall:
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         self.writes: list[StorageState] = []
-        self.tensors = _with_storage(tensors_in([args, *kwargs.values()]))
+        self.tensors = _with_storage(tensors_in([args, *kwargs.values()], only_sequences=True))
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
         self.operation: Operation | None = None
         offer = getattr(function, "_fxstruct_rerun", None)
         if offer and recorder.executor is not None and recorder.policy is None and (rerun := offer(*args)):
             with torch_modes.below_autograd():
-                encoded = EncodedCall(recorder.memory, tensors_in(args), {})
+                encoded = EncodedCall(recorder.memory, tensors_in(args, only_sequences=True), {})
             if encoded.ordinary and _can_be_given_again(encoded.tensors):
                 flags = torch_flags.current()
                 self.operation = Operation(function, rerun, encoded.args, {}, encoded.values, (), flags)
@@ -178,7 +181,7 @@ class FunctionCall:
         self.plain = _can_be_given_again([args, *kwargs.values()])
         with torch_modes.below_autograd():
             self.encoded = EncodedCall(memory, *((args, kwargs) if self.plain else ((), {})))
-            for tensor in _with_storage(tensors_in([args, *kwargs.values()])):
+            for tensor in _with_storage(tensors_in([args, *kwargs.values()], only_sequences=True)):
                 self._snapshot(memory.buffer_of(tensor), tensor)
         tensors = self.encoded.tensors
         self.escaped_before = any(buffer.escaped for buffer in self.encoded.buffers)

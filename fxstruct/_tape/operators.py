@@ -12,7 +12,7 @@ from fxstruct._compat import torch_flags, torch_ops
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._regions.policy import MATMULS, is_attention
 from fxstruct._regions.repeatable import Repeats, how_it_repeats, selects
-from fxstruct._tape.geometry import tensors_in
+from fxstruct._structure import tensors_in
 
 aten = torch.ops.aten
 _RESIZES = (aten.resize_, aten.resize_as_)

@@ -13,10 +13,10 @@ from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._regions.repeatable import Repeats
+from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
-from fxstruct._tape.geometry import tensors_in
 from fxstruct._tape.memory import SMALL_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random

@@ -15,10 +15,10 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
 from fxstruct._regions.policy import Policy, SavePolicy
-from fxstruct._structure import subclass
+from fxstruct._structure import subclass, tensors_in
 from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
-from fxstruct._tape.geometry import geometry_of, tensors_in
+from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.memory import Memory, is_parameter
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import TapeSegment
@@ -96,7 +96,7 @@ class Recording:
         with _bookkeeping():
             node = opaque.node_of(function, output) if hooked and self.users_hooks is None else None
             tensors = node.saved_tensors if node else ()
-            call.finish(tensors_in([output, tensors]))
+            call.finish(tensors_in([output, tensors], only_sequences=True))
             for tensor, slot in zip(
                 tensors, torch_autograd.raw_saved_tensors(node) if node else (), strict=True
             ):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops, torch_storage
 from fxstruct._errors import ReplayError
+from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
-from fxstruct._tape.geometry import copy_storage, geometry_of, tensors_in, view_beside
+from fxstruct._tape.geometry import copy_storage, geometry_of, view_beside
 from fxstruct._tape.held import Held, drop_defensive_copies
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.undo import undone

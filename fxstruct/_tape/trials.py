@@ -8,9 +8,9 @@ from torch import Tensor
 from fxstruct._compat import torch_ops
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._structure import tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates
 from fxstruct._structure.reachable import Reachable
-from fxstruct._tape.geometry import tensors_in
 from fxstruct._tape.randomness import run_random
 
 # By operator, and by which of its options are on: with a dropout rate of zero, it shows nothing.

@@ -17,7 +17,6 @@ from fxstruct._compat import torch_storage
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._regions.label import RegionCall
 from fxstruct._tape.geometry import Geometry
-from fxstruct._tape.geometry import tensors_in as tensors_in
 from fxstruct._tape.held import Held
 
 clock = itertools.count()  # orders the operations and segments of all recordings

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_checkpoint, torch_fakes, torch_pytree, torch_rehearsal
+from fxstruct._compat import torch_checkpoint, torch_fakes, torch_rehearsal
+from fxstruct._structure import tensors_in
 from fxstruct._tiling.lowering import Lowering, storage_of
 from fxstruct._tiling.terms import Term, ancestry, leaf
 
@@ -68,7 +69,7 @@ class GraphReading(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         reads = {
-            source: [self._terms[id(t)] for t in torch_pytree.tensor_leaves(self.env[source])]
+            source: [self._terms[id(t)] for t in tensors_in(self.env[source])]
             for source in self._sources(node)
         }
         call = NodeCall(node, len(self.calls), reads, torch.is_grad_enabled())
@@ -83,9 +84,9 @@ class GraphReading(fx.Interpreter):
                 self.failure = self.failure or error
         else:
             call.value = self._faked(super().run_node(node))
-            self._outside.update(map(storage_of, torch_pytree.tensor_leaves(call.value)))
+            self._outside.update(map(storage_of, tensors_in(call.value)))
         parts = enumerate(call.value) if isinstance(call.value, (tuple, list)) else [(None, call.value)]
-        for tensor in torch_pytree.tensor_leaves(call.value):
+        for tensor in tensors_in(call.value):
             if id(tensor) not in self._terms:
                 self._set(tensor, leaf(tensor))
         for part, tensor in parts:
@@ -128,7 +129,7 @@ class GraphReading(fx.Interpreter):
         function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()
         if node.op == "call_module":
             function, own = self._with_fake_state(str(node.target))
-        operands = [*torch_pytree.tensor_leaves((args, kwargs)), *own]
+        operands = [*tensors_in((args, kwargs)), *own]
         if isinstance(node.target, torch_rehearsal.HigherOrderOperator):
             call.value = function(args, kwargs)
             self._note_writes(call, operands if "mutation" in call.name else [], None)
@@ -140,10 +141,7 @@ class GraphReading(fx.Interpreter):
         else:  # it may switch autocast, which a lowering would switch back in part
             with lowering:
                 call.value = function(args, kwargs)
-        results = {
-            tensor: lowering.result(tensor)
-            for tensor in (*torch_pytree.tensor_leaves(call.value), *lowering.written)
-        }
+        results = {tensor: lowering.result(tensor) for tensor in (*tensors_in(call.value), *lowering.written)}
         call.is_query = not results and (args[1] if node.target is getattr else call.name) in _QUERIES
         if not self._note_writes(call, lowering.written, lowering) or not self._is_torchs(node):
             return

@@ -247,3 +247,24 @@ def test_a_diffusers_unet_peaks_no_higher_than_with_its_own_checkpointing():
         peak_bytes(lambda m=m: m(*batch).sample.sum().backward()) for m in (fxstruct.mark(model), peer)
     )
     assert ours <= 1.05 * theirs
+
+
+INSTALLERS = {"mark": fxstruct.region, "limit": lambda module: fxstruct.limit(module, "64MiB")}
+
+
+@pytest.mark.parametrize("install", INSTALLERS.values(), ids=INSTALLERS)
+def test_a_forward_that_is_patched_later_is_the_one_that_runs(install):
+    patched = type("Patched", (nn.Linear,), {})
+    layer, x = install(patched(4, 4)), torch.randn(2, 4)
+    patched.forward = lambda self, x: 100 * nn.Linear.forward(self, x)
+    torch.testing.assert_close(layer(x), 100 * nn.Linear.forward(layer, x))
+
+
+@pytest.mark.parametrize("order", [("mark", "limit"), ("limit", "mark")])
+def test_a_mark_and_a_limit_both_survive_a_pickle_and_both_come_off(order):
+    layer = Layer()
+    for name in order:
+        INSTALLERS[name](layer)
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert type(loaded) is type(layer) and is_region(loaded)
+    assert type(fxstruct.unmark(loaded)) is Layer

@@ -60,8 +60,8 @@ INPUTS = {
 @pytest.mark.parametrize(("make", "read"), INPUTS.values(), ids=INPUTS)
 def test_inputs_are_inputs_and_are_traced_as_they_are(make, read):
     model, example = Apply(lambda layer, value: layer(read(value))), make()
-    graph, tensors = fxstruct.transform(model, (example,)), hidden_tensors(example)
-    references = [weakref.ref(tensor) for tensor in tensors]
+    graph = fxstruct.transform(model, (example,))
+    references = [weakref.ref(tensor) for tensor in hidden_tensors(example)]
     del example
     gc.collect()
     assert references and not any(reference() is not None for reference in references)
