@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxstruct._call import calling
-from fxstruct._compat import torch_graph, torch_tensors
+from fxstruct._compat import torch_autograd, torch_engine, torch_tensors
 from fxstruct._errors import Error
 from fxstruct._regions.label import Region
 from fxstruct._structure import flatten, subclass, unflatten
@@ -111,7 +111,7 @@ class _Run:
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, active: Collection[str], before: Snapshot):
         self.active = active
         self.regions: dict[str, None] = {}
-        first_node = torch_graph.next_node_number()
+        first_node = torch_autograd.next_node_number()
         given, spec = flatten((args, kwargs), "inputs")
         inputs, leaves = stand_ins(given)
         args, kwargs = unflatten(inputs, spec, in_place=True)
@@ -192,8 +192,8 @@ def _gradients(
         needy = {name: tensor for name, tensor in known.items() if tensor.requires_grad}
         names = {get_gradient_edge(tensor)[:2]: name for name, tensor in needy.items()}
         older = {tensor.grad_fn for tensor in needy.values()}
-        edges, is_reentrant = torch_graph.frontier(losses, first_node, older)
-        crosses = any(not torch_graph.is_accumulator(edge.node) for edge in edges)
+        edges, is_reentrant = torch_engine.frontier(losses, first_node, older)
+        crosses = any(torch_engine.leaf_of(edge.node) is None for edge in edges)
         leaves = {name: tensor for name, tensor in needy.items() if tensor.is_leaf}
         if is_reentrant:
             return _accumulated(losses, edges, leaves, crosses)
@@ -212,7 +212,7 @@ def _accumulated(
 ) -> dict[str, Tensor | None]:
     """The reentrant checkpoint allows only a whole `backward()`."""
     ours = set(map(id, leaves.values()))
-    if crosses or any(id(torch_graph.leaf_of(edge.node)) not in ours for edge in edges):
+    if crosses or any(id(torch_engine.leaf_of(edge.node)) not in ours for edge in edges):
         raise Error(
             "This model calls torch.utils.checkpoint with use_reentrant=True, "
             "and reads a tensor from outside "

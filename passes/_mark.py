@@ -1,12 +1,15 @@
 """Labelling the nodes that belong to each call of a region."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from torch import fx, nn
 
+from fxstruct._call.calling import run_subgraph
+from fxstruct._compat import torch_checkpoint
 from fxstruct._errors import OptionError
-from fxstruct._regions.label import RegionCall, calls_of, set_calls
+from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
 from fxstruct._regions.marks import marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
@@ -36,12 +39,31 @@ def mark_regions(
     by_path = {
         path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks
     }
-    calls: dict[str, RegionCall] = {}
-    for node in graph.graph.nodes:
-        for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
-            if path in by_path:
-                set_calls(node, (*calls_of(node), calls.setdefault(call, RegionCall(by_path[path]))))
+    label_regions(graph, by_path)
     return graph
+
+
+def label_regions(
+    graph: fx.GraphModule, by_path: Mapping[str, Region], enclosing: tuple[RegionCall, ...] = ()
+) -> list[RegionCall]:
+    """Label each node with the region calls that it ran in, and return those calls.
+
+    A call is of a module whose path is in `by_path`, or is a checkpoint operator, as Dynamo leaves regions.
+    """
+    of_modules: dict[str, RegionCall] = {}
+    of_operators: list[RegionCall] = []
+    for node in graph.graph.nodes:
+        calls = [*enclosing, *calls_of(node)]
+        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path in by_path:
+                calls.append(of_modules.setdefault(key, RegionCall(by_path[path])))
+        if calls:
+            set_calls(node, dict.fromkeys(calls))
+        if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
+            body = getattr(graph, node.args[0].target)
+            call = next(reversed(calls_of(body)), None) or RegionCall(Region("checkpoint"))
+            of_operators += [call, *label_regions(body, {}, (*calls, call))]
+    return [*of_modules.values(), *of_operators]
 
 
 def _skeleton(graph: fx.GraphModule) -> nn.Module:

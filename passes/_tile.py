@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, fx
 
 from fxstruct._budget import parse_bytes
-from fxstruct._compat import torch_fakes, torch_pytree, torch_rehearsal
+from fxstruct._compat import torch_fakes, torch_pytree, torch_tracing
 from fxstruct._errors import OptionError, TraceError
 from fxstruct._tiling.chains import SMALLEST_BYTES, survey
 from fxstruct._tiling.function import EagerLauncher
@@ -43,7 +43,7 @@ def tile(
     rewritten = rewrite(reading, survey(reading, smallest_bytes=smallest_bytes).chains, EagerLauncher(tiles))
     for name, module in rewritten.added.items():
         setattr(graph, name, module)
-    rewritten.graph.set_codegen(torch_rehearsal.codegen_of(graph.graph))
+    rewritten.graph.set_codegen(torch_tracing.codegen_of(graph.graph))
     graph.graph = rewritten.graph
     return graph
 
@@ -51,7 +51,7 @@ def tile(
 def _fakes_of(graph: fx.GraphModule, args: Sequence[object]) -> tuple[list[object], object]:
     if not isinstance(args, (tuple, list)):
         raise OptionError(f"args must be a tuple of example arguments, not a {type(args).__name__}.")
-    fake_mode = torch_rehearsal.symbolic_fake_mode()
+    fake_mode = torch_fakes.symbolic_fake_mode()
     flat = graph.graph.process_inputs(*args)
     return list(torch_pytree.tree_map_only(Tensor, fake_mode.from_tensor, flat)), fake_mode
 

@@ -21,6 +21,7 @@ __getattr__ = on_first_use(
     hooks_are_allowed="torch._C._autograd:_saved_tensors_hooks_is_enabled",
     backward_keeps_graph="torch._C._autograd:_get_current_graph_task_keep_graph",
     current_autograd_node="torch._C:_current_autograd_node",
+    next_node_number="torch._C._autograd:_get_sequence_nr",
     FunctionBase="torch.autograd.function:_SingleLevelFunction",
 )
 _this = sys.modules[__name__]

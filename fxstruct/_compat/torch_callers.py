@@ -1,8 +1,7 @@
 """Who is calling a model or a compiled graph, and how. No supported release has a public way to ask."""
 
 import sys
-from collections.abc import Callable
-from types import FrameType
+import traceback
 
 import torch
 from torch import nn
@@ -10,30 +9,22 @@ from torch import nn
 from fxstruct._compat import torch_dynamo
 
 
-def outermost_caller() -> object | None:
+def outermost_caller(*, or_compiled: bool = True) -> object | None:
     """The outermost module being called on this thread, or the context of a compiled function around it."""
-    files = (torch.nn.modules.module.__file__, torch_dynamo.eval_frame.__file__)
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_filename in files and code.co_name in ("_wrapped_call_impl", "compile_wrapper"):
-            frames.append(frame)
-        frame = frame.f_back
+    callers = [(torch.nn.modules.module.__file__, "_wrapped_call_impl")]
+    if or_compiled:
+        callers.append((torch_dynamo.eval_frame.__file__, "compile_wrapper"))
+    frames = [
+        f
+        for f, _ in traceback.walk_stack(sys._getframe())
+        if (f.f_code.co_filename, f.f_code.co_name) in callers
+    ]
     return frames[-1].f_locals.get("self") if frames else None
 
 
 def dynamo_is_watching() -> bool:
     """Whether Dynamo would compile a function that is called now."""
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
-
-
-def skip_frames_of(*functions: Callable[..., object]) -> None:
-    """Dynamo never starts a graph in these, but still compiles what they call."""
-    frames = torch_dynamo.eval_frame
-    for function in functions:
-        strategy = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -45,10 +45,10 @@ def register_unless_installed(name: str, backend: Callable[..., object]) -> None
         _this.register_backend(backend, name=name)
 
 
-def hide_from_dynamo(*functions: Any) -> None:
-    """Like `torch.compiler.disable`, at no cost for each call."""
-    frames = _this.eval_frame
-    skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+def hide_from_dynamo(*functions: Any, recursive: bool = True) -> None:
+    """Like `torch.compiler.disable`, at no cost for each call. Dynamo may still inline the functions."""
+    frames, action = _this.eval_frame, _this.eval_frame.FrameAction
+    skip = frames.FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip)
 

@@ -1,13 +1,15 @@
-"""The engine that runs a backward pass."""
+"""The engine that runs a backward pass, and the graph that it runs."""
 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.utils.checkpoint import CheckpointFunction
 
 from fxstruct._compat import torch_autograd, torch_dynamo
 from fxstruct._compat.patches import SharedPatch
@@ -73,3 +75,32 @@ def compiled_node(outputs: Sequence[Any]) -> Any:
             return max(compiled, key=sequence_number)
         nodes = {source for node in nodes for source, _ in cast(Any, node).next_functions} - {None}
     return None
+
+
+def leaf_of(node: object) -> Tensor | None:
+    return getattr(node, "variable", None) if type(node).__name__ == "AccumulateGrad" else None
+
+
+def frontier(
+    roots: Sequence[Tensor], first: int, older: Collection[object]
+) -> tuple[list[GradientEdge], bool]:
+    """The edges by which gradients leave the nodes that this thread has made, from number `first` on.
+
+    Also returns whether one of those nodes is a reentrant checkpoint. Numbers count within each thread, so
+    nodes that are known to be `older` are named too.
+    """
+    numbers = range(first, torch_autograd.next_node_number())
+    pending: list[Any] = [root.grad_fn for root in roots]
+    seen, edges, is_reentrant = set(pending), {}, False
+    while pending:
+        node = pending.pop()
+        is_reentrant |= torch_autograd.function_of(node) is CheckpointFunction
+        for child, output in node.next_functions:
+            if child is None:
+                continue
+            if leaf_of(child) is not None or child in older or child._sequence_nr() not in numbers:
+                edges[child, output] = GradientEdge(child, output)
+            elif child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return list(edges.values()), is_reentrant

@@ -1,23 +1,26 @@
 """Fake tensors and their symbolic sizes."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes
 from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
     __name__,
-    "the backend",
+    "the backend and tiling",
     is_fake="torch._subclasses.fake_tensor:is_fake",
     FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
     FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
     unset_fake_mode="torch._subclasses.fake_tensor:unset_fake_temporarily",
     ShapeEnv="torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
     fake_tensors="torch._subclasses.fake_tensor:",
 )
 _this = sys.modules[__name__]
@@ -60,3 +63,23 @@ def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
         for symbol, bounds in shape_env.var_to_range.items()
         if shape_env.is_unbacked_symint(symbol)
     }
+
+
+def symbolic_fake_mode() -> Any:
+    return _this.FakeTensorMode(shape_env=_this.ShapeEnv(), allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def running_on_fakes(fake_mode: Any) -> Iterator[None]:
+    """Run operators on fake tensors, unseen by whatever is recording or compiling."""
+    with contextlib.ExitStack() as stack:
+        while (hooks := torch_autograd.top_hooks(True)) is not None:
+            torch_autograd.pop_hooks()
+            stack.callback(torch_autograd.push_hooks, *hooks)
+        stack.enter_context(torch_modes.no_modes())
+        if fake_mode.shape_env is not None:
+            stack.enter_context(torch_dynamo.tracing(None))
+            stack.enter_context(_this.python_dispatcher())
+            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(fake_mode)
+        yield

@@ -1,7 +1,11 @@
 """The thread's dispatch and function modes."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from fxstruct._compat.lookup import on_first_use
@@ -37,3 +41,48 @@ def dispatch_keys() -> tuple[object, object]:
 def is_tracing() -> bool:
     """Whether one of torch's own dispatch modes is active: fake, proxy or functional."""
     return any(mode.is_infra_mode() for mode in _this.dispatch_modes())
+
+
+class QuietMode(TorchDispatchMode):
+    """A mode that neither stops compiled code from running nor is compiled itself."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:  # pushed by hand, so the base's process-wide flags stay as they are
+        pass
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the base would wrap every call; `hide_from_dynamo` does the same for free
+
+
+def restack(modes: list[Any]) -> None:
+    """Replace the thread's stack of dispatch modes. The first is the last to see each operator."""
+    for _ in range(_this.mode_count()):
+        _this.pop_dispatch_mode()
+    for mode in modes:
+        _this.push_dispatch_mode(mode)
+
+
+def is_in_custom_function() -> bool:
+    """Only the forward of a custom Function, and inference mode, turn forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_transforming() -> bool:
+    """Whether vmap, `torch.func.grad` or forward-mode differentiation is under way."""
+    return bool(_this.functorch_is_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Within a kernel, have autograd see operators again."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield

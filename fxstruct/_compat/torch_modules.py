@@ -38,3 +38,8 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def forget_compilation(module: nn.Module) -> None:
     """Undo `module.compile()`."""
     vars(module).pop("_compiled_call_impl", None)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

@@ -14,6 +14,7 @@ __getattr__ = on_first_use(
     "operators",
     OpOverload="torch._ops:OpOverload",
     OpOverloadPacket="torch._ops:OpOverloadPacket",
+    HigherOrderOperator="torch._ops:HigherOrderOperator",
     custom_ops="torch._library.custom_ops:OPDEFS",
     effect_of="torch._higher_order_ops.effects:_get_effect",
 )
@@ -28,20 +29,8 @@ else:
 
 schema: Callable[[Any], Any] = operator.attrgetter("_schema")
 
-# The arguments that these operators write, though their schemas do not say so.
-UNDECLARED_WRITES = {
-    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
-    **dict.fromkeys((
-        "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
-        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts", "batch_norm", "instance_norm",
-        "_batch_norm_impl_index",
-    ), ("running_mean", "running_var")),
-}  # fmt: skip
-
 _COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem", "fsdp")
 
-
-WRITES_ANY_ARGUMENT = ("c10d", "symm_mem", "fsdp")  # namespaces whose schemas do not declare their writes
 
 entry_point: Callable[[Operator], Callable[..., Any]] = operator.attrgetter("_op")  # spares a Python frame
 

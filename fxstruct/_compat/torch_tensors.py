@@ -67,3 +67,10 @@ def is_ordinary(tensor: Tensor) -> bool:
         or tensor.is_meta
         or _this.is_zero_tensor(tensor)
     )
+
+
+def without_data(cls: type[Tensor], like: Any) -> Any:
+    """An instance of a wrapper subclass. A kernel that asks for its address raises, and does not get null."""
+    tensor = hollow(cls, like.shape, like.stride(), 0, like.dtype, like.fake_device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor

@@ -1,8 +1,9 @@
 """What tracing has to see and to set."""
 
 import contextlib
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,12 +38,11 @@ def claiming_to_compile() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+codegen_of: Callable[[fx.Graph], Any] = operator.attrgetter("_codegen")
 
 
 def return_unchanged(graph: fx.Graph) -> None:
     """Stop an exported graph's generated code from unflattening what the graph returns."""
-    codegen: Any = graph._codegen
+    codegen = codegen_of(graph)
     if hasattr(codegen, "pytree_info"):
         codegen.pytree_info = codegen.pytree_info._replace(out_spec=None)

@@ -11,9 +11,10 @@ from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
 from fxstruct._ir.depth import Shortened
 from fxstruct._ir.nodes import outputs_of
-from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of
+from fxstruct._regions.label import CALLS_KEY, RegionCall
 from fxstruct._sizes import UNKNOWN_SIZE, expression
 from fxstruct._structure import subclass
+from fxstruct.passes._mark import label_regions
 
 
 class DynamoGraph:
@@ -30,8 +31,8 @@ class DynamoGraph:
         runs: bool = True,
         shortened: Sequence[Shortened] = (),
     ) -> None:
-        self.region_calls: list[RegionCall] = []
-        _label_regions(module, (), self.region_calls)
+        self.region_calls = label_regions(module, {})
+        _prepare_for_joint_tracing(module, self.region_calls)
         self.module, self.runs, self.shortened = module, runs, shortened
         self._context = torch_dynamo.TracingContext.try_get()
         self.fake_mode = self._context.fake_mode
@@ -77,13 +78,11 @@ def _is_overlay(value: object) -> bool:
     return isinstance(value, Tensor) and type(value) not in plain and not subclass.is_wrapper(value)
 
 
-def _label_regions(module: fx.GraphModule, enclosing: tuple[int, ...], calls: list[RegionCall]) -> None:
-    """Collect the region calls, and note their indices on each node where the joint graph will keep them."""
+def _prepare_for_joint_tracing(module: fx.GraphModule, calls: list[RegionCall]) -> None:
+    """Turn each label into indices of `calls`, in the one key of metadata that reaches the joint graph."""
     for node in module.graph.nodes:
-        if enclosing:
-            node.meta["custom"] = {**node.meta.get("custom", {}), CALLS_KEY: enclosing}
+        if labels := node.meta.pop(CALLS_KEY, ()):
+            node.meta["custom"] = {**node.meta.get("custom", {}), CALLS_KEY: tuple(map(calls.index, labels))}
         if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
             node.target = torch_checkpoint.checkpoint_op  # the planner needs no guard against stale inputs
-            body = getattr(module, node.args[0].target)
-            calls.append(next(reversed(calls_of(body)), None) or RegionCall(Region("checkpoint")))
-            _label_regions(body, (*enclosing, len(calls) - 1), calls)
+            _prepare_for_joint_tracing(getattr(module, node.args[0].target), calls)

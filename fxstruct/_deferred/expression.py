@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_fakes, torch_pytree, torch_rehearsal, torch_tensors
+from fxstruct._compat import torch_fakes, torch_pytree, torch_tensors
 from fxstruct._deferred.sources import Source
 from fxstruct._errors import logger
+from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._tiling import rules
-from fxstruct._tiling.chains import PRODUCTS, widens
+from fxstruct._tiling.chains import widens
 from fxstruct._tiling.function import EagerLauncher, run_program
 from fxstruct._tiling.lowering import Lowering, storage_of
 from fxstruct._tiling.propagate import Tiled, tile_terms
@@ -81,7 +82,7 @@ def run_on_fakes(
         _thread.fake_mode = torch_fakes.FakeTensorMode()
     given = [value for _, value in operands]
     counter = _row_counter(arguments[0][1]) if function is Tensor.__getitem__ else None
-    with torch_tensors.no_torch_function(), torch_rehearsal.rehearsing(_thread.fake_mode):
+    with torch_tensors.no_torch_function(), torch_fakes.running_on_fakes(_thread.fake_mode):
         fakes = [_fake_like(value) for value in given]
         terms = [_term_of(value, fake, value is counter) for value, fake in zip(given, fakes, strict=True)]
         fake_of = {id(tensor): fake for (tensor, _), fake in zip(operands, fakes, strict=True)}
@@ -182,7 +183,7 @@ def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> f
         else:
             widest, first = max(t.elements for t in wide), min(wide, key=lambda t: t.number)
             # A product narrows for good what a product or a table widened. An edge's message goes on.
-            ends = term.name in PRODUCTS and first.name in (*PRODUCTS, "embedding")
+            ends = term.name in DENSE_MATMULS and first.name in (*DENSE_MATMULS, "embedding")
             is_wide = 2 * term.elements > widest or (term.bytes >= wide_bytes and not ends)
         if is_wide:
             wide.add(term)

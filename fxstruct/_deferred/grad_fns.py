@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_rehearsal
+from fxstruct._compat import torch_tensors
 from fxstruct._deferred.expression import LazyExpression
 from fxstruct._tiling.propagate import tile_terms
 
@@ -26,7 +26,7 @@ class _Defer(torch.autograd.Function):
         if target is not None:
             ctx.mark_dirty(target)
             return target
-        return torch_rehearsal.without_data(cls, expression.term.example)
+        return torch_tensors.without_data(cls, expression.term.example)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_pytree, torch_rehearsal
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_pytree
 from fxstruct._deferred.expression import Policy
 from fxstruct._deferred.sources import before_write
 from fxstruct._deferred.tensor import DeferredTensor, defer
@@ -71,8 +71,8 @@ def _may_start() -> bool:
     hooks = torch_autograd.top_hooks(True)
     return not (
         (hooks and torch_autograd.is_stock_checkpoint_hook(hooks[0]))
-        or torch_rehearsal.is_in_custom_function()
-        or torch_rehearsal.is_transforming()
+        or torch_modes.is_in_custom_function()
+        or torch_modes.is_transforming()
         or torch_modes.is_tracing()
     )
 

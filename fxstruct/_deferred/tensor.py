@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_dynamo, torch_pytree, torch_rehearsal, torch_tensors
+from fxstruct._compat import torch_dynamo, torch_modes, torch_pytree, torch_tensors
 from fxstruct._deferred import grad_fns
 from fxstruct._deferred.expression import FakeCall, FakeResult, LazyExpression, Policy, run_on_fakes
 from fxstruct._deferred.sources import before_write
@@ -92,7 +92,7 @@ class DeferredTensor(Tensor):
         """Reached from C++, below autograd, which has taken the wrapper's own edge."""
 
         def value(tensor: DeferredTensor) -> Tensor:
-            with torch_rehearsal.above_autograd():
+            with torch_modes.above_autograd():
                 return tensor.whole().detach()
 
         args, kwargs = torch_pytree.tree_map_only(DeferredTensor, value, (args, kwargs or {}))
@@ -127,9 +127,9 @@ def _is_as_made(tensor: DeferredTensor) -> bool:
 
 def _may_extend(name: str, policy: Policy) -> bool:
     """A custom Function may hand what it computes to a kernel, and a late clone is meant to keep values."""
-    if torch_rehearsal.is_in_custom_function():
+    if torch_modes.is_in_custom_function():
         return name == "clone"  # DDP's own, of every output
-    return (policy.is_active or name != "clone") and not torch_rehearsal.is_transforming()
+    return (policy.is_active or name != "clone") and not torch_modes.is_transforming()
 
 
 def _only_marks_time(hook: object) -> bool:

@@ -124,7 +124,8 @@ def _limited_members(cls: Any) -> dict[str, Any]:
             value = _limited_forward(self, value)
         cls.__setattr__(self, name, value)
 
-    torch_callers.skip_frames_of(__call__, _call, _run, _call_unbound, torch_callers.dynamo_is_watching)
+    helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching
+    torch_dynamo.hide_from_dynamo(__call__, *helpers, recursive=False)
     members = {"__call__": __call__, "__setattr__": __setattr__, "forward": _limited_method(cls, "forward")}
     if callable(getattr(cls, "training_step", None)):  # Lightning need not call `forward`
         limited = _limited_method(cls, "training_step")

@@ -11,7 +11,7 @@ from torch import Tensor
 from fxstruct._compat import torch_engine
 from fxstruct._ir import cost
 from fxstruct._ir.step import OperatorCost
-from fxstruct._regions.policy import MATMULS, is_attention
+from fxstruct._regions.operators import MATMULS, is_attention
 
 
 class Entry(NamedTuple):

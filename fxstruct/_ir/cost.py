@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_ops
-from fxstruct._regions.policy import MATMULS, is_attention
+from fxstruct._regions.operators import MATMULS, is_attention
 from fxstruct._sizes import Size, elements, expression
 from fxstruct._structure import tensors_in
 

@@ -15,8 +15,7 @@ from fxstruct._ir.cost import op_name
 from fxstruct._ir.fusion import stored_nodes
 from fxstruct._ir.joint import JointGraph
 from fxstruct._ir.nodes import Role, has_effects
-
-_SHAPE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
+from fxstruct._regions.operators import SHAPE_QUERIES
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,7 +72,7 @@ def _kernel(joint: JointGraph, root: fx.Node, buffers: set[fx.Node]) -> Kernel:
     kernel = Kernel(root, [], [root], [root], [])
     for written in kernel.writes:
         kernel.writes += (user for user in written.users if joint.roles.get(user) is Role.PART)
-    if joint.roles[root] is Role.SCALAR and op_name(root) in _SHAPE_QUERIES:
+    if joint.roles[root] is Role.SCALAR and op_name(root) in SHAPE_QUERIES:
         return kernel  # reads a shape and no data
     seen, pending = {root}, [root]
     while pending:
@@ -95,7 +94,7 @@ def _kernel(joint: JointGraph, root: fx.Node, buffers: set[fx.Node]) -> Kernel:
 def _forward_order(joint: JointGraph, kernel: Kernel) -> tuple[int, int]:
     """A size is read as soon as it can be, so that reading it keeps no tensor alive."""
     root = kernel.root
-    if op_name(root) in _SHAPE_QUERIES:
+    if op_name(root) in SHAPE_QUERIES:
         return joint.position[root.all_input_nodes[0]], 1
     return joint.position[root], 0
 

@@ -10,17 +10,16 @@ from torch import Tensor, fx
 
 from fxstruct._compat import torch_inductor, torch_ops, torch_pytree
 from fxstruct._ir.cost import argument, op_name, tensors_of
-from fxstruct._regions.policy import SavePolicy, is_attention, save_policy_of_node
-from fxstruct._regions.repeatable import Repeats, how_it_repeats, is_known_to_repeat
-
-_FUSED_KERNELS = frozenset({
-    "var_mean", "var", "any", "prod", "cumsum", "index_put", "_unsafe_index_put", "scatter", "scatter_add",
-    "scatter_reduce", "cat", "_low_memory_max_pool_with_offsets", "copy_",
-})  # fmt: skip
-_PURE_HIGHER_ORDER = ("flex_attention", "triton_kernel_wrapper_functional")
-_NEVER_FUSED = frozenset(
-    {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward", "sort", "topk"}
+from fxstruct._regions.operators import (
+    FUSING_KERNELS,
+    NEVER_FUSED,
+    PURE_HIGHER_ORDER,
+    Repeats,
+    how_it_repeats,
+    is_attention,
+    is_known_to_repeat,
 )
+from fxstruct._regions.policy import SavePolicy, save_policy_of_node
 
 
 class Role(enum.Enum):
@@ -90,7 +89,7 @@ def is_repeatable(node: fx.Node, replays_random: bool) -> bool:
         wrapped = node.args[0]
         return isinstance(wrapped, torch_ops.OpOverload) and how_it_repeats(wrapped) is Repeats.ALWAYS
     if not isinstance(node.target, torch_ops.OpOverload):
-        return op_name(node) in _PURE_HIGHER_ORDER
+        return op_name(node) in PURE_HIGHER_ORDER
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     if not is_known_to_repeat(node.target, operands, tensors_of(node)):
         return False
@@ -120,8 +119,8 @@ def _role(node: fx.Node, fuses: bool, roles: dict[fx.Node, Role]) -> Role:
     lowering = torch_inductor.inductor_lowering if fuses else None
     if lowering is None or target in lowering.fallbacks or target not in lowering.lowerings:
         return Role.LIBRARY
-    if op_name(node) in _NEVER_FUSED or is_random(node) or torch_ops.has_effects(target):
+    if op_name(node) in NEVER_FUSED or is_random(node) or torch_ops.has_effects(target):
         return Role.LIBRARY
     single = isinstance(node.meta["val"], Tensor) and not node.meta.get("unbacked_bindings")
-    reduces = torch.Tag.reduction in target.tags or op_name(node) in _FUSED_KERNELS or is_mutation(node)
+    reduces = torch.Tag.reduction in target.tags or op_name(node) in FUSING_KERNELS or is_mutation(node)
     return Role.POINTWISE if single and not reduces else Role.FUSING

@@ -1,7 +1,7 @@
 """What an optimizer holds, found by running one update on meta tensors. It knows no optimizer by name."""
 
+import contextlib
 import inspect
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fxstruct._budget import parse_bytes
-from fxstruct._compat import torch_modes, torch_pytree
 from fxstruct._errors import OptionError
 from fxstruct._sizes import allocated
+from fxstruct._structure.storages import StorageLog
 
 # An optimizer, a function from parameters to one such as its class, or the size of its state.
 OptimizerLike = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | int | str
@@ -25,18 +25,23 @@ def optimizer_bytes(
     """The size of the state, and the most that an update adds to it."""
     if isinstance(given, (int, str)):
         return _stated(given), 0
+    levels = [0]
+
+    def report(size: int) -> None:
+        levels.append(levels[-1] + (allocated(size, device) if size > 0 else -allocated(-size, device)))
+
     try:
         optimizer = _on_meta(given) if isinstance(given, Optimizer) else given([*map(_meta_twin, trained)])
         fused = _as_it_runs_on(device, optimizer)
-        with torch.no_grad(), _LiveBytes(device) as live:
-            live.ignore(t for group in optimizer.param_groups for p in group["params"] for t in (p, p.grad))
+        with torch.no_grad(), contextlib.closing(_MetaLog(torch.device("meta"), report)) as log:
+            log.open()
             inspect.unwrap(type(optimizer).step)(optimizer)  # without anyone's hooks
     except Exception as error:
         raise OptionError(
             f"optimizer={getattr(given, '__name__', type(given).__name__)} cannot step on meta tensors "
             f'({error}). Give the size of its state instead, as in optimizer="2GiB".'
         ) from error
-    return live.now, 0 if fused else live.most - live.now
+    return levels[-1], 0 if fused else max(levels) - levels[-1]
 
 
 def _stated(size: int | str) -> int:
@@ -76,32 +81,10 @@ def _as_it_runs_on(device: torch.device, optimizer: Optimizer) -> bool:
     return fused
 
 
-class _LiveBytes(torch_modes.TorchDispatchMode):
-    """Counts the meta storages that operators make, for as long as they live."""
+class _MetaLog(StorageLog):
+    """Also answers an optimizer that reads a meta tensor's value, such as a norm, with 1."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.device, self.now, self.most = device, 0, 0
-        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def ignore(self, tensors: Any) -> None:
-        self._seen.update(tensor.untyped_storage() for tensor in tensors if tensor is not None)
-
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.data_dependent_output in op.tags and args[0].is_meta:
             return 1.0
-        results = op(*args, **kwargs or {})
-        for result in torch_pytree.tree_leaves(results):
-            if (
-                isinstance(result, Tensor)
-                and result.is_meta
-                and (new := result.untyped_storage()) not in self._seen
-            ):
-                self._seen.add(new)
-                self._add(size := allocated(new.nbytes(), self.device))
-                weakref.finalize(new, self._add, -size)
-        return results
-
-    def _add(self, size: int) -> None:
-        self.now += size
-        self.most = max(self.most, self.now)
+        return super().__torch_dispatch__(op, types, args, kwargs)

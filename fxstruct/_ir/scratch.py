@@ -13,7 +13,7 @@ from fxstruct._compat import torch_ops
 from fxstruct._ir.bounds import larger
 from fxstruct._ir.cost import argument, op_name, tensors_of
 from fxstruct._ir.scratch_cuda import cuda_scratch
-from fxstruct._regions.policy import is_attention
+from fxstruct._regions.operators import DENSE_MATMULS, is_attention
 from fxstruct._sizes import Size, bytes_of, elements, evaluator, expression
 
 _PER_THREAD = 16 * 1024
@@ -61,7 +61,7 @@ def _working_memory(node: fx.Node, channels_last: bool) -> Size:
     if cpu and name in ("native_batch_norm_backward", "native_dropout", "native_dropout_backward"):
         return bytes_of(results[0])
     operands = [tensor for arg in node.args if isinstance(arg, fx.Node) for tensor in tensors_of(arg)]
-    if name in ("mm", "bmm", "addmm", "baddbmm"):  # an operand that BLAS cannot stride is first written out
+    if name in DENSE_MATMULS:  # an operand that BLAS cannot stride is first written out
         strides = [(tensor, [*map(expression, tensor.stride()[-2:])]) for tensor in operands[-2:]]
         return sum(bytes_of(tensor) for tensor, steps in strides if 0 in steps or 1 not in steps)
     if name == "roll" and len(argument(node, "dims")) > 1:

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from fxstruct._ir.bounds import at_least, larger, rounded_up, smaller
 from fxstruct._ir.cost import argument, op_name, tensors_of
-from fxstruct._regions.policy import is_attention
+from fxstruct._regions.operators import is_attention
 from fxstruct._sizes import Size, bytes_of, elements, expression
 
 _PER_SORTED_INDEX = 48  # bytes: the linear index, its order, and the radix sort's copies of both

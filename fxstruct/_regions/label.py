@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxstruct._compat import torch_frames
+from fxstruct._compat import torch_callers
 from fxstruct._errors import warn_once
 from fxstruct._regions.policy import Contexts, KeptOps
 
@@ -39,7 +39,7 @@ class Region:
 
     def warn(self, cause: Hashable, message: str) -> None:
         """Warn once for each model."""
-        model = torch_frames.outermost_module() if self.serves_many_models else None
+        model = torch_callers.outermost_caller(or_compiled=False) if self.serves_many_models else None
         warn_once(self.warned if model is None else warned_about(model), cause, message)
 
 

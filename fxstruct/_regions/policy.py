@@ -16,6 +16,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from fxstruct._compat import torch_ops
+from fxstruct._regions.operators import COMPOSITES, MATMULS, is_attention
 from fxstruct._regions.selectors import Selector, as_list
 
 Choice = Selector | Callable[..., Any]
@@ -23,17 +24,6 @@ Choices = Choice | Iterable[Choice] | None
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
 
 KEEP_BASE_KEY = "fxstruct.keep_base"  # in the metadata of a node that was passed to keep()
-
-MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"})
-# These are decomposed before a region sees them.
-_COMPOSITES = {
-    "linear": "matmul",
-    "matmul": "matmul",
-    "scaled_dot_product_attention": "attention",
-    "conv1d": "convolution",
-    "conv2d": "convolution",
-    "conv3d": "convolution",
-}
 
 
 class SavePolicy(enum.IntEnum):
@@ -107,10 +97,6 @@ def combine(outer: Policy | None, inner: Policy | None) -> Policy | None:
     return lambda *call: max(outer(*call), inner(*call))
 
 
-def is_attention(name: str) -> bool:
-    return name.startswith(("_scaled_dot_product", "_flash_attention", "_efficient_attention"))
-
-
 class KeptOps:
     """The `Policy` that `keep=` describes. It holds names rather than operators, so that it pickles."""
 
@@ -157,7 +143,7 @@ def split_choices(choices: Choices) -> tuple[KeptOps | None, list[Selector]]:
         if isinstance(choice, str) and choice in ("matmul", "attention"):
             names.add(choice)
         elif torch_ops.is_operator(choice) or _is_torch_function(choice):
-            names.add(_COMPOSITES.get(choice.__name__.partition(".")[0], choice.__name__))
+            names.add(COMPOSITES.get(choice.__name__.partition(".")[0], choice.__name__))
         elif callable(choice) and not isinstance(choice, (type, nn.Module)):
             predicates.append(choice)
         else:

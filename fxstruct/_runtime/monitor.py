@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fxstruct._compat import torch_engine, torch_profiler, torch_tensors
 from fxstruct._runtime import device_memory
-from fxstruct._runtime.storages import StorageLog
 from fxstruct._runtime.trace import Trace, now
+from fxstruct._structure.storages import StorageLog
 
 # A graph that is kept but never used must not leave the profiler on, and its reports growing, for good.
 PATIENCE = 32  # backward passes that may go by without reaching a step
@@ -77,7 +77,8 @@ class MemoryMonitor:
         _stop_profiling()
         traceable = device.type in torch_profiler.DEVICE_TYPES and not torch_profiler.is_taken()
         self.reports: torch_profiler.Reports | None = [] if traceable and not vouched else None
-        self.log = StorageLog(device)
+        logged: torch_profiler.Reports = []
+        self._logged, self.log = logged, StorageLog(device, lambda size: logged.append((now(), size)))
         self._is_logged = needs_trace and not traceable
         if self._is_logged:
             self.log.open()
@@ -140,12 +141,12 @@ class MemoryMonitor:
         # Another model's step has a budget of its own, unless one backward runs through both.
         foreign = [(start, end) for start, end, passes in self._others if passes.isdisjoint(self._passes)]
         if self.reports is not None:
-            trace = Trace(self.reports + self.log.reports, without=foreign)
+            trace = Trace(self.reports + self._logged, without=foreign)
             return Measurement(trace.peak, trace, retains_graph, start_of_backward)
         record = device_memory.allocated(self.device).most
         return Measurement(
             record - self._start if record > self._record and not foreign else None,
-            Trace(self.log.reports, without=foreign, is_exact=False) if self._is_logged else None,
+            Trace(self._logged, without=foreign, is_exact=False) if self._is_logged else None,
             retains_graph,
             start_of_backward,
         )

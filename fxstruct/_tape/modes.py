@@ -8,47 +8,23 @@ from fxstruct._compat import torch_modes
 from fxstruct._structure import tensors_in
 
 
-class QuietMode(torch_modes.TorchDispatchMode):
-    """A mode that neither stops compiled code from running nor is compiled itself."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:  # pushed by hand, so the base's process-wide flags stay as they are
-        pass
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the base would wrap every call; `hide_from_dynamo` does the same for free
-
-
-def _restack(modes: list[Any]) -> None:
-    for _ in range(torch_modes.mode_count()):
-        torch_modes.pop_dispatch_mode()
-    for mode in modes:
-        torch_modes.push_dispatch_mode(mode)
-
-
 @contextlib.contextmanager
 def stacked(modes: list[Any]) -> Iterator[None]:
     """Run with exactly `modes` active. The first is the last to see each operator."""
     before = torch_modes.dispatch_modes()
     try:
-        _restack(modes)
+        torch_modes.restack(modes)
         yield
     finally:
-        _restack(before)
+        torch_modes.restack(before)
 
 
-def without(mode: QuietMode) -> contextlib.AbstractContextManager[None]:
+def without(mode: torch_modes.QuietMode) -> contextlib.AbstractContextManager[None]:
     return stacked([other for other in torch_modes.dispatch_modes() if other is not mode])
 
 
 @contextlib.contextmanager
-def pushed(mode: QuietMode) -> Iterator[None]:
+def pushed(mode: torch_modes.QuietMode) -> Iterator[None]:
     torch_modes.push_dispatch_mode(mode)
     try:
         yield
@@ -56,7 +32,7 @@ def pushed(mode: QuietMode) -> Iterator[None]:
         torch_modes.pop_dispatch_mode()
 
 
-class _CallLog(QuietMode):
+class _CallLog(torch_modes.QuietMode):
     def __init__(self) -> None:
         self.calls: list[tuple[Any, Any, Any]] = []
 

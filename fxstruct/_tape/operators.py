@@ -10,8 +10,15 @@ from torch import Tensor
 
 from fxstruct._compat import torch_flags, torch_ops
 from fxstruct._compat.torch_ops import Operator
-from fxstruct._regions.policy import MATMULS, is_attention
-from fxstruct._regions.repeatable import Repeats, how_it_repeats, selects
+from fxstruct._regions.operators import (
+    MATMULS,
+    UNDECLARED_WRITES,
+    WRITES_ANY_ARGUMENT,
+    Repeats,
+    how_it_repeats,
+    is_attention,
+    selects,
+)
 from fxstruct._structure import tensors_in
 
 aten = torch.ops.aten
@@ -60,7 +67,7 @@ def _work_out(op: Operator) -> Facts:
         return Facts(op, op, has_effects=True, writes_unseen="mutation" in op.__name__)
     schema, packet = torch_ops.schema(op), op.overloadpacket
     name, ours = packet.__name__.removesuffix("_"), op.namespace in ("aten", "prims", "prim")
-    undeclared = torch_ops.UNDECLARED_WRITES.get(packet.__name__, ())
+    undeclared = UNDECLARED_WRITES.get(packet.__name__, ())
     places = {argument.name: (position, argument.name) for position, argument in enumerate(schema.arguments)}
     writes = tuple(places[a.name] for a in schema.arguments if a.is_write or a.name in undeclared)
     reshapes = torch.Tag.inplace_view in op.tags and packet not in _RESIZES
@@ -79,7 +86,7 @@ def _work_out(op: Operator) -> Facts:
         is_odd_view=name in _ODD_VIEWS,
         may_copy=may_copy,
         has_effects=effects,
-        writes_unseen=op.namespace in torch_ops.WRITES_ANY_ARGUMENT,
+        writes_unseen=op.namespace in WRITES_ANY_ARGUMENT,
         repeats=repeats,
         on_trial=repeats is Repeats.NEVER
         and not writes

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from fxstruct._compat import torch_fakes, torch_flags, torch_storage, torch_tensors
+from fxstruct._compat import torch_fakes, torch_flags, torch_modes, torch_storage, torch_tensors
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._regions.operators import Repeats
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
-from fxstruct._regions.repeatable import Repeats
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.buffer import StorageState
@@ -70,7 +70,7 @@ class EncodedCall:
         return operand
 
 
-class Recorder(modes.QuietMode):
+class Recorder(torch_modes.QuietMode):
     """Records every operator of a region, and of the regions nested in it.
 
     A result that it does not record is treated like a tensor from outside, which is stored. So

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._tiling import rules
 from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
 from fxstruct._tiling.reading import GraphReading, NodeCall
@@ -15,14 +16,13 @@ SMALLEST_BYTES = 2**19  # tiles of anything less cost more in launches than they
 TAIL = 16  # what lies between a chain and its loss is at least this many times narrower than the chain
 NARROW_ENOUGH = 32  # a chain whose ends are this many times narrower than it has no need to grow
 
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _LOOKUPS = ("index", "index_select", "embedding")
 
 
 def widens(term: Term) -> bool:
     """Whether `term` is much larger than the data it is made from. A weight's cast or transpose is not."""
     sizes = [operand.distinct for operand in term.operands]
-    if term.name in PRODUCTS:
+    if term.name in DENSE_MATMULS:
         source = min(sizes[-2:])
     elif term.name in _LOOKUPS:
         source = max(sizes[1:])

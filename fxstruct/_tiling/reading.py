@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_checkpoint, torch_fakes, torch_rehearsal
+from fxstruct._compat import torch_checkpoint, torch_fakes, torch_modules, torch_ops
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.lowering import Lowering, storage_of
 from fxstruct._tiling.terms import Term, ancestry, leaf
@@ -130,7 +130,7 @@ class GraphReading(fx.Interpreter):
         if node.op == "call_module":
             function, own = self._with_fake_state(str(node.target))
         operands = [*tensors_in((args, kwargs)), *own]
-        if isinstance(node.target, torch_rehearsal.HigherOrderOperator):
+        if isinstance(node.target, torch_ops.HigherOrderOperator):
             call.value = function(args, kwargs)
             self._note_writes(call, operands if "mutation" in call.name else [], None)
             return
@@ -197,7 +197,7 @@ class GraphReading(fx.Interpreter):
         owner: object = node.target
         if node.op == "call_module":
             module: nn.Module = self.owner.get_submodule(str(node.target))
-            if any(map(torch_rehearsal.has_hooks, module.modules())):
+            if any(map(torch_modules.has_hooks, module.modules())):
                 return False
             owner = type(module)
         return (getattr(owner, "__module__", None) or "torch").partition(".")[0] in _TORCH_MODULES
@@ -213,7 +213,7 @@ def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> GraphR
         return alias if value.is_leaf else alias.clone()  # which may be written in place
 
     reading = GraphReading(module, fake_mode)
-    with torch.set_grad_enabled(torch.is_grad_enabled()), torch_rehearsal.rehearsing(fake_mode):
+    with torch.set_grad_enabled(torch.is_grad_enabled()), torch_fakes.running_on_fakes(fake_mode):
         reading.run(*map(own, fakes), enable_io_processing=False)
     if reading.failure:
         raise reading.failure

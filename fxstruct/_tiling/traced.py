@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxstruct._compat import torch_dynamo, torch_modes, torch_rehearsal, torch_sizes
+from fxstruct._compat import torch_dynamo, torch_fakes, torch_modes, torch_sizes
 from fxstruct._sizes import expression
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -25,7 +25,7 @@ class TracedTile:
 
     def __init__(self, loop: Loop, gradients: bool, hints: Mapping[sympy.Symbol, int]) -> None:
         self.loop, self._symbols = loop, [ROWS, *loop.symbols]
-        fake_mode = torch_rehearsal.symbolic_fake_mode()
+        fake_mode = torch_fakes.symbolic_fake_mode()
         examples = {**hints, ROWS: _EXAMPLE_ROWS}
         sizes = {s: torch_sizes.new_size(fake_mode.shape_env, s.name, examples[s]) for s in self._symbols}
         self.renaming = {expression(size): symbol for symbol, size in sizes.items()}  # to the loop's symbols
@@ -35,7 +35,7 @@ class TracedTile:
             [dim for dim, size in enumerate(spec.tile_shape) if getattr(size, "free_symbols", None)]
             for spec in specs
         ]
-        with torch_rehearsal.rehearsing(fake_mode), torch_modes.no_autocast(), torch.no_grad():
+        with torch_fakes.running_on_fakes(fake_mode), torch_modes.no_autocast(), torch.no_grad():
             tiles = [_example(spec, sizes) for spec in specs]
             phase = self._gradients if gradients else self._outputs
             traced = make_fx(lambda known, tensors: phase(known, tensors))(list(sizes.values()), tiles)

@@ -45,8 +45,7 @@ def current() -> list[Setting]:
 
 def autograd_is_plain() -> bool:
     """False under saved-tensor hooks, forward mode and torch.func, which a compiled graph does not follow."""
-    has_hooks = torch_autograd.top_hooks(False) is not None
-    return not (has_hooks or torch_tracing.in_forward_mode() or torch_modes.functorch_is_active())
+    return torch_autograd.top_hooks(False) is None and not torch_modes.is_transforming()
 
 
 def changes(before: list[Setting], after: list[Setting]) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:

@@ -47,7 +47,7 @@ def recording() -> "Tracer | None":
     return None if tracer is None or tracer.busy else tracer
 
 
-class _Dispatch(modes.QuietMode):
+class _Dispatch(torch_modes.QuietMode):
     """Sees what the torch calls do not show: sizes that depend on data, and calls of extensions."""
 
     def __init__(self, tracer: "Tracer") -> None:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxstruct._compat import torch_fakes, torch_rehearsal
+from fxstruct._compat import torch_fakes
 from fxstruct._tiling import propagate, rules
 from fxstruct._tiling.function import EagerLauncher, run_program
 from fxstruct._tiling.lowering import Lowering
@@ -121,7 +121,7 @@ def lowered(function, tensors):
     fake_mode = torch_fakes.FakeTensorMode()
     fakes = [fake_mode.from_tensor(tensor) for tensor in tensors]
     leaves = [leaf(fake) for fake in fakes]
-    with torch_rehearsal.rehearsing(fake_mode):
+    with torch_fakes.running_on_fakes(fake_mode):
         lowering = Lowering(list(zip(fakes, leaves, strict=True)))
         result = lowering.result(lowering.run(function, fakes, {}))
     assert lowering.is_exact

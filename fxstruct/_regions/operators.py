@@ -1,10 +1,40 @@
-"""Which operators are known to give their result again. The recorder and the planner both ask here."""
+"""The table of facts about operators, by name. The recorder, the planner and tiling all read it."""
 
 import enum
 
 import torch
 
 from fxstruct._compat import torch_ops
+
+DENSE_MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})  # BLAS calls, whose factors come last
+MATMULS = DENSE_MATMULS | {"addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"}
+CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
+SHAPE_QUERIES = frozenset({"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"})
+PURE_HIGHER_ORDER = frozenset({"flex_attention", "triton_kernel_wrapper_functional"})
+# Functions that are decomposed before a region sees them, and what `keep=` calls their operators.
+COMPOSITES = {
+    **dict.fromkeys(("linear", "matmul"), "matmul"),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution"),
+    "scaled_dot_product_attention": "attention",
+}
+
+# Inductor fuses element-wise producers into these, as it does into reductions.
+FUSING_KERNELS = frozenset({
+    "var_mean", "var", "any", "prod", "cumsum", "index_put", "_unsafe_index_put", "scatter", "scatter_add",
+    "scatter_reduce", "cat", "_low_memory_max_pool_with_offsets", "copy_",
+})  # fmt: skip
+NEVER_FUSED = DENSE_MATMULS | CONVOLUTIONS | {"sort", "topk"}
+
+# The arguments that these operators write, though their schemas do not say so.
+UNDECLARED_WRITES = {
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
+    **dict.fromkeys((
+        "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats",
+        "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts", "batch_norm", "instance_norm",
+        "_batch_norm_impl_index",
+    ), ("running_mean", "running_var")),
+}  # fmt: skip
+WRITES_ANY_ARGUMENT = ("c10d", "symm_mem", "fsdp")  # namespaces whose schemas do not declare their writes
 
 # Operators whose definitions are torch's, or ours.
 _TORCHS_OWN = frozenset({
@@ -28,8 +58,12 @@ class Repeats(enum.Enum):
     NEVER = enum.auto()  # it has effects, or nothing is known of it
 
 
+def is_attention(name: str) -> bool:
+    return name.startswith(("_scaled_dot_product", "_flash_attention", "_efficient_attention"))
+
+
 def how_it_repeats(op: torch_ops.Operator) -> Repeats:
-    """A custom operator may draw from any source, or keep state, unless its tags say otherwise."""
+    """Return when `op` gives its result again. A custom one may keep state, unless its tags say not."""
     if torch_ops.has_effects(op):
         return Repeats.NEVER
     if torch.Tag.nondeterministic_seeded in op.tags or op.namespace in _KERNEL_LIBRARIES:

@@ -1,0 +1,70 @@
+"""The storages behind tensors, and the dispatch mode that counts their bytes as they come and go."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxstruct._compat import torch_dynamo, torch_modes, torch_tensors
+from fxstruct._structure import subclass, tensors_in
+
+
+def storages_on(device: torch.device, values: Iterable[object]) -> list[torch.UntypedStorage]:
+    """Each storage once. A wrapper subclass counts as its parts, and anything but a tensor as nothing."""
+    found = {}
+    pending = list(values)
+    with torch_tensors.no_torch_function():
+        while pending:
+            if not isinstance(tensor := pending.pop(), Tensor):
+                continue
+            if subclass.is_wrapper(tensor):
+                pending += subclass.inner_tensors(tensor)[0].values()
+            elif tensor.device == device and (torch_tensors.is_ordinary(tensor) or tensor.is_meta):
+                storage = tensor.untyped_storage()
+                found[id(storage)] = storage
+    return list(found.values())
+
+
+class StorageLog(torch_modes.QuietMode):
+    """Calls `report` with the size of each storage that an operator makes, and its negative when it dies.
+
+    It stands in for an allocator's own reports, and cannot see the scratch memory inside a kernel.
+    """
+
+    def __init__(self, device: torch.device, report: Callable[[int], None]) -> None:
+        self.device, self._report = device, report
+        self.is_open = self.is_paused = False
+        self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def open(self) -> None:
+        """Go to the bottom of the stack of modes, so that the user's own may come and go above."""
+        torch_dynamo.hide_from_dynamo(StorageLog.__torch_dispatch__)
+        self.is_open = True
+        torch_modes.restack([self, *torch_modes.dispatch_modes()])
+
+    def close(self) -> None:
+        self.is_open, self.is_paused = False, True
+        self._live.clear()
+        modes = torch_modes.dispatch_modes()
+        torch_modes.restack([mode for mode in modes if not isinstance(mode, StorageLog) or mode.is_open])
+
+    def add(self, storage: torch.UntypedStorage) -> None:
+        if (key := id(storage)) not in self._live:
+            self._live[key] = weakref.ref(storage, functools.partial(self._release, key, storage.nbytes()))
+            self._report(storage.nbytes())
+
+    def _release(self, key: int, size: int, _: object) -> None:
+        self._live.pop(key, None)
+        self._report(-size)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if not self.is_paused and not getattr(op, "is_view", False):
+            old = storages_on(self.device, tensors_in((args, kwargs)))
+            for storage in storages_on(self.device, tensors_in(result)):
+                if not any(storage is other for other in old):
+                    self.add(storage)
+        return result
