@@ -61,3 +61,30 @@ GUESSED_BUDGET = 32 * MIB
 
 # Bytes. A smaller copy costs more in launches than it frees. Judgement.
 SMALLEST_OFFLOAD = 64 * KIB
+
+# Measuring, tracing and compiling
+
+# Backward passes that may miss a step before its monitor closes. A graph that is kept but never used must
+# not leave the profiler on for good. Judgement.
+MAX_MISSED_BACKWARDS = 32
+# Traces that a transformed module keeps, which bound its host memory. Judgement.
+MAX_TRACES = 32
+# Nodes of a forward graph. Above this, a dry run skips Inductor's slow scheduler and trusts the model,
+# as temporaries then matter little. Judgement.
+MAX_SCHEDULED_NODES = 2500
+# Blocks. `explain` traces a shallower stack whole, at a second a block, and looks for patterns of
+# blocks up to this long. Judgement.
+FEWEST_BLOCKS, LONGEST_PERIOD = 20, 8
+# A backward kernel runs early if its result is this many times smaller than an operand. Judgement.
+EARLY_KERNEL_SHRINK = 64
+# Readers of a buffer, from which they are not tried early, so that ordering stays linear. Judgement.
+MANY_READERS = 16
+# Autograd nodes between a compiled graph and its outputs, as views and deferral add. Judgement.
+MAX_OUTPUT_NODES = 8
+
+# Messages and `verify`
+
+# Characters of a path to an object, and entries of a list of names or differences. Judgement.
+LONGEST_PATH, MOST_LISTED = 160, 8
+# Relative error that `verify` allows for each dtype: a few roundings. Judgement.
+TOLERANCES, DEFAULT_TOLERANCE = {"torch.float16": 2e-3, "torch.bfloat16": 2e-2, "torch.float64": 1e-9}, 1e-4

@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Hashable, Iterable
 
+from fxstruct._config import MOST_LISTED
+
 logger = logging.getLogger("fxstruct")
 
 
@@ -61,7 +63,7 @@ def near_matches(wanted: str, known: Iterable[str]) -> str:
         return f"Did you mean {' or '.join(map(repr, close))}?"
     if not names:
         return "There is nothing to choose from."
-    return f"Choose from {', '.join(map(repr, names[:8]))}{', ...' if names[8:] else ''}."
+    return f"Choose from {', '.join(map(repr, names[:MOST_LISTED]))}{', ...' if names[MOST_LISTED:] else ''}."
 
 
 def reject_unknown(options: Iterable[object], known: Iterable[str], owner: str) -> None:

@@ -12,6 +12,7 @@ from torch import fx, nn
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compat import torch_dynamo, torch_modules
 from fxstruct._compile.backend import Backend
+from fxstruct._config import MAX_TRACES
 from fxstruct._errors import BudgetError, OptionError, reject_unknown
 from fxstruct._explain import explain
 from fxstruct._limit import limit
@@ -25,8 +26,6 @@ from fxstruct._trace.examples import check_bounds, example_inputs
 from fxstruct._trace.guards import Signature
 from fxstruct._trace.trace import ModelGraph, Traced, trace, with_stand_ins
 from fxstruct.passes import mark_regions, outline_regions, restore_outputs
-
-MAX_TRACES = 32
 
 Run = Callable[..., object]
 

@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_engine, torch_tensors
+from fxstruct._config import DEFAULT_TOLERANCE, MOST_LISTED, TOLERANCES
 from fxstruct._errors import Error
 from fxstruct._regions.label import Region
 from fxstruct._structure import flatten, subclass, unflatten
@@ -18,9 +19,6 @@ from fxstruct._structure.generators import GeneratorStates, default_generators
 from fxstruct._structure.reachable import Reachable
 from fxstruct._structure.state import Snapshot, stand_ins
 from fxstruct._trace.examples import example_inputs, refuse_lazy
-
-SHOWN = 8
-_TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float64: 1e-9}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +44,8 @@ class Report:
             )
         cause = f"Region {self.region!r} is the first to differ from the plain model"
         lines = [f"{cause if self.region else 'The model differs from itself between two plain runs'}:"]
-        more = [f"and {len(self.differences) - SHOWN} more"] if self.differences[SHOWN:] else []
-        return "\n  ".join([*lines, *self.differences[:SHOWN], *more])
+        more = [f"and {len(self.differences) - MOST_LISTED} more"] if self.differences[MOST_LISTED:] else []
+        return "\n  ".join([*lines, *self.differences[:MOST_LISTED], *more])
 
 
 def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Report:
@@ -65,9 +63,9 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
     with torch.inference_mode(False), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
         snapshot = Snapshot(model=model, args=args, kwargs=kwargs)
 
-        def run(active: Collection[str]) -> _Run:
+        def run(active: Collection[str]) -> _Trial:
             try:
-                return _Run(model, args, kwargs, active, snapshot)
+                return _Trial(model, args, kwargs, active, snapshot)
             finally:
                 snapshot.rewind()
 
@@ -77,7 +75,7 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
             snapshot.restore()
 
 
-def _compare(run: Callable[[Collection[str]], "_Run"], model_name: str) -> Report:
+def _compare(run: Callable[[Collection[str]], "_Trial"], model_name: str) -> Report:
     plain = run(())
     regions = tuple(plain.regions)
     if not regions:
@@ -105,7 +103,7 @@ def _compare(run: Callable[[Collection[str]], "_Run"], model_name: str) -> Repor
     return Report(tuple(found), regions[different - 1], regions)
 
 
-class _Run:
+class _Trial:
     """One step in which only the `active` regions recompute."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, active: Collection[str], before: Snapshot):
@@ -152,7 +150,7 @@ class _Run:
     def keep(self, tensor: Tensor) -> None:
         calling.keep_recorded(tensor)
 
-    def differences(self, other: "_Run") -> list[str]:
+    def differences(self, other: "_Trial") -> list[str]:
         if structure := first_difference(self.spec, other.spec):
             return [structure]
         found = [
@@ -256,7 +254,7 @@ def _gap(expected: list[Tensor] | None, actual: list[Tensor] | None) -> str | No
             continue
         if not (want.is_floating_point() or want.is_complex()):
             return f"differs in {int((want != got).sum())} elements"
-        tolerance = _TOLERANCES.get(want.dtype, 1e-4)
+        tolerance = TOLERANCES.get(str(want.dtype), DEFAULT_TOLERANCE)
         scale = float(want.nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(got, want, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True):
             return f"is off by up to {float((got - want).abs().max()):.3g}"

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 def partition(
     joint: JointGraph, order: KernelOrder, schedule: Schedule
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The two halves, in AOTAutograd's calling convention."""
+    """Return the forward and backward graphs that run `schedule`, in AOTAutograd's calling convention."""
     repeats = (order.entries[index] for index in schedule[order.boundary :] if index < order.boundary)
     repeated = {kernel.root for kernel in repeats if isinstance(kernel, Kernel)}
     writer = _Writer(joint, {node for node in repeated if is_random(node)})
@@ -48,11 +48,11 @@ def partition(
     ]
     values = [node for node in saved if node not in sizes]
     module = torch_aot.lazy_graph_module(joint.module, writer.graph)
-    halves: tuple[fx.GraphModule, fx.GraphModule] = torch_aot.extract_halves(
+    graphs: tuple[fx.GraphModule, fx.GraphModule] = torch_aot.extract_graphs(
         module, values, saved_sym_nodes=sizes, num_fwd_outputs=joint.forward_outputs
     )
-    halves[0].graph.output_node().meta[RETURNED_KEY] = joint.forward_outputs
-    return halves
+    graphs[0].graph.output_node().meta[RETURNED_KEY] = joint.forward_outputs
+    return graphs
 
 
 class _Writer:

@@ -15,7 +15,7 @@ __getattr__ = on_first_use(
     aot_autograd="torch._dynamo.backends.common:aot_autograd",
     functorch_config="torch._functorch.config:",
     eliminate_common_subexpressions="torch._functorch.compile_utils:fx_graph_cse",
-    extract_halves="torch._functorch.partitioners:_extract_fwd_bwd_modules",
+    extract_graphs="torch._functorch.partitioners:_extract_fwd_bwd_modules",
     must_be_in_backward="torch._functorch.partitioners:_must_be_in_backward",
     is_backward_state="torch._functorch.partitioners:_is_backward_state",
     lazy_graph_module="torch.fx._lazy_graph_module:_make_graph_module",
@@ -33,10 +33,12 @@ def frees_tangents() -> bool:
     return hasattr(torch.autograd.Function, "boxed_grads_call")
 
 
-Halves = tuple[fx.GraphModule, fx.GraphModule]
+GraphPair = tuple[fx.GraphModule, fx.GraphModule]
 
 
-def as_partitioner(split: Callable[[fx.GraphModule, int, Sequence[int]], Halves]) -> Callable[..., Halves]:
+def as_partitioner(
+    split: Callable[[fx.GraphModule, int, Sequence[int]], GraphPair],
+) -> Callable[..., GraphPair]:
     """`split` takes the joint graph, the number of forward's outputs, and which inputs are parameters."""
 
     def partitioner(
@@ -46,7 +48,7 @@ def as_partitioner(split: Callable[[fx.GraphModule, int, Sequence[int]], Halves]
         num_fwd_outputs: int,
         static_lifetime_input_indices: Sequence[int] | None = None,
         **_: object,
-    ) -> Halves:
+    ) -> GraphPair:
         return split(module, num_fwd_outputs, static_lifetime_input_indices or ())
 
     return partitioner

@@ -52,21 +52,30 @@ def _copying_first(reuse: Callable[..., None]) -> Callable[..., None]:
     return codegen_inplace_reuse
 
 
-NOTING_DONATIONS = SharedPatch(lambda: torch_aot.aot_compiler, "collect_bw_donated_buffer_idxs", _noting)
+_NOTING = SharedPatch(lambda: torch_aot.aot_compiler, "collect_bw_donated_buffer_idxs", _noting)
 _COPYING_FIRST = SharedPatch(lambda: _this.Wrapper, "codegen_inplace_reuse", _copying_first)
+_PURPOSE = "overwrite saved tensors"
+
+
+@contextlib.contextmanager
+def noting_donations() -> Iterator[None]:
+    """Around AOTAutograd's partitioning. Marks the saved tensors that backward may overwrite."""
+    with contextlib.ExitStack() as patches:
+        with torch_inductor.optional(_PURPOSE):
+            patches.enter_context(_NOTING)
+        yield
 
 
 @contextlib.contextmanager
 def donating(backward: fx.GraphModule) -> Iterator[None]:
-    """Around Inductor's compile of a backward that was partitioned under `NOTING_DONATIONS`."""
+    """Around Inductor's compile of a backward that was partitioned under `noting_donations`."""
     config, metadata = torch_inductor.inductor_config, torch_dynamo.TracingContext.get().fw_metadata
-    if config.cpp_wrapper or config.fx_wrapper or config.triton.cudagraphs:  # these run no line of Python
+    inputs = backward.graph.find_nodes(op="placeholder")
+    metadata.bw_donated_idxs = []  # even if torch's own choice could not be intercepted
+    with contextlib.ExitStack() as patches:
+        patches.callback(setattr, metadata, "bw_donated_idxs", [])
+        with torch_inductor.optional(_PURPOSE):
+            if not (config.cpp_wrapper or config.fx_wrapper or config.triton.cudagraphs):  # no Python there
+                patches.enter_context(_COPYING_FIRST)  # nothing is donated without it
+                metadata.bw_donated_idxs = [index for index, node in enumerate(inputs) if node.meta.get(_KEY)]
         yield
-        return
-    before, inputs = metadata.bw_donated_idxs, backward.graph.find_nodes(op="placeholder")
-    metadata.bw_donated_idxs = [index for index, node in enumerate(inputs) if node.meta.get(_KEY)]
-    try:
-        with _COPYING_FIRST:
-            yield
-    finally:
-        metadata.bw_donated_idxs = before

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxstruct._compat import torch_autograd, torch_dynamo
 from fxstruct._compat.patches import SharedPatch
+from fxstruct._config import MAX_OUTPUT_NODES
 
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
@@ -67,7 +68,7 @@ def is_weight(value: object) -> bool:
 def compiled_node(outputs: Sequence[Any]) -> Any:
     """The autograd node of the compiled call that returned `outputs`, if there is one."""
     nodes = {getattr(output, "grad_fn", None) for output in outputs} - {None}
-    for _ in range(8):  # views of its outputs are rebuilt outside the node, and so are deferred ones
+    for _ in range(MAX_OUTPUT_NODES):
         compiled = [
             n for n in nodes if torch_autograd.is_compiled_function(torch_autograd.function_of(n) or object)
         ]

@@ -1,14 +1,17 @@
-"""Inductor's entry points, lowering and scheduler."""
+"""Inductor's entry points, lowering and scheduler, and the guard around each patch of them."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_dynamo, torch_fakes
-from fxstruct._compat.lookup import on_first_use
+from fxstruct._compat.lookup import TESTED_RELEASES, on_first_use
+from fxstruct._errors import Error, warn_once
 
 __getattr__ = on_first_use(
     __name__,
@@ -24,6 +27,21 @@ __getattr__ = on_first_use(
     InductorChoices="torch._inductor.choices:InductorChoices",
 )
 _this = sys.modules[__name__]
+_failed_patches: set[Hashable] = set()
+
+
+@contextlib.contextmanager
+def optional(purpose: str) -> Iterator[None]:
+    """Around a patch that only saves memory. If torch has changed under it, warn once and go on without."""
+    try:
+        yield
+    except (AttributeError, TypeError, Error) as error:
+        warn_once(
+            _failed_patches,
+            purpose,
+            f"torch {torch.__version__} does not let the backend {purpose} ({error}), so a step may take "
+            f"more memory than its plan says. The tested releases are {TESTED_RELEASES}.",
+        )
 
 
 def as_lowering(function: Any, example: Callable[..., Tensor] | None = None) -> Any:
@@ -63,19 +81,15 @@ def keep_waiting_for_writes(node: Any) -> None:
 def report_output_strides(lowering: Any) -> None:
     """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
     reported = torch_dynamo.TracingContext.get().output_strides
+    hints = torch_fakes.size_hints(lowering._shape_env)
     for output in lowering.graph_outputs if reported is not None else ():
-        strides = (
-            output.get_stride()
-            if isinstance(output, _this.inductor_ir.IRNode) and output.has_tensor_output()
-            else None
-        )
-        reported.append(
-            None
-            if strides is None
-            else tuple(
-                int(sympy.sympify(s).xreplace(torch_fakes.size_hints(lowering._shape_env))) for s in strides
-            )
-        )
+        strides = output.get_stride() if is_tensor(output) else None
+        reported.append(None if strides is None else tuple(int(sympy.S(s).xreplace(hints)) for s in strides))
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a value of Inductor's IR is a tensor."""
+    return isinstance(value, _this.inductor_ir.IRNode) and bool(value.has_tensor_output())
 
 
 def scheduler_hooks(before_fusion: Any, after_fusion: Any) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from fxstruct._compat.lookup import on_first_use
 __getattr__ = on_first_use(
     __name__,
     "tensor subclasses",
-    disabled_torch_function="torch._C:_disabled_torch_function_impl",
     no_torch_function="torch._C:DisableTorchFunction",
     make_subclass="torch:Tensor._make_subclass",
     make_wrapper="torch:Tensor._make_wrapper_subclass",

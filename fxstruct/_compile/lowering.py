@@ -100,7 +100,7 @@ def study(
         return known
     found: list[PlanningResult] = []
 
-    def stop_at(joint: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
+    def stop_at(joint: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.GraphPair:
         start = time.perf_counter()
         *_, model = _read(graph, joint, outputs, parameters, compiler, goal.dims)
         model = functools.reduce(deepened, graph.shortened, model)
@@ -193,7 +193,7 @@ def _compile(
     """Returns `known` itself if torch's caches held all that it stands for."""
     record = known
 
-    def split(module: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.Halves:
+    def split(module: fx.GraphModule, outputs: int, parameters: Sequence[int]) -> torch_aot.GraphPair:
         nonlocal record
         start = time.perf_counter()
         joint, order, model = _read(graph, module, outputs, parameters, compiler, dims)
@@ -225,7 +225,7 @@ def _compiling(graph: DynamoGraph, cached: bool) -> Iterator[None]:
         "force_non_lazy_backward_lowering": True,  # its allocations decide whether the plan stands
         **({} if cached else {"enable_autograd_cache": False}),  # a hit would skip the planner
     }
-    with torch_aot.functorch_config.patch(settings), torch_donation.NOTING_DONATIONS, graph.tracing():
+    with torch_aot.functorch_config.patch(settings), torch_donation.noting_donations(), graph.tracing():
         yield
 
 

@@ -14,14 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_modes
+from fxstruct._config import FEWEST_BLOCKS, LONGEST_PERIOD
 from fxstruct._errors import logger
 from fxstruct._ir.depth import Shortened
 from fxstruct._marking import mark_of
 from fxstruct._regions.label import Region
 from fxstruct._structure import tensors_in
-
-FEWEST_BLOCKS = 20  # a shallower stack is traced whole, which also shows Inductor's own schedule
-LONGEST_PERIOD = 8
 
 Running = Callable[[], contextlib.AbstractContextManager[None]]  # around a step, to undo what it changes
 Blocks = nn.ModuleList | nn.Sequential

@@ -24,7 +24,7 @@ from fxstruct._eager.operator_trace import (
     name_of,
 )
 from fxstruct._regions.policy import SavePolicy
-from fxstruct._runtime.monitor import Link, MemoryMonitor
+from fxstruct._runtime.monitor import BackwardHook, MemoryMonitor
 from fxstruct._runtime.trace import now
 from fxstruct._tape.recording import Recording
 
@@ -48,7 +48,7 @@ Orders = Sequence[Sequence[Order]]  # by section: a block's call, or the stretch
 
 class _Token(NamedTuple):
     buffer: int | None
-    link: Link
+    link: BackwardHook
 
 
 class Guide:

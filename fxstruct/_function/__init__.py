@@ -37,6 +37,11 @@ class Function(torch.autograd.Function, metaclass=_Inlined):
     Where an object is in several places, the gradients in those places add up to its gradient.
     """
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Where Dynamo cannot trace a call, all of the call runs as it does in eager mode.
+        torch_dynamo.hide_from_dynamo(vars(Function)["apply"].__func__)
+
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -47,10 +52,6 @@ class Function(torch.autograd.Function, metaclass=_Inlined):
         if (tracing := tracer.recording()) is not None:
             return tracing.call_function(cls, cls.apply, args, kwargs)
         return eager.apply(cls, args, kwargs)
-
-
-# Where Dynamo cannot trace a call, all of the call runs as it does in eager mode.
-torch_dynamo.hide_from_dynamo(vars(Function)["apply"].__func__)
 
 
 def _checked_flat(function: type, args: tuple[object, ...], output: object) -> object:

@@ -75,7 +75,7 @@ def _by_position(function: Any, args: tuple[object, ...], kwargs: dict[str, obje
     return (*args, *values)
 
 
-class _Context:
+class _TracedContext:
     """The `ctx` that the user's methods see. Their own attributes are set on it."""
 
     def __init__(self, node: Any, needs_input_grad: tuple[bool, ...]) -> None:
@@ -105,7 +105,7 @@ class _Bridge(_Torch):
         # With no gradient to find, Dynamo leaves `node` out if there is one parameter for each argument.
         function, args, shapes, positions, *inputs = arguments
         needs = [any(tensor.requires_grad for tensor in traceable.distinct_tensors(arg)) for arg in args]
-        ctx = _Context(node, tuple(needs))
+        ctx = _TracedContext(node, tuple(needs))
         if _has_separate_context(function):
             output = function.forward(*args)
             function.setup_context(ctx, args, output)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import fx
 
 from fxstruct._compat import torch_aot
+from fxstruct._config import EARLY_KERNEL_SHRINK, MANY_READERS
 from fxstruct._ir.cost import op_name
 from fxstruct._ir.fusion import stored_nodes
 from fxstruct._ir.joint import JointGraph
@@ -118,7 +119,7 @@ def _free_early(joint: JointGraph, kernels: list[Kernel]) -> list[Kernel]:
             return False
         size = sum(map(joint.size, kernel.writes))
         freed = sum(joint.size(node) for node in sources if readers[node] == {index})
-        return freed >= size or 64 * size <= max(map(joint.size, sources))
+        return freed >= size or EARLY_KERNEL_SHRINK * size <= max(map(joint.size, sources))
 
     for first in range(len(kernels)):
         queue = [first]
@@ -131,7 +132,7 @@ def _free_early(joint: JointGraph, kernels: list[Kernel]) -> list[Kernel]:
             for node in kernel.reads:
                 readers[node].discard(index)
             for node in (*kernel.reads, *kernel.writes):
-                if node in made and len(readers[node]) < 16:
+                if node in made and len(readers[node]) < MANY_READERS:
                     for reader in readers[node]:
                         heapq.heappush(queue, reader)
     return list(order.values())

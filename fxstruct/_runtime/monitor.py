@@ -1,4 +1,4 @@
-"""Watching a step from its first forward to the end of the backward that reaches it.
+"""Measuring a step from its first forward to the end of the backward that reaches it.
 
 The user's profiler always comes first, and the allocator's peak statistics are read but never reset.
 """
@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_engine, torch_profiler, torch_tensors
+from fxstruct._config import MAX_MISSED_BACKWARDS
 from fxstruct._runtime import device_memory
 from fxstruct._runtime.trace import Trace, now
 from fxstruct._structure.storages import StorageLog
-
-# A graph that is kept but never used must not leave the profiler on, and its reports growing, for good.
-PATIENCE = 32  # backward passes that may go by without reaching a step
 
 
 class Measurement(NamedTuple):
@@ -31,7 +29,7 @@ class Measurement(NamedTuple):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.watches: list[MemoryMonitor] = []
+        self.monitors: list[MemoryMonitor] = []
         self.profiling: contextlib.ExitStack | None = None
         self.depth = 0  # of forwards and backwards under way
 
@@ -39,15 +37,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Link:
+class BackwardHook:
     """Held by the autograd graph of a step, and by nothing else. Backward calls it."""
 
-    def __init__(self, watch: "MemoryMonitor") -> None:
-        self._watch = weakref.ref(watch)
+    def __init__(self, monitor: "MemoryMonitor") -> None:
+        self._monitor = weakref.ref(monitor)
 
     def __call__(self, *gradients: object) -> None:
-        if watch := self._watch():
-            watch.reached = True
+        if monitor := self._monitor():
+            monitor.reached = True
 
 
 class MemoryMonitor:
@@ -71,7 +69,7 @@ class MemoryMonitor:
         self._others: list[
             tuple[float, float, set[float]]
         ] = []  # spans spent on other steps, with their passes
-        self._link: Callable[[], Link | None] = lambda: None
+        self._link: Callable[[], BackwardHook | None] = lambda: None
         self._start, self._record = device_memory.allocated(device)
         vouched = not needs_trace and 0 < self._record <= self._start + enough
         _stop_profiling()
@@ -83,17 +81,17 @@ class MemoryMonitor:
         if self._is_logged:
             self.log.open()
         _AROUND_BACKWARD.__enter__()
-        _thread.watches.append(self)
+        _thread.monitors.append(self)
         _start_profiling()
 
     def note_busy(self, start: float) -> None:
         """The thread has worked on this step since `start`."""
-        for other in _thread.watches if self._link() or self.has_ended else ():
+        for other in _thread.monitors if self._link() or self.has_ended else ():
             if other is not self:
                 other._others.append((start, now(), self._passes))
 
     def adopt(self, storages: Iterable[torch.UntypedStorage]) -> None:
-        """Count as the step's own what it allocated before it was watched."""
+        """Count as the step's own what it allocated before its monitor opened."""
         for storage in storages:
             self._start -= storage.nbytes()
             if self.device.type == "cpu" or self.reports is None:
@@ -101,9 +99,9 @@ class MemoryMonitor:
             else:
                 self.reports.append((now(), storage.nbytes()))
 
-    def link(self) -> Link:
+    def link(self) -> BackwardHook:
         if (link := self._link()) is None:
-            link = Link(self)
+            link = BackwardHook(self)
             self._link = weakref.ref(link, _give_up_the_unlinked)
         return link
 
@@ -117,7 +115,7 @@ class MemoryMonitor:
     @property
     def is_awaited(self) -> bool:
         """Whether a backward can still reach the step, and is likely to."""
-        return self.is_open and self._link() is not None and self.passed_over < PATIENCE
+        return self.is_open and self._link() is not None and self.passed_over < MAX_MISSED_BACKWARDS
 
     @property
     def takes_more_calls(self) -> bool:
@@ -127,7 +125,7 @@ class MemoryMonitor:
         if self.is_open:
             self.is_open = False
             _stop_profiling()
-            _thread.watches.remove(self)
+            _thread.monitors.remove(self)
             _AROUND_BACKWARD.__exit__()
             if self.log.is_open:
                 self.log.close()
@@ -165,12 +163,12 @@ def in_forward() -> Iterator[None]:
 
 def _give_up_the_unlinked(_: object = None) -> None:
     if not _thread.depth and not torch_engine.in_backward():
-        for watch in [watch for watch in _thread.watches if not watch.is_awaited]:
-            watch.close()
+        for monitor in [monitor for monitor in _thread.monitors if not monitor.is_awaited]:
+            monitor.close()
 
 
 def _start_profiling() -> None:
-    if _thread.profiling is None and any(watch.reports is not None for watch in _thread.watches):
+    if _thread.profiling is None and any(monitor.reports is not None for monitor in _thread.monitors):
         _thread.profiling = contextlib.ExitStack()
         _thread.profiling.enter_context(_yielding_to_the_user())
         _thread.profiling.enter_context(torch_profiler.quiet())
@@ -181,15 +179,15 @@ def _stop_profiling() -> None:
     if _thread.profiling is not None:
         with _thread.profiling:
             _thread.profiling, reports = None, torch_profiler.stop()
-        for watch in _thread.watches:
-            if watch.reports is not None:
-                watch.reports += reports(watch.device.type)
+        for monitor in _thread.monitors:
+            if monitor.reports is not None:
+                monitor.reports += reports(monitor.device.type)
 
 
 def _give_the_profiler_up() -> None:
     _stop_profiling()
-    for watch in _thread.watches:
-        watch.reports = None
+    for monitor in _thread.monitors:
+        monitor.reports = None
 
 
 def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: bool) -> Any:
@@ -201,18 +199,18 @@ def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: boo
             result = run()
         finally:
             # The gradient that a penalty takes is part of forward.
-            ended = [watch for watch in _thread.watches if watch.reached and not builds_graph]
-            for watch in _thread.watches:
-                watch.passed_over = 0 if watch.reached else watch.passed_over + (not builds_graph)
-                watch.reached = False
-            for watch in ended:
-                watch.has_ended = True
-                watch._passes.add(start)
-                watch.note_busy(start)
+            ended = [monitor for monitor in _thread.monitors if monitor.reached and not builds_graph]
+            for monitor in _thread.monitors:
+                monitor.passed_over = 0 if monitor.reached else monitor.passed_over + (not builds_graph)
+                monitor.reached = False
+            for monitor in ended:
+                monitor.has_ended = True
+                monitor._passes.add(start)
+                monitor.note_busy(start)
                 if not retains_graph:
-                    watch.close()
-    for watch in ended:
-        watch._finish(watch.measurement(retains_graph, start))
+                    monitor.close()
+    for monitor in ended:
+        monitor._finish(monitor.measurement(retains_graph, start))
     return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
-LONGEST_PATH = 160
+from fxstruct._config import LONGEST_PATH
 
 
 class Kind(Enum):

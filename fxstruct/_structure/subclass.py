@@ -125,7 +125,7 @@ class Carrier(Tensor):
     that detach with its cargo.
     """
 
-    __torch_function__ = torch_tensors.disabled_torch_function
+    __torch_function__ = nn.Parameter.__torch_function__  # which is switched off
     cargo: Tensor
 
     @staticmethod

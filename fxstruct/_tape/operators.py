@@ -48,7 +48,7 @@ class Facts:
     writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument that it may write
     only_writes: bool = False  # it returns nothing new
     dropout: tuple[int, str] | None = None  # the argument without which it draws nothing
-    flags: torch_flags.Getters = torch_flags.FOR_ANY
+    flags: str = torch_flags.FOR_ANY
     is_simple: bool = False  # one ordinary result from ordinary operands, and nothing else to know
     selects: bool = False
     rounds: bool = False
@@ -96,7 +96,7 @@ def _work_out(op: Operator) -> Facts:
         dropout=places.get("dropout_p") if is_attention(name) else None,
         flags=flags,
         is_simple=op.namespace == "aten"
-        and flags is not torch_flags.FOR_ANY
+        and flags != torch_flags.FOR_ANY
         and repeats is Repeats.ALWAYS
         and not (view or effects or writes or selects(op) or name in _NONDETERMINISTIC)
         and [str(result.type) for result in schema.returns] == ["Tensor"]

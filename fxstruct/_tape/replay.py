@@ -64,9 +64,8 @@ class _Replay:
             ]
             latest_boundary = max((value.operation.order for value in met if value.operation), default=-1)
             exports = exports.union(met)
-        flags = torch_flags.current()
         groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)
-        usual = [] if self.observers or self.rewinds else [flags[: len(group)] for group in groups]
+        usual = [] if self.observers or self.rewinds else [torch_flags.current(group) for group in groups]
         self.keys = torch_modes.dispatch_keys()
         with torch_modes.below_autograd():
             for operation in sorted(products, key=operator.attrgetter("order")):

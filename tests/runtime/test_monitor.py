@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import fxstruct
 from benchmarks.meter import peak_bytes
+from fxstruct._config import MAX_MISSED_BACKWARDS
 from fxstruct._runtime import monitor as watch
 from fxstruct._runtime.trace import Trace
 from tests.helpers import Stack, peak, rows, step
@@ -19,7 +20,7 @@ RUN_BACKWARD = torch.autograd._engine_run_backward
 @pytest.fixture(autouse=True)
 def no_earlier_step():
     """The graph of another test's forward may still be alive, and is then still watched."""
-    for earlier in list(watch._thread.watches):
+    for earlier in list(watch._thread.monitors):
         earlier.close()
 
 
@@ -56,7 +57,7 @@ def test_a_graph_that_is_kept_and_not_used_is_given_up():
     plain, x = Stack(2), rows(8)
     model = fxstruct.limit(copy.deepcopy(plain), "8MiB")
     kept = model(x).loss
-    for _ in range(watch.PATIENCE):
+    for _ in range(MAX_MISSED_BACKWARDS):
         assert not is_left_alone()
         step(plain, x)
     assert is_left_alone()

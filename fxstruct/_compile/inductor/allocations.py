@@ -27,7 +27,7 @@ class _Block:
     tenants: list[tuple[int, Use, Origin]]  # what it holds, and from when
 
 
-class Half:
+class LoweredGraph:
     """The forward or the backward graph, as Inductor lowered it."""
 
     def __init__(self, graph: fx.GraphModule, backward: bool) -> None:
@@ -35,15 +35,14 @@ class Half:
         self.lowering: Any = None
         self.inputs = {node.name: node for node in graph.graph.find_nodes(op="placeholder")}
         self.output_nodes = [getattr(node, "name", None) for node in outputs_of(graph)]
-        self.returned = graph.graph.output_node().meta.get(
-            RETURNED_KEY, 0
-        )  # the other outputs are saved for backward
+        self.returned = graph.graph.output_node().meta.get(RETURNED_KEY, 0)  # the other outputs are saved
         self.blocks: dict[str, _Block] = {}
         self.scratch: list[Allocation] = []
         self.outputs: list[_Block | None] = []
         self.steps = 0
 
     def read(self) -> None:
+        """Fill in `blocks`, `scratch` and `outputs` from the scheduler's nodes and the wrapper's reuses."""
         if self.lowering is None:  # no kernel at all
             self.outputs = [None] * len(self.output_nodes)
             return
@@ -72,7 +71,7 @@ class Half:
                 shared.append((line.reused_as.get_name(), line.node.get_name()))
         self._merge(shared)
         for output in lowering.graph_outputs:
-            named = isinstance(output, torch_inductor.inductor_ir.IRNode) and output.has_tensor_output()
+            named = torch_inductor.is_tensor(output)
             self.outputs.append(self.blocks.get(output.maybe_get_name()) if named else None)
 
     def _block(self, lowering: Any, buffer: Any, step: int) -> _Block:
@@ -107,6 +106,7 @@ class Half:
                     yield Allocation(size, step, step, Use.TEMPORARY, origin_of(call))
 
     def _merge(self, shared: list[tuple[str, str]]) -> None:
+        """Make one block of each pair of names that share memory."""
         names = {block: [name] for name, block in self.blocks.items()}
         for name, other in shared:
             new, old = self.blocks.get(name), self.blocks.get(other)
@@ -127,13 +127,14 @@ def _all_channels_last(operands: list[Any]) -> bool:
     return any(map(is_channels_last, images)) and all(strides[1] == 1 for strides in images)
 
 
-def forward_timeline(forward: Half) -> Timeline:
+def forward_timeline(forward: LoweredGraph) -> Timeline:
     """The forward alone, for when the backward has not been lowered yet."""
     allocations = _forward_allocations(forward, dict.fromkeys(forward.outputs, forward.steps))
     return Timeline(allocations, forward.steps, forward.steps + 1)
 
 
-def read_timeline(forward: Half, backward: Half) -> Timeline:
+def read_timeline(forward: LoweredGraph, backward: LoweredGraph) -> Timeline:
+    """Join both graphs into one step. A saved tensor lives until its last reader in backward."""
     boundary = forward.steps
     offset = boundary + 2  # the tangents arrive in a step of their own
     last = offset + backward.steps
@@ -166,7 +167,7 @@ def read_timeline(forward: Half, backward: Half) -> Timeline:
     return Timeline(allocations, boundary, last + 1)
 
 
-def _forward_allocations(forward: Half, ends: dict[_Block | None, int]) -> list[Allocation]:
+def _forward_allocations(forward: LoweredGraph, ends: dict[_Block | None, int]) -> list[Allocation]:
     """`ends` gives the last step of each block that outlives the forward."""
     allocations = [*forward.scratch]
     for block in dict.fromkeys(forward.blocks.values()):

@@ -18,12 +18,16 @@ from fxstruct.passes._partition import MATERIALIZE_KEY
 
 aten = torch.ops.aten
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_PURPOSE = "lay out the operands of convolutions"
 
 _like_channels_last = functools.partial(torch.empty_like, memory_format=torch.channels_last)
 
 
 def lay_out_convolution_operands(graph: fx.Graph) -> None:
-    converts_all = torch_inductor.prefers_channels_last(graph)
+    """Convert to channels-last, where they are made, the operands that Inductor would otherwise copy."""
+    converts_all = False
+    with torch_inductor.optional(_PURPOSE):
+        converts_all = torch_inductor.prefers_channels_last(graph)
     for node in list(graph.nodes):
         readers = [user for user in node.users if _reads_images_from(user, node)]
         if not readers:
@@ -66,7 +70,9 @@ def _convert(source: fx.Node, readers: list[fx.Node], before: fx.Node) -> None:
 
 
 def _channels_last(value: Any) -> Any:
-    return torch_inductor.inductor_ir.ExternKernel.require_channels_last(value)
+    with torch_inductor.optional(_PURPOSE):
+        value = torch_inductor.inductor_ir.ExternKernel.require_channels_last(value)
+    return value
 
 
 def _concatenate_in_layout(node: fx.Node) -> None:
@@ -85,7 +91,7 @@ def _concatenate_in_layout(node: fx.Node) -> None:
 
 
 def _concatenate(parts: list[Any], dim: int = 0, *, traced_channels_last: bool) -> Any:
-    return torch_inductor.inductor_lowering.cat(parts, dim)
+    return torch_inductor.inductor_lowering.lowerings[aten.cat.default](parts, dim)
 
 
 def _like_concatenated(parts: list[Tensor], dim: int = 0, *, traced_channels_last: bool) -> Tensor:

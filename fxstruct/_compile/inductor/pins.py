@@ -14,14 +14,14 @@ aten = torch.ops.aten
 
 
 def pin_planned_buffers(graph: fx.Graph) -> None:
-    """Inductor would compute each as part of a later reader."""
+    """Store each value that the plan holds in memory. Inductor would compute it within a later reader."""
     for node in list(graph.nodes):
         if node.meta.get(MATERIALIZE_KEY) and all(user.op != "output" for user in node.users):
             _pin(node)
 
 
 def pin_products(graph: fx.Graph) -> None:
-    """Inductor would turn a product into an addmm at a later addition, and hold its operands until then."""
+    """Store each product that is added much later. As an addmm, it would hold its operands until then."""
     products = [node for node in graph.nodes if node.target in (aten.mm.default, aten.bmm.default)]
     position = {node: index for index, node in enumerate(graph.nodes)}
     late = [
@@ -34,7 +34,8 @@ def pin_products(graph: fx.Graph) -> None:
 
 
 def _store(value: Any) -> Any:
-    value.realize()
+    with torch_inductor.optional("store the planned buffers"):
+        value.realize()
     return value
 
 
