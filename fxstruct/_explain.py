@@ -26,7 +26,8 @@ from fxstruct._report.plan import Plan
 from fxstruct._report.progress import progress
 from fxstruct._sizes import Size, bytes_of
 from fxstruct._structure import flatten, unflatten
-from fxstruct._structure.state import Reachable, Snapshot
+from fxstruct._structure.reachable import Reachable
+from fxstruct._structure.state import Snapshot
 from fxstruct._trace.examples import dynamic_dims, example_inputs
 
 OPTIONS = ("regions", "budget", "dynamic_shapes", "compiler", "total", "optimizer", "tile", "defer")

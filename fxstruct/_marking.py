@@ -79,12 +79,6 @@ def mark_of(module: nn.Module) -> Region | None:
     return found
 
 
-def is_region(module: nn.Module) -> bool:
-    """Whether `module` is a region, by a mark or by a decorator."""
-    settings = mark_of(module)
-    return not settings.stored if settings else hasattr(type(module).forward, DECORATED)
-
-
 def set_mark(module: nn.Module, settings: Region | None) -> None:
     """Make `module` the region `settings`, or with None a plain module again."""
     own = vars(module)

@@ -64,7 +64,7 @@ def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
 
 
 def _gather(outputs: Sequence[object], device: Device, dim: int, examples: list[int]) -> Any:
-    """With the number of `examples` in each shard, it can tell which tensors have no batch along `dim`."""
+    """Join the shards. The number of `examples` in each tells which tensors have no batch along `dim`."""
     shards = [_flatten(output, "output", dim) for output in outputs]
     if not shards:
         raise OptionError("gather needs at least one shard.")
@@ -95,7 +95,7 @@ def _gather(outputs: Sequence[object], device: Device, dim: int, examples: list[
 
 
 def _lacks_the_batch(parts: Sequence[object], examples: list[int], dim: int) -> bool:
-    """A single number from each shard, such as its loss, is joined like a batch."""
+    """Whether `dim` of these shards is not the batch. A single number, such as a loss, counts as one."""
     dense = [p for p in parts if isinstance(p, Tensor) and p.layout is torch.strided and not p.is_nested]
     if len(dense) < len(parts) or not all(-p.dim() <= dim < p.dim() and p.numel() > 1 for p in dense):
         return False
@@ -124,7 +124,7 @@ def _chunk_lengths(size: int, chunks: int) -> list[int]:
 
 
 def _shard_count(lengths: dict[int, list[int]], spec: Spec, dim: int) -> int:
-    """Values may have several rows for each example, as long as each shard gets the same share of all."""
+    """Return the number of shards. Raise unless each gets the same share of every value."""
     first = max(lengths, key=lambda index: sum(lengths[index]))
     reference = lengths[first]
     for index, parts in lengths.items():
@@ -149,15 +149,12 @@ def _join(parts: list[Any], dim: int) -> object:
 
 def _moved(value: Any, device: Device, *, copy: bool) -> object:
     """With `copy`, a shard that stays on its device can be written to, like one that has left it."""
-    target = torch.device(
-        "cpu" if device == -1 else device
-    )  # as in torch, a number is an accelerator's index
-    moved = value.to(target)
+    moved = value.to(torch.device("cpu" if device == -1 else device))  # other numbers are accelerators
     return moved.clone() if copy and moved is value and hasattr(value, "clone") else moved
 
 
 def _refuse_stale_parts(spec: Spec, values: list[Any], dim: int, action: str, sizes: set[int]) -> None:
-    """Whatever is kept as it is must not describe, or lead to, the batch that is being replaced."""
+    """Raise if a part that is passed on unchanged holds the batch or its size."""
     batched = [v for v in values if isinstance(v, Tensor) and not v.is_nested and -v.dim() <= dim < v.dim()]
     shapes = [tensor.shape for tensor in batched]
     # A dict of inputs may well carry the size of the whole batch on purpose, to scale a loss.

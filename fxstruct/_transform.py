@@ -62,7 +62,7 @@ def transform(
     with torch.enable_grad():
         variant = graph.variant_for(args, kwargs)
     if budget is not None:  # a budget that cannot be met fails here, and not at the first step
-        plan = _rehearsed_plan(graph, args, kwargs)
+        plan = _dry_run_plan(graph, args, kwargs)
         # A trace has its sizes baked in, and a share of a step that ends outside it is not yet a number.
         if plan and variant.traced.is_plain and (dynamic_shapes is not None or plan.budget_bytes is None):
             plan = _explained_plan(model, args, kwargs, options) or plan
@@ -79,7 +79,7 @@ def _explained_plan(model: nn.Module, args: Any, kwargs: Any, options: "_Options
         return None
 
 
-def _rehearsed_plan(graph: "Transformed", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+def _dry_run_plan(graph: "Transformed", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
     """Run the example's forward and undo it. That plans the very graph that the first step will run."""
     snapshot = Snapshot(model=graph._source, args=args, kwargs=kwargs)
     owners = list(graph.parameters())
@@ -154,6 +154,7 @@ class Transformed(ModelGraph):
 
     @torch_dynamo.never_compiled
     def variant_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        """Return the trace that suits this call, made now if need be, with the user's edits applied."""
         signature, variants = Signature(args, kwargs), self._fxstruct_variants
         variant = next(
             (variant for variant in reversed(variants) if variant.traced.stands_for(signature)), None
@@ -191,7 +192,7 @@ class Transformed(ModelGraph):
 
     @torch_dynamo.never_compiled
     def runner_for(self, variant: _Variant) -> Run:
-        """A budget is met by the planner where compiling changes nothing, and otherwise by `limit`."""
+        """Return what runs a trace. A budget uses the backend if that changes nothing, or else `limit`."""
         graph, backend = variant.traced.graph, self._fxstruct_backend
         if backend is None or not torch.is_grad_enabled():
             run: Run = graph.run_graph

@@ -76,6 +76,7 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
 
 
 def _compare(run: Callable[[Collection[str]], "_Trial"], model_name: str) -> Report:
+    """Compare runs with and without regions, and bisect for the first region that differs."""
     plain = run(())
     regions = tuple(plain.regions)
     if not regions:

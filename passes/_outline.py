@@ -71,6 +71,7 @@ def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
 
 
 def _outline(parent: fx.GraphModule, call: RegionCall, nodes: list[fx.Node]) -> None:
+    """Move `nodes` into a new submodule of `parent`, and call that in their place."""
     outer, inner = parent.graph, fx.Graph()
     with outer.inserting_after(nodes[-1]):
         end = outer.call_function(tuple)  # marks the place while the nodes around it change

@@ -82,6 +82,7 @@ class _Writer:
         return [self._operand(node) if isinstance(node, fx.Node) else node for node in nodes]
 
     def write(self, kernel: Kernel) -> None:
+        """Append one run of `kernel` to the graph."""
         root, roles = kernel.root, self.joint.roles
         if roles[root] is Role.INPUT:
             if root in self.joint.volatile:
@@ -105,6 +106,7 @@ class _Writer:
             self.inlined.clear()
 
     def _operand(self, wanted: fx.Node) -> fx.Node:
+        """Return the latest copy of `wanted`, first writing the fused nodes that it is computed from."""
         pending = [wanted]
         while pending:  # fused chains can be longer than Python's stack is deep
             node = pending[-1]

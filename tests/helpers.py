@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.meter import peak_bytes
+from fxstruct._marking import DECORATED, mark_of
 
 WIDTH = 32
 
@@ -110,3 +111,9 @@ def backward_ops(loss):
     with OpCounts() as mode:
         loss.backward()
     return mode.counts
+
+
+def is_region(module):
+    """Whether `module` is a region, by a mark or by a decorator."""
+    settings = mark_of(module)
+    return not settings.stored if settings else hasattr(type(module).forward, DECORATED)

@@ -37,7 +37,8 @@ ADDED = {"limit", "plan_of"}
 NAMED_IN_PICKLES = (
     "_marking._new_marked", "_marking._MarkedForward", "_region.Region", "_keep.KeptOps",
     "_compile.backend.Backend", "_step.installed._new_limited", "_step.installed._call_unbound",
-    "_step.limiter.Limiter", "_step.allowance.MemoryBudget",
+    "_step.limiter.Limiter", "_step.allowance.Allowance",
+    "_marking._marked_members", "_eager.installed._limited_members", "_structure.class_swap.new_swapped",
     "_transform._retransform", "_structure.Spec", "_structure.Node", "_structure.Kind",
     "passes._outline._as_region", "passes._outline.call_layer", "passes._restore.rebuild",
 )  # fmt: skip

@@ -34,6 +34,7 @@ _thread = threading.local()
 
 
 def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Call `function` as `region`: through the checkpoint operator under Dynamo, and otherwise eagerly."""
     if not torch.compiler.is_dynamo_compiling():
         return _call_eagerly(region, function, args, kwargs)
     if not torch.is_grad_enabled() or torch_checkpoint.is_exporting():
@@ -93,6 +94,7 @@ def _call_eagerly(
 def call_recording(
     region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> T:
+    """Call `function` while its operators are recorded, so that backward can replay them."""
     if region.stored:
         if (active := recording.current()) is None:
             return function(*args, **kwargs)
@@ -203,7 +205,7 @@ def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
 def _take_over(
     region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> T:
-    """The graph broke inside the region, and Dynamo has called the stock checkpoint for real."""
+    """Run a region eagerly after a graph break in it, without the hooks of the stock checkpoint around."""
     stock_hooks = torch_autograd.top_hooks(False)
     torch_autograd.pop_hooks()
     try:

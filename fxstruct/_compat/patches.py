@@ -38,6 +38,25 @@ class SharedPatch:
                 setattr(self._owner(), self._name, self._original)
 
 
+def notifying(
+    owner: Callable[[], Any], name: str, notify: Callable[..., None], *, after: bool = False
+) -> SharedPatch:
+    """A patch that calls `notify` with the positional arguments of `owner.name`, before it or `after` it."""
+
+    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not after:
+                notify(*args)
+            result = original(*args, **kwargs)
+            if after:
+                notify(*args)
+            return result
+
+        return call
+
+    return SharedPatch(owner, name, replace)
+
+
 # Called with the Function, torch's own `apply` for it, and the arguments.
 Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _thread = threading.local()
@@ -76,22 +95,7 @@ def around_hook_bans(begin: Callable[[], None], end: Callable[[], None]) -> tupl
 
     `begin` is called just before one forbids hooks, and `end` just after it allows them again.
     """
-
-    def replace_disable(disable: Callable[..., None]) -> Callable[..., None]:
-        def disable_hooks(*args: object) -> None:
-            begin()
-            disable(*args)
-
-        return disable_hooks
-
-    def replace_enable(enable: Callable[[], None]) -> Callable[[], None]:
-        def enable_hooks() -> None:
-            enable()
-            end()
-
-        return enable_hooks
-
     return (
-        SharedPatch(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_disable", replace_disable),
-        SharedPatch(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_enable", replace_enable),
+        notifying(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_disable", lambda *_: begin()),
+        notifying(lambda: torch_autograd.autograd_c, "_saved_tensors_hooks_enable", end, after=True),
     )

@@ -26,7 +26,7 @@ _this = sys.modules[__name__]
 
 
 def folder() -> Path | None:
-    """None if the user has switched the caches of graphs off."""
+    """Return Inductor's cache folder, or None if the user has switched its caches off."""
     config = torch_inductor.inductor_config
     is_off = torch.compiler.config.force_disable_caches or config.force_disable_caches
     return None if is_off or not config.fx_graph_cache else Path(_this.cache_dir())

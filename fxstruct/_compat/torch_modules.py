@@ -6,12 +6,10 @@ from typing import Any
 
 from torch import nn
 
-MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
-
 STATE_DICT_HOOKS = (
     "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
 )  # fmt: skip
-
+STATE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", *STATE_DICT_HOOKS)
 TENSOR_AND_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 children_table: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")

@@ -9,12 +9,11 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 from fxstruct._compat.lookup import on_first_use
-from fxstruct._compat.patches import SharedPatch
+from fxstruct._compat.patches import SharedPatch, notifying
 
 __getattr__ = on_first_use(
     __name__,
@@ -80,22 +79,9 @@ def quiet() -> Iterator[None]:
         level.value = min(before, level.value)  # another thread may have been quiet first, and left
 
 
-def before_any_start(notify: Callable[[], None]) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A context in which `notify` is called before the user's own profiler starts, on its thread."""
-
-    def notifying(enable: Callable[..., Any]) -> Callable[..., Any]:
-        def enable_profiler(*args: Any, **kwargs: Any) -> Any:
-            notify()
-            return enable(*args, **kwargs)
-
-        return enable_profiler
-
-    kineto = SharedPatch(lambda: _this.kineto_front, "_enable_profiler", notifying)
-    legacy = SharedPatch(lambda: _this.legacy_front, "_enable_profiler_legacy", notifying)
-
-    @contextlib.contextmanager
-    def patched() -> Iterator[None]:
-        with kineto, legacy:
-            yield
-
-    return patched
+def before_any_start(notify: Callable[..., None]) -> tuple[SharedPatch, SharedPatch]:
+    """Patches under which `notify` is called before the user's own profiler starts, on its thread."""
+    return (
+        notifying(lambda: _this.kineto_front, "_enable_profiler", notify),
+        notifying(lambda: _this.legacy_front, "_enable_profiler_legacy", notify),
+    )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat.lookup import on_first_use
-from fxstruct._compat.patches import SharedPatch
+from fxstruct._compat.patches import SharedPatch, notifying
 
 __getattr__ = on_first_use(
     __name__,
@@ -38,7 +38,7 @@ def mark(tensor: Tensor) -> bool:
 
 
 def unmark(storage: torch.UntypedStorage) -> None:
-    """Free of cost unless a lazy copy of it is alive."""
+    """Clear the copy-on-write mark. That copies nothing unless a lazy copy is alive."""
     storage.data_ptr()
 
 
@@ -94,12 +94,4 @@ def version_alias(tensor: Tensor) -> Tensor:
 
 def announcing_resizes(announce: Callable[[torch.UntypedStorage], None]) -> SharedPatch:
     """`UntypedStorage.resize_`, by which FSDP frees parameters, goes past the dispatcher on every release."""
-
-    def replace(resize: Callable[[torch.UntypedStorage, int], object]) -> Callable[..., object]:
-        def resize_(storage: torch.UntypedStorage, size: int) -> object:
-            announce(storage)
-            return resize(storage, size)
-
-        return resize_
-
-    return SharedPatch(lambda: torch.UntypedStorage, "resize_", replace)
+    return notifying(lambda: torch.UntypedStorage, "resize_", lambda storage, *_: announce(storage))

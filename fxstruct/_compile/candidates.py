@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxstruct._budget import Parsed, format_bytes
-from fxstruct._compat import torch_fakes, torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._deferred.outputs import with_deferred_outputs
 from fxstruct._errors import OptionError, logger
@@ -139,7 +139,7 @@ class TilingCandidates:
         bodies = (body for body in self._graph.module.modules() if isinstance(body, fx.GraphModule))
         values = (node.meta.get("example_value") for body in bodies for node in body.graph.nodes)
         tensors = (value for value in values if type(value) is torch_fakes.FakeTensor and not value.is_nested)
-        return max((math.prod(map(torch_sizes.hint, t.shape)) * t.element_size() for t in tensors), default=0)
+        return max((math.prod(map(torch_fakes.hint, t.shape)) * t.element_size() for t in tensors), default=0)
 
     def levels(self, defer: bool, dims: Dims) -> list[TilingCandidate]:
         """Each form tiles what the one before it does, and then the widest of the remaining chains."""

@@ -11,6 +11,8 @@ from fxstruct._errors import Error
 
 
 def refusing_double_backward(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a compiled graph so that a double backward raises an error that names the fix."""
+
     def call(*args: object) -> object:
         outputs = run(*args)
         if (node := compiled_node(outputs)) is not None:

@@ -23,7 +23,7 @@ class EagerCompiler:
         run: bool,
         key: Callable[[], str] | None = None,
     ) -> tuple[Callable[..., Any], Timeline | None]:
-        """Returns no timeline, because the graphs run exactly as modelled. Nothing is cached."""
+        """Compile `graph`. There is no timeline, because the graphs run exactly as modelled."""
         compile_graph = torch_aot.aot_autograd(
             fw_compiler=_runner,
             bw_compiler=_runner,

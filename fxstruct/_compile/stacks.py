@@ -23,9 +23,9 @@ from fxstruct._structure import tensors_in
 
 Running = Callable[[], contextlib.AbstractContextManager[None]]  # around a step, to undo what it changes
 Blocks = nn.ModuleList | nn.Sequential
-# A stretch of a run: from the start of a block to the next, or with an index of None, outside any stack.
-Stretch = tuple[str, int | None]
-Log = dict[Stretch, list[Hashable]]
+# A span of a run: from the start of a block to the next, or with an index of None, outside any stack.
+Span = tuple[str, int | None]
+Log = dict[Span, list[Hashable]]
 
 
 @contextlib.contextmanager
@@ -60,6 +60,7 @@ def shortening(model: nn.Module, step: Callable[[], object], running: Running) -
 
 
 def _shortened(path: str, count: int, log: Log) -> Shortened | None:
+    """Return how many blocks of a stack only repeat earlier ones, or None if none do."""
     if any((path, index) not in log for index in range(count)):
         return None
     for period in range(1, LONGEST_PERIOD + 1):
@@ -71,7 +72,7 @@ def _shortened(path: str, count: int, log: Log) -> Shortened | None:
 
 
 def _without(log: Log, stacks: Sequence[Shortened]) -> Log:
-    """What the shortened model should do."""
+    """Return the log that the shortened model should give."""
     for stack in stacks:
         last = max(index for path, index in log if path == stack.path and index is not None)
         kept = last - stack.missing * stack.period
@@ -84,6 +85,7 @@ def _without(log: Log, stacks: Sequence[Shortened]) -> Log:
 
 
 def _log(lists: Mapping[str, Blocks], step: Callable[[], object], running: Running) -> Log | None:
+    """Run `step` and return its operators, block by block. None if it fails or calls a block twice."""
     logging = _Logging()
     try:
         with running(), contextlib.ExitStack() as hooks:
@@ -106,19 +108,19 @@ class _Logging(torch_modes.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.current: Stretch = ("(start)", None)
-        self.previous: Stretch = self.current
+        self.current: Span = ("(start)", None)
+        self.previous: Span = self.current
         self.log: Log = {self.current: []}
         self.revisits = False
         self._sources = WeakIdKeyDictionary()
 
     def starting(self, path: str, index: int | None) -> Callable[..., None]:
-        stretch = (path, index)
+        span = (path, index)
 
         def hook(block: nn.Module, *_: object) -> None:
-            self.revisits |= stretch in self.log
-            self.previous, self.current = self.current, stretch
-            self.log[stretch] = [_settings(module) for module in block.modules()]
+            self.revisits |= span in self.log
+            self.previous, self.current = self.current, span
+            self.log[span] = [_settings(module) for module in block.modules()]
 
         return hook
 
@@ -144,9 +146,9 @@ class _Logging(torch_modes.TorchDispatchMode):
 
     def _describe(self, tensor: Tensor) -> Hashable:
         """A tensor that no operator made, such as a weight, counts as made where it is first read."""
-        stretch, *place = self._sources.setdefault(tensor, (self.current, len(self.log[self.current])))
-        is_near = stretch[1] is not None and stretch in (self.current, self.previous)
-        return stretch == self.current if is_near else stretch, *place, tensor.shape, tensor.requires_grad
+        span, *place = self._sources.setdefault(tensor, (self.current, len(self.log[self.current])))
+        is_near = span[1] is not None and span in (self.current, self.previous)
+        return span == self.current if is_near else span, *place, tensor.shape, tensor.requires_grad
 
 
 def _settings(module: nn.Module) -> tuple[object, ...]:

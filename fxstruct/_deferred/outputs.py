@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxstruct._compat import torch_modes, torch_sizes
+from fxstruct._compat import torch_fakes, torch_modes
 from fxstruct._deferred.expression import Policy
 from fxstruct._deferred.tensor import defer
 from fxstruct._tiling.function import EagerLauncher
@@ -36,6 +36,6 @@ def _deferred(output: DeferredOutput, operands: Sequence[Any], launcher: EagerLa
         with torch_modes.no_autocast():
             return output.program.run(tensors, sizes)[0]
 
-    policy = Policy(torch_sizes.evaluate(output.wide_bytes, sizes), launcher)
+    policy = Policy(torch_fakes.evaluate(output.wide_bytes, sizes), launcher)
     tensor = NotImplemented if torch_modes.is_tracing() else defer(compute, (operands[:count], {}), policy)
     return compute(*operands[:count]) if tensor is NotImplemented else tensor

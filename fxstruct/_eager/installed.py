@@ -48,7 +48,7 @@ def remove(module: nn.Module) -> None:
 
 
 def _run(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Dynamo leaves this frame alone, and compiles `function` if it has been asked to."""
+    """Call `function` under the limiter. Dynamo skips this frame, and may still compile `function`."""
     with contextlib.ExitStack() as stack:
         follow = _enter(stack, module, (args, kwargs), torch_callers.dynamo_is_watching())
         try:
@@ -81,6 +81,7 @@ _run_outside_the_graph = torch.compiler.disable(
 
 
 def _call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `function`, under the limiter unless that is off or already active on this thread."""
     limiter = getattr(module, _LIMITER)
     if limiter is None or not torch.is_grad_enabled() or getattr(limiter.thread, "is_inside", False):
         return function(*args, **kwargs)
@@ -107,6 +108,7 @@ def _limited_method(owner: object, name: str) -> Callable[..., Any]:
 
 
 def _limited_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Limit a `forward` that another library has set on the instance."""
     if inspect.ismethod(forward) and forward.__self__ is module:
         is_limited = getattr(forward, _UNLIMITED_FORWARD, None) is forward.__func__
         return forward if is_limited else types.MethodType(_limited_method(forward, "__func__"), module)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxstruct._function.eager import has_separate_context
 from fxstruct._structure import ATOMS, traceable
 from fxstruct._structure.traceable import Shape, give_up, position_of
 
@@ -16,7 +17,7 @@ _REQUIRED = "fxstruct: no default"
 def apply(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if not _is_traceable(function):
         give_up()
-    if kwargs or _has_separate_context(function):
+    if kwargs or has_separate_context(function):
         args = _by_position(function, args, kwargs)
     places: list[Tensor] = []
     shapes = tuple([traceable.split(arg, places, [], may_share=True) for arg in args])
@@ -51,17 +52,12 @@ def _is_traceable(function: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_separate_context(function: Any) -> bool:
-    return function.setup_context is not _Torch.setup_context
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _parameters(function: Any) -> tuple[tuple[str, object], ...]:
     """The name of each positional parameter of `forward`, and its default if that is a constant."""
     every = list(inspect.signature(function.forward).parameters.values())
     return tuple(
         (p.name, p.default if isinstance(p.default, ATOMS) and p.default is not p.empty else _REQUIRED)
-        for p in every[not _has_separate_context(function) :]
+        for p in every[not has_separate_context(function) :]
         if p.kind <= p.POSITIONAL_OR_KEYWORD
     )
 
@@ -106,7 +102,7 @@ class _Bridge(_Torch):
         function, args, shapes, positions, *inputs = arguments
         needs = [any(tensor.requires_grad for tensor in traceable.distinct_tensors(arg)) for arg in args]
         ctx = _TracedContext(node, tuple(needs))
-        if _has_separate_context(function):
+        if has_separate_context(function):
             output = function.forward(*args)
             function.setup_context(ctx, args, output)
         else:

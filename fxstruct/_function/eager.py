@@ -81,7 +81,7 @@ def apply(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) ->
         return result
     # Autograd records history on the very tensors that forward made, and replaces only the others.
     replaced = {
-        id(old): subclass.dress(new, type(old), subclass.attributes(old))
+        id(old): subclass.with_python_state(new, type(old), subclass.attributes(old))
         for old, new in zip(returned.flat, result, strict=False)
         if isinstance(old, Tensor) and new is not old
     }
@@ -91,6 +91,7 @@ def apply(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) ->
     return unflatten([replaced.get(id(tensor), tensor) for tensor in tensors], spec)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def has_separate_context(function: Any) -> bool:
     return function.setup_context is not _Torch.setup_context
 
@@ -123,18 +124,18 @@ class _Saved:
             if direct[i] is None and i not in self.layout.structures
         }
         flat = [*(values if strict and not inner else direct), *inner]  # torch refuses what is not a tensor
-        self.looks = {
+        self.python_state = {
             i: (type(tensor), subclass.attributes(tensor))
             for i, tensor in enumerate(flat)
-            if isinstance(tensor, Tensor) and subclass.has_looks(tensor) and whole(tensor)
+            if isinstance(tensor, Tensor) and subclass.has_python_state(tensor) and whole(tensor)
         }
         save(*flat)
 
     def restore(self, saved: Sequence[Any]) -> tuple[object, ...]:
         flat = [self.others.get(i, tensor) for i, tensor in enumerate(saved)]
-        for i, (cls, attributes) in self.looks.items():
+        for i, (cls, attributes) in self.python_state.items():
             if not subclass.attributes(saved[i]):  # autograd made a new object for it
-                flat[i] = subclass.dress(saved[i], cls, attributes)
+                flat[i] = subclass.with_python_state(saved[i], cls, attributes)
         if self.layout.spec is None:
             return tuple(flat)
         return tuple(self.layout.merge(flat, unflatten(flat[self.layout.size :], self.layout.spec)))
@@ -207,6 +208,7 @@ def _tensors_of(values: Sequence[object]) -> list[object]:
 
 
 def _forward(function: Any, node: Any, flat: tuple[Any, ...]) -> object:
+    """Run the user's forward, and return its results flat, so that autograd sees every tensor."""
     inputs = flat[-1] if flat and isinstance(flat[-1], _Layout) else _Layout(len(flat))
     call = node._fxstruct_call = _Call(function, inputs)
     args = flat[: inputs.size]
@@ -226,7 +228,9 @@ def _forward(function: Any, node: Any, flat: tuple[Any, ...]) -> object:
     is_named = call.is_tuple and type(output) is not tuple
     if is_named and any(node.needs_input_grad):
         _refuse_tensors_beside(output, made, function)
-    call.is_marked = bool(is_named or inner or any(is_tensor(v) and subclass.has_looks(v) for v in values))
+    call.is_marked = bool(
+        is_named or inner or any(is_tensor(v) and subclass.has_python_state(v) for v in values)
+    )
     return (*results, _Returned(output, results)) if call.is_marked else output
 
 
@@ -268,6 +272,7 @@ def _jvp(node: Any, *tangents: Tensor | None) -> object:
 
 
 def _bridge(function: Any) -> Any:
+    """Return the torch Function that runs `function`. It is made once for each class."""
     if "_fxstruct_bridge" not in vars(function):
         methods: dict[str, Callable[..., object]] = {
             "forward": lambda node, *flat: _forward(function, node, flat),

@@ -44,6 +44,7 @@ class KernelOrder(NamedTuple):
 
 
 def order_kernels(joint: JointGraph) -> KernelOrder:
+    """Group the nodes of `joint` into kernels, and order them as a step with no recomputation runs."""
     stored = stored_nodes(joint)
     buffers = {*stored, *joint.copied, *joint.tangents}
     roots = (node for node in joint.nodes if node in stored and joint.roles[node] is not Role.PART)
@@ -70,6 +71,7 @@ def order_kernels(joint: JointGraph) -> KernelOrder:
 
 
 def _kernel(joint: JointGraph, root: fx.Node, buffers: set[fx.Node]) -> Kernel:
+    """Return the kernel that writes `root`, with every node fused into it back to the nearest buffers."""
     kernel = Kernel(root, [], [root], [root], [])
     for written in kernel.writes:
         kernel.writes += (user for user in written.users if joint.roles.get(user) is Role.PART)
@@ -93,7 +95,7 @@ def _kernel(joint: JointGraph, root: fx.Node, buffers: set[fx.Node]) -> Kernel:
 
 
 def _forward_order(joint: JointGraph, kernel: Kernel) -> tuple[int, int]:
-    """A size is read as soon as it can be, so that reading it keeps no tensor alive."""
+    """The key that sorts forward. A size is read as soon as it can be, so that it keeps no tensor alive."""
     root = kernel.root
     if op_name(root) in SHAPE_QUERIES:
         return joint.position[root.all_input_nodes[0]], 1
@@ -110,7 +112,7 @@ def _free_early(joint: JointGraph, kernels: list[Kernel]) -> list[Kernel]:
     pending = set(made)
     order: dict[int, Kernel] = {}
 
-    def pays(index: int) -> bool:
+    def frees_memory(index: int) -> bool:
         kernel = kernels[index]
         if joint.roles[kernel.root] not in (Role.POINTWISE, Role.FUSING) or has_effects(kernel.root):
             return False
@@ -125,7 +127,7 @@ def _free_early(joint: JointGraph, kernels: list[Kernel]) -> list[Kernel]:
         queue = [first]
         while queue:
             index = heapq.heappop(queue)
-            if index in order or not (index == first or pays(index)):
+            if index in order or not (index == first or frees_memory(index)):
                 continue
             kernel = order[index] = kernels[index]
             pending.difference_update(kernel.writes)

@@ -89,7 +89,7 @@ def from_selective(policy_fn: Callable[..., object]) -> Policy:
 
 
 def combine(outer: Policy | None, inner: Policy | None) -> Policy | None:
-    """What either keeps is kept."""
+    """Return a policy that keeps whatever either of two keeps."""
     if outer is None or inner is save_everything:
         return inner
     if inner is None or outer is save_everything:
@@ -101,15 +101,14 @@ class KeptOps:
     """The `Policy` that `keep=` describes. It holds names rather than operators, so that it pickles."""
 
     _by_token: ClassVar["weakref.WeakValueDictionary[str, KeptOps]"] = weakref.WeakValueDictionary()
+    token: str
+    names: frozenset[str]
+    predicates: tuple[Callable[..., Any], ...]
 
     def __new__(cls, names: frozenset[str], predicates: tuple[Callable[..., Any], ...]) -> "KeptOps":
         # Dynamo can pass only constants into a graph, and compiled graphs are cached by them.
         token = " ".join([*sorted(names), *(f"{os.getpid()}:{id(predicate)}" for predicate in predicates)])
-        return cls._by_token.setdefault(token, super().__new__(cls))._fill(token, names, predicates)
-
-    def _fill(
-        self, token: str, names: frozenset[str], predicates: tuple[Callable[..., Any], ...]
-    ) -> "KeptOps":
+        self = cls._by_token.setdefault(token, super().__new__(cls))
         self.token, self.names, self.predicates = token, names, predicates
         return self
 

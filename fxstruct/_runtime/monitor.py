@@ -38,7 +38,7 @@ _thread = _Thread()
 
 
 class BackwardHook:
-    """Held by the autograd graph of a step, and by nothing else. Backward calls it."""
+    """Tells a monitor that backward has reached its step. Only that step's autograd graph holds it."""
 
     def __init__(self, monitor: "MemoryMonitor") -> None:
         self._monitor = weakref.ref(monitor)
@@ -49,12 +49,10 @@ class BackwardHook:
 
 
 class MemoryMonitor:
-    """One step on one thread. `finish` gets its measurement, unless it is given up before its backward.
+    """Measures one step on one thread, and calls `finish` after each backward that reaches it.
 
-    While the graph is retained, `finish` is called again after each further backward.
-
-    Unless it `needs_trace`, it is not profiled where the device's own statistics can show that it took
-    no more than `enough` bytes.
+    Without `needs_trace`, the profiler stays off if the device's own statistics can show that the step
+    took no more than `enough` bytes.
     """
 
     def __init__(
@@ -66,15 +64,13 @@ class MemoryMonitor:
         self.has_ended = False
         self.passed_over = 0
         self._passes: set[float] = set()  # the start of each backward that has reached it
-        self._others: list[
-            tuple[float, float, set[float]]
-        ] = []  # spans spent on other steps, with their passes
+        self._others: list[tuple[float, float, set[float]]] = []  # other steps' spans and passes
         self._link: Callable[[], BackwardHook | None] = lambda: None
         self._start, self._record = device_memory.allocated(device)
-        vouched = not needs_trace and 0 < self._record <= self._start + enough
+        has_statistics = not needs_trace and 0 < self._record <= self._start + enough
         _stop_profiling()
         traceable = device.type in torch_profiler.DEVICE_TYPES and not torch_profiler.is_taken()
-        self.reports: torch_profiler.Reports | None = [] if traceable and not vouched else None
+        self.reports: torch_profiler.Reports | None = [] if traceable and not has_statistics else None
         logged: torch_profiler.Reports = []
         self._logged, self.log = logged, StorageLog(device, lambda size: logged.append((now(), size)))
         self._is_logged = needs_trace and not traceable
@@ -85,7 +81,7 @@ class MemoryMonitor:
         _start_profiling()
 
     def note_busy(self, start: float) -> None:
-        """The thread has worked on this step since `start`."""
+        """Have other open steps leave out the time since `start`, which went to this one."""
         for other in _thread.monitors if self._link() or self.has_ended else ():
             if other is not self:
                 other._others.append((start, now(), self._passes))
@@ -102,7 +98,7 @@ class MemoryMonitor:
     def link(self) -> BackwardHook:
         if (link := self._link()) is None:
             link = BackwardHook(self)
-            self._link = weakref.ref(link, _give_up_the_unlinked)
+            self._link = weakref.ref(link, _close_unreachable)
         return link
 
     def follow(self, outputs: Iterable[Tensor]) -> None:
@@ -132,7 +128,7 @@ class MemoryMonitor:
             _start_profiling()
 
     def measurement(self, retains_graph: bool = False, start_of_backward: float = math.inf) -> Measurement:
-        """Of the step so far."""
+        """Return what the step has taken so far."""
         if self.is_open:
             _stop_profiling()
             _start_profiling()
@@ -152,16 +148,16 @@ class MemoryMonitor:
 
 @contextlib.contextmanager
 def in_forward() -> Iterator[None]:
-    """No step ends inside this. One that no backward can reach is given up afterwards."""
+    """A context in which no step ends. On leaving, close the monitors that no backward can reach."""
     _thread.depth += 1
     try:
         yield
     finally:
         _thread.depth -= 1
-        _give_up_the_unlinked()
+        _close_unreachable()
 
 
-def _give_up_the_unlinked(_: object = None) -> None:
+def _close_unreachable(_: object = None) -> None:
     if not _thread.depth and not torch_engine.in_backward():
         for monitor in [monitor for monitor in _thread.monitors if not monitor.is_awaited]:
             monitor.close()
@@ -170,8 +166,8 @@ def _give_up_the_unlinked(_: object = None) -> None:
 def _start_profiling() -> None:
     if _thread.profiling is None and any(monitor.reports is not None for monitor in _thread.monitors):
         _thread.profiling = contextlib.ExitStack()
-        _thread.profiling.enter_context(_yielding_to_the_user())
-        _thread.profiling.enter_context(torch_profiler.quiet())
+        for context in (*_YIELDING_TO_THE_USER, torch_profiler.quiet()):
+            _thread.profiling.enter_context(context)
         torch_profiler.start()
 
 
@@ -184,13 +180,14 @@ def _stop_profiling() -> None:
                 monitor.reports += reports(monitor.device.type)
 
 
-def _give_the_profiler_up() -> None:
+def _give_the_profiler_up(*_: object) -> None:
     _stop_profiling()
     for monitor in _thread.monitors:
         monitor.reports = None
 
 
 def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: bool) -> Any:
+    """Run a backward pass, and then finish each step that it reached."""
     if _thread.depth or torch_engine.in_backward():
         return run()
     start = now()
@@ -214,5 +211,5 @@ def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: boo
     return result
 
 
-_yielding_to_the_user = torch_profiler.before_any_start(_give_the_profiler_up)
+_YIELDING_TO_THE_USER = torch_profiler.before_any_start(_give_the_profiler_up)
 _AROUND_BACKWARD = torch_engine.around_backward(_run_backward)

@@ -95,7 +95,7 @@ _PACKED = Batching(
 
 
 def batching_of(value: Any, dim: int) -> Batching | None:
-    """None for a value that is only a holder of others."""
+    """Return how to split and join `value`, or None if it only holds other values."""
     if isinstance(value, Tensor):
         if value.is_nested:
             return _NESTED if dim == 0 else _DENSE

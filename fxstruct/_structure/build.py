@@ -72,14 +72,15 @@ class _Builder:
             object.__setattr__(owner, "__dict__", other if is_the_dictionary else vars(other))
 
     def place(self, row: int, tensor: Any, bare: bool, in_place: bool) -> None:
+        """Put `tensor` in its row, with the type that the row had unless it is `bare` or `in_place`."""
         node = self.spec.nodes[row]
         if bare:
             self.unfilled.discard(row)
         elif not in_place and (node.children or node.cls is not Tensor):
-            tensor = self._dressed(row, node, tensor)
+            tensor = self._with_type(row, node, tensor)
         self.built[row] = tensor
 
-    def _dressed(self, row: int, node: Node, tensor: Tensor) -> Tensor:
+    def _with_type(self, row: int, node: Node, tensor: Tensor) -> Tensor:
         """`tensor`, or an alias of it that has the right type and may be given attributes."""
         if subclass.is_opaque(tensor) or subclass.is_wrapper(tensor):
             return tensor

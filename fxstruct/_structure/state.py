@@ -15,11 +15,9 @@ from fxstruct._structure.generators import GeneratorStates, default_generators
 from fxstruct._structure.objects import set_attribute
 from fxstruct._structure.reachable import Reachable
 
-__all__ = ["Reachable", "Snapshot", "stand_ins"]
-
 
 class Snapshot(Reachable):
-    """Also holds the tensors' data, gradients and hooks, the arrays' data, and every generator's state."""
+    """A `Reachable` that can undo a run: it also copies data, gradients, hooks and generator states."""
 
     def __init__(self, **roots: object) -> None:
         super().__init__(**roots)

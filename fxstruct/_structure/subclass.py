@@ -19,6 +19,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     return torch_tensors.defines_dispatch(type(tensor))
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` is a view of a storage of its own, and no wrapper of any kind."""
+    is_wrapped = is_wrapper(tensor) or torch_tensors.is_functorch_wrapper(tensor)
+    return torch_tensors.is_ordinary(tensor) and not is_wrapped
+
+
 def inner_tensors(wrapper: Tensor) -> tuple[dict[str, Any], Any]:
     """A wrapper's parts by name, and the rest of its state. There are no parts if it is opaque."""
     if hasattr(wrapper, "__tensor_flatten__"):
@@ -67,12 +73,12 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
     return found
 
 
-def has_looks(tensor: Tensor) -> bool:
+def has_python_state(tensor: Tensor) -> bool:
     """Whether `tensor` has a Python side that a new object for the same data would lack."""
     return (type(tensor) is not Tensor or bool(tensor.__dict__)) and not is_opaque(tensor)
 
 
-def looks(tensor: Tensor) -> tuple[type[Tensor], object, dict[str, Any]]:
+def python_state(tensor: Tensor) -> tuple[type[Tensor], object, dict[str, Any]]:
     """What sets `tensor` apart from a plain one: its type, a wrapper's own state, and its attributes."""
     if is_opaque(tensor):
         return Tensor, None, {}
@@ -95,8 +101,8 @@ def retype(tensor: Tensor, cls: type[Tensor]) -> Tensor:
         return Tensor.as_subclass(tensor, cls)
 
 
-def dress(tensor: Tensor, cls: type[Tensor], attrs: dict[str, Any]) -> Tensor:
-    """`tensor` as a `cls` with `attrs`. It is returned itself if it already looks that way."""
+def with_python_state(tensor: Tensor, cls: type[Tensor], attrs: dict[str, Any]) -> Tensor:
+    """`tensor` as a `cls` with `attrs`. It is returned itself if it already has both."""
     present = attributes_of(tensor)
     if is_wrapper(tensor):
         attrs = {name: value for name, value in attrs.items() if name not in present}
@@ -119,19 +125,19 @@ def alias_as(tensor: Tensor, cls: type[Tensor]) -> Tensor:
 
 
 class Carrier(Tensor):
-    """Smuggles a Python object out of an unpack hook.
+    """Gets a tensor subclass out of an unpack hook with its type and attributes.
 
     Autograd detaches what the hook returns, which would leave a plain Tensor. A carrier answers
-    that detach with its cargo.
+    that detach with the tensor that it holds.
     """
 
     __torch_function__ = nn.Parameter.__torch_function__  # which is switched off
-    cargo: Tensor
+    held: Tensor
 
     @staticmethod
-    def around(cargo: Tensor) -> "Carrier":
-        carrier: Carrier = torch_tensors.hollow(Carrier, *layout_of(cargo))
-        carrier.cargo = cargo
+    def around(held: Tensor) -> "Carrier":
+        carrier: Carrier = torch_tensors.hollow(Carrier, *layout_of(held))
+        carrier.held = held
         return carrier
 
     @classmethod
@@ -139,6 +145,6 @@ class Carrier(Tensor):
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if op is torch.ops.aten.detach.default:
-            return args[0].cargo
-        args, kwargs = torch_pytree.tree_map_only(cls, lambda carrier: carrier.cargo, (args, kwargs or {}))
+            return args[0].held
+        args, kwargs = torch_pytree.tree_map_only(cls, lambda carrier: carrier.held, (args, kwargs or {}))
         return op(*args, **kwargs)

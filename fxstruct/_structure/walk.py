@@ -31,14 +31,19 @@ _Opened = tuple[Node, Sequence[object]]  # a node, and the objects that are to b
 
 
 def flatten(
-    obj: object, name: str = "value", whole: Whole | None = None, *, fresh: bool = False
+    obj: object,
+    name: str = "value",
+    whole: Whole | None = None,
+    *,
+    fresh: bool = False,
+    closures: bool = False,
 ) -> tuple[list[Any], Spec]:
     """The distinct tensors in `obj`, and a spec.
 
     An object that satisfies `whole` is listed with the tensors and is not looked into. An object that
     holds no tensor and is not a built-in container is rebuilt as itself, or as a new one with `fresh`.
     """
-    found, spec = walk(obj, name, whole, fresh=fresh)
+    found, spec = walk(obj, name, whole, fresh=fresh, closures=closures)
     return [found[row] for row in spec.tensor_rows], spec
 
 
@@ -101,6 +106,7 @@ class _Walker:
                     self.spec.finished.append(parent)
 
     def _open(self, obj: Any) -> _Opened:
+        """Return the node for one object and its children, without visiting them."""
         cls = type(obj)
         if cls in PLAIN_ATOMS:
             return Node(Kind.ATOM, cls, obj), ()
@@ -111,7 +117,7 @@ class _Walker:
             self.spec.tensor_rows.append(len(self.found))
             if cls is Tensor and not obj.__dict__:
                 return Node(Kind.TENSOR, cls), ()
-            cls, state, attributes = subclass.looks(obj)
+            cls, state, attributes = subclass.python_state(obj)
             return Node(Kind.TENSOR, cls, state, names=list(attributes)), list(attributes.values())
         if cls is tuple or cls is list:
             return Node(Kind.NATIVE, cls, keys=range(len(obj))), obj
@@ -157,6 +163,7 @@ class _Walker:
         return node, values
 
     def _open_registered(self, obj: Any, codec: Codec) -> _Opened:
+        """Take `obj` apart by its own flatten, and add the attributes that its unflatten would lose."""
         parts, context = codec.flatten(obj)
         children = list(parts)
         attributes = attributes_of(obj)

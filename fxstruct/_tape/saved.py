@@ -119,7 +119,7 @@ class SavedWrapper:
             raise _modified(self.segment, self.layout[0], version, self.version)
         parts = self.rest | {name: saved.unpack() for name, saved in self.saved.items()}
         wrapper = subclass.rewrap(self.cls, parts, self.context, self.layout)
-        return subclass.dress(wrapper, self.cls, self.attributes)
+        return subclass.with_python_state(wrapper, self.cls, self.attributes)
 
 
 class SavedObject:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_modes, torch_sizes
+from fxstruct._compat import torch_fakes, torch_modes
 from fxstruct._errors import Error
 from fxstruct._ir.cost import ample_tiles
 from fxstruct._tiling.loop import Loop
@@ -39,7 +39,7 @@ class EagerLauncher:
     def _count(self, loop: Loop, sizes: Sizes) -> int:
         if not self.tile_bytes:
             return self.tiles
-        rows, widest = (int(torch_sizes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
+        rows, widest = (int(torch_fakes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
         fitting = -(-LIVE_TILES * widest // self.tile_bytes)
         return max(self.tiles, fitting, ample_tiles(rows, widest, loop.outputs[0].device))
 

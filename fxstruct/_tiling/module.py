@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._errors import TraceError
 from fxstruct._tiling.function import Launcher, run_program
 from fxstruct._tiling.loop import Loop
@@ -39,7 +39,7 @@ class TiledChain(nn.Module):
         tensors: Sequence[Tensor] = args[: len(self.expected)]
         sizes = dict(zip(self.symbols, args[len(tensors) :], strict=True))
         for tensor, (symbolic, dtype) in zip(tensors, self.expected, strict=True):
-            shape = [torch_sizes.evaluate(size, sizes) for size in symbolic]
+            shape = [torch_fakes.evaluate(size, sizes) for size in symbolic]
             if list(tensor.shape) != shape or tensor.dtype != dtype:
                 raise TraceError(
                     f"This graph was tiled for a {dtype} tensor of shape {shape}, and got {tensor.dtype} of "

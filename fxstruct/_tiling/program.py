@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_ops, torch_sizes
+from fxstruct._compat import torch_fakes, torch_ops
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.terms import Arguments, flat, mapped
 
@@ -85,7 +85,7 @@ class Program:
         def resolve(value: Any) -> Any:
             if isinstance(value, Result):
                 return results[value.step] if value.part is None else results[value.step][value.part]
-            return inputs[value.index] if isinstance(value, Input) else torch_sizes.evaluate(value, sizes)
+            return inputs[value.index] if isinstance(value, Input) else torch_fakes.evaluate(value, sizes)
 
         for index, step in enumerate(self.steps):
             results[index] = call(step, mapped(step.arguments, resolve))

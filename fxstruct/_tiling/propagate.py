@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxstruct._compat import torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -77,7 +77,7 @@ class _Propagation:
             size: rows
             for term in shaped
             for size, example in zip(term.shape, term.example.shape, strict=True)
-            if (rows := torch_sizes.hint(example)) > 1
+            if (rows := torch_fakes.hint(example)) > 1
         }
         self._outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in shaped for dim in range(t.rank))
         self._strategies: dict[tuple[Size, Term, Placement], rules.Strategy | None] = {}
@@ -204,7 +204,7 @@ def _is_real_scalar(term: Term) -> bool:
 
 def _spec(term: Term, placement: Placement | None) -> TensorSpec:
     example = term.example
-    layout = sorted(range(term.rank), key=lambda dim: -torch_sizes.hint(example.stride()[dim]))
+    layout = sorted(range(term.rank), key=lambda dim: -torch_fakes.hint(example.stride()[dim]))
     split = placement if isinstance(placement, Split) else None
     return TensorSpec(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
 

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._sizes import Size, expression
 from fxstruct._tiling.chains import Chain, Piece
 from fxstruct._tiling.function import Launcher
@@ -187,4 +187,4 @@ class _GraphWriter:
             return size
         tracer = fx.proxy.GraphAppendingTracer(self.graph)
         known = {symbol: fx.Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
-        return torch_sizes.evaluate(size, known).node
+        return torch_fakes.evaluate(size, known).node

@@ -8,7 +8,7 @@ from typing import Literal
 import sympy
 from torch import Tensor
 
-from fxstruct._compat import torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._sizes import Size
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # the length of the tile at hand
@@ -37,7 +37,7 @@ class Split:
 
     def window(self, tensor: Tensor, start: int, rows: int, sizes: Sizes) -> Tensor:
         """A view of one tile, with `dim` as three dimensions."""
-        outer, inner, offset = (torch_sizes.evaluate(s, sizes) for s in (self.outer, self.inner, self.offset))
+        outer, inner, offset = (torch_fakes.evaluate(s, sizes) for s in (self.outer, self.inner, self.offset))
         runs: Tensor = tensor.unflatten(self.dim, (outer, tensor.shape[self.dim] // (outer * inner), inner))
         return runs.narrow(self.dim + 1, offset + start, rows)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_sizes
+from fxstruct._compat import torch_fakes
 from fxstruct._tiling.decompositions import summing_dtype
 from fxstruct._tiling.gradients import TileGradients, factored_uses, tile_gradients
 from fxstruct._tiling.log_softmax import fuse_log_softmax_gather
@@ -20,7 +20,7 @@ GradientKernel = Callable[[Sequence[Tensor], Sequence[Tensor], Sizes], TileGradi
 
 def buffer_for(spec: TensorSpec, sizes: Sizes) -> Tensor:
     """Zeros, in which tiles put an output or an input's gradient. Sums are kept in at least 32 bits."""
-    shape = [torch_sizes.evaluate(size, sizes) for size in spec.shape]
+    shape = [torch_fakes.evaluate(size, sizes) for size in spec.shape]
     dtype = spec.dtype if spec.split else summing_dtype(spec.dtype)
     return torch.empty_permuted(shape, spec.layout, dtype=dtype, device=spec.device).zero_()
 
@@ -40,7 +40,7 @@ class _Tile:
 
 
 def _tiles(loop: Loop, count: int, sizes: Sizes) -> Iterator[_Tile]:
-    length = torch_sizes.evaluate(loop.length, sizes)
+    length = torch_fakes.evaluate(loop.length, sizes)
     rows = max(1, -(-length // count))
     return (_Tile(start, min(rows, length - start), sizes) for start in range(0, length, rows))
 
@@ -97,5 +97,5 @@ def sweep_gradients(
 
 def run_whole(loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
     """The loop as one tile, which autograd can differentiate any number of times."""
-    tile = _Tile(0, torch_sizes.evaluate(loop.length, sizes), sizes)
+    tile = _Tile(0, torch_fakes.evaluate(loop.length, sizes), sizes)
     return loop.body.run(tile.slices(loop.inputs, inputs), tile.sizes)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_ops, torch_sizes
+from fxstruct._compat import torch_fakes, torch_ops
 from fxstruct._sizes import Size, expression
 
 Arguments = dict[str, Any]  # by the names in the operator's schema; lists are tuples
@@ -31,7 +31,7 @@ class Term:
         self.number = next(_numbers)  # operands have lower numbers
         self.shape: tuple[Size, ...] = tuple(map(expression, self.example.shape))
         self.operands: list[Term] = [value for value in flat(self.arguments) if isinstance(value, Term)]
-        self.elements = math.prod(map(torch_sizes.hint, self.example.shape))
+        self.elements = math.prod(map(torch_fakes.hint, self.example.shape))
         self.is_view = self.op is not None and (self.op.is_view or self.name == "_unsafe_view")
         # Fewer than `elements` in a broadcast.
         self.distinct: int = min(self.elements, self.operands[0].distinct) if self.is_view else self.elements

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxstruct._compat import torch_dynamo, torch_fakes, torch_modes, torch_sizes
+from fxstruct._compat import torch_dynamo, torch_fakes, torch_modes
 from fxstruct._sizes import expression
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -27,7 +27,7 @@ class TracedTile:
         self.loop, self._symbols = loop, [ROWS, *loop.symbols]
         fake_mode = torch_fakes.symbolic_fake_mode()
         examples = {**hints, ROWS: _EXAMPLE_ROWS}
-        sizes = {s: torch_sizes.new_size(fake_mode.shape_env, s.name, examples[s]) for s in self._symbols}
+        sizes = {s: torch_fakes.new_size(fake_mode.shape_env, s.name, examples[s]) for s in self._symbols}
         self.renaming = {expression(size): symbol for symbol, size in sizes.items()}  # to the loop's symbols
         self.hints = {expression(size): examples[symbol] for symbol, size in sizes.items()}
         specs = [*loop.inputs, *(spec for spec in loop.outputs if gradients and spec.requires_grad)]
@@ -80,7 +80,7 @@ class TracedTile:
 
 
 def _example(spec: TensorSpec, sizes: Mapping[sympy.Symbol, Any]) -> Tensor:
-    shape = [torch_sizes.evaluate(size, sizes) for size in spec.tile_shape]
+    shape = [torch_fakes.evaluate(size, sizes) for size in spec.tile_shape]
     return torch.empty_permuted(shape, spec.layout, dtype=spec.dtype, device=spec.device)
 
 

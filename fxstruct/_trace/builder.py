@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_tensors
-from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import TraceError
 from fxstruct._structure import Kind, Spec, flatten, subclass
 from fxstruct._structure.build import fresh_copy
@@ -30,7 +28,7 @@ _LITERALS = (
 _SPELLED_OUT = (tuple, list, dict, slice, torch.Size)
 _DEEPEST_LITERAL = 8
 _RUN_PYTHON = (
-    nodes.apply_function, nodes.assemble, nodes.tensors_of, nodes.rewrap, "register_hook", "retain_grad",
+    nodes.apply_function, nodes.assemble, nodes.tensors_of, subclass.rewrap, "register_hook", "retain_grad",
     ambient.set_autocast, ambient.set_attention_backends, ambient.set_default_dtype,
 )  # fmt: skip
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -179,16 +177,8 @@ class Builder:
 
     def note_made(self, tensor: Tensor) -> None:
         """Memory that this run made must never be taken for a constant."""
-        if self._has_storage(tensor):
+        if subclass.has_storage(tensor):
             self._storages.add(tensor.untyped_storage())
-
-    @staticmethod
-    def _has_storage(tensor: Tensor) -> bool:
-        return (
-            is_ordinary(tensor)
-            and not subclass.is_wrapper(tensor)
-            and not torch_tensors.is_functorch_wrapper(tensor)
-        )
 
     def argument(self, value: Any) -> Any:
         """`value` as an argument of a node."""
@@ -249,6 +239,7 @@ class Builder:
         return self._inputs[id(value)][1] if id(value) in self._inputs else self.constant(value)
 
     def node_of(self, tensor: Tensor) -> fx.Node:
+        """Return the node that computes `tensor`, after recording any attribute that was set on it."""
         entry = self._known.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
             self._bind_tensor(tensor, self._source_of(tensor))
@@ -262,19 +253,20 @@ class Builder:
         return node
 
     def _source_of(self, tensor: Tensor) -> fx.Node:
+        """Return a node for a tensor that no traced call made: an attribute, a constant or a new wrapper."""
         if id(tensor) in self.attributes:
             return self.add("get_attr", self.attributes[id(tensor)])
         if id(tensor) in self._state:
             return self.constant(tensor)
-        made = self._has_storage(tensor) and tensor.untyped_storage() in self._storages
+        made = subclass.has_storage(tensor) and tensor.untyped_storage() in self._storages
         if subclass.is_wrapper(tensor):
             parts, context = subclass.inner_tensors(tensor)
             if any(isinstance(part, Tensor) and self.is_traced(part) for part in parts.values()):
-                node = self.call(nodes.rewrap, type(tensor), parts, context, subclass.layout_of(tensor))
+                node = self.call(subclass.rewrap, type(tensor), parts, context, subclass.layout_of(tensor))
                 for name, value in subclass.attributes(tensor).items():
                     self.call(setattr, node, name, value)
                 return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
-        elif self._has_storage(tensor) and not tensor.untyped_storage().resizable() and not made:
+        elif subclass.has_storage(tensor) and not tensor.untyped_storage().resizable() and not made:
             # The memory is an array's or a buffer's, which the guards compare by value.
             return self.add("call_method", "clone", (self.constant(tensor.clone()),))  # each call has its own
         elif made:
@@ -294,11 +286,7 @@ def _can_spell(value: Any, met: set[int], depth: int) -> bool:
     if type(value) in (list, dict):
         met.add(id(value))
     items = () if type(value) is slice else value.values() if type(value) is dict else value
-    return all(_can_spell(item, met, depth - 1) for item in items if _is_container(item))
-
-
-def _is_container(value: object) -> bool:
-    return type(value) in _SPELLED_OUT
+    return all(_can_spell(item, met, depth - 1) for item in items if type(item) in _SPELLED_OUT)
 
 
 def _is_singleton(value: object) -> bool:

@@ -38,16 +38,20 @@ def refuse_lazy(model: nn.Module, caller: str) -> None:
             raise OptionError(f"{name} is lazy and has no shape yet. Call the model once before {caller}.")
 
 
+def argument_names(model: nn.Module, count: int) -> list[str]:
+    """The names of the first `count` positional arguments of `forward`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return [*named[:count], *(f"args[{index}]" for index in range(len(named), count))]
+
+
 def dynamic_dims(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
 ) -> list[Dynamic]:
     """Read `dynamic_shapes` as `torch.export` does: by argument name or by position."""
     if shapes is None:
         return []
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-    names = [*named[: len(args)], *(f"args[{index}]" for index in range(len(named), len(args)))]
-    inputs = dict(zip(names, args, strict=True)) | kwargs
+    inputs = dict(zip(argument_names(model, len(args)), args, strict=True)) | kwargs
     if isinstance(shapes, (tuple, list)):
         shapes = dict(zip(inputs, shapes, strict=False)) | dict.fromkeys(range(len(inputs), len(shapes)))
     return list(_walk(inputs, shapes, ""))

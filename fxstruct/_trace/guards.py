@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_modes, torch_modules, torch_tensors
-from fxstruct._structure import Kind, subclass
+from fxstruct._structure import Kind, flatten, subclass
 from fxstruct._structure.compare import first_difference, same_value
 from fxstruct._structure.objects import CONTAINERS, SHARED
 from fxstruct._structure.reachable import ABSENT, Place, unchanged
 from fxstruct._structure.state import Snapshot
-from fxstruct._structure.walk import walk
 from fxstruct._trace import ambient
 
 
@@ -33,8 +32,8 @@ class Signature:
     """The arguments and settings of one call, without their tensors."""
 
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        found, self.spec = walk((args, kwargs), "inputs", fresh=True, closures=True)
-        self.tensors = [describe(found[row]) for row in self.spec.tensor_rows]
+        tensors, self.spec = flatten((args, kwargs), "inputs", fresh=True, closures=True)
+        self.tensors = [describe(tensor) for tensor in tensors]
         self.settings = ambient.current()
         self.modes = (
             [type(mode) for mode in torch_modes.function_modes()],
@@ -77,13 +76,11 @@ class _Described:
 
 
 def _attributes(tensor: Tensor) -> dict[str, object]:
-    return (
-        subclass.attributes(tensor) if subclass.has_looks(tensor) and not subclass.is_opaque(tensor) else {}
-    )
+    return subclass.attributes(tensor) if subclass.has_python_state(tensor) else {}
 
 
 class Assumptions:
-    """The Python state that a trace ran in."""
+    """The Python state that a trace ran in. `hold` says whether it is still the same."""
 
     def __init__(self, state: Snapshot, modules: Collection[nn.Module]) -> None:
         by_name: set[int] = set()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_dynamo
 from fxstruct._errors import TraceError
-from fxstruct._structure import Spec, subclass, unflatten
+from fxstruct._structure import Spec, flatten, unflatten
 from fxstruct._structure.compare import first_difference
 from fxstruct._structure.walk import walk
 
@@ -22,13 +22,13 @@ def parts_of(structure: object, rows: Sequence[int]) -> list[object]:
 @torch_dynamo.never_compiled
 def tensors_of(result: object, traced: Spec, place: str) -> list[Tensor]:
     """The tensors in the result of a call. The rest of it has been baked into the graph."""
-    found, spec = walk(result, traced.name, fresh=True)
+    tensors, spec = flatten(result, traced.name, fresh=True)
     if difference := first_difference(traced, spec):
         raise TraceError(
             f"At {place}, a call returns other Python values than when it was traced: {difference}. "
             "Use fxstruct.mark or the backend for this model."
         )
-    return [found[row] for row in spec.tensor_rows]
+    return tensors
 
 
 @torch_dynamo.never_compiled
@@ -43,10 +43,6 @@ def apply_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def invoke(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-def rewrap(cls: type[Tensor], parts: dict[str, Any], context: Any, layout: tuple[Any, ...]) -> Tensor:
-    return subclass.rewrap(cls, parts, context, layout)
 
 
 def expect_size(tensor: Tensor, size: tuple[int, ...], place: str) -> None:

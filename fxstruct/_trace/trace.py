@@ -1,7 +1,6 @@
 """Tracing a model into a graph that returns a flat tuple, and refusing one whose Python has other effects."""
 
 import contextlib
-import inspect
 import keyword
 import re
 from collections.abc import Iterator
@@ -12,13 +11,12 @@ from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_autograd, torch_modules, torch_tensors, torch_tracing
 from fxstruct._errors import TraceError
-from fxstruct._structure import Spec, unflatten
+from fxstruct._structure import Spec, flatten, unflatten
 from fxstruct._structure.objects import hidden_tensors
 from fxstruct._structure.reachable import Place
 from fxstruct._structure.state import Snapshot, stand_ins
-from fxstruct._structure.walk import walk
 from fxstruct._trace.builder import Builder, refusal
-from fxstruct._trace.examples import refuse_lazy
+from fxstruct._trace.examples import argument_names, refuse_lazy
 from fxstruct._trace.guards import Assumptions, Signature
 from fxstruct._trace.tracer import Tracer
 from fxstruct.passes._outline import OwnForward
@@ -33,13 +31,7 @@ class ModelGraph(OwnForward):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
-        vars(self)["_source"] = model
-        vars(self).update(
-            {
-                name: vars(model)[name]
-                for name in (*torch_modules.MODULE_TABLES, *torch_modules.STATE_DICT_HOOKS)
-            }
-        )
+        vars(self).update({name: vars(model)[name] for name in torch_modules.STATE_TABLES}, _source=model)
         self.training = model.training
         torch_modules.children_table(self).update(torch_modules.children_table(model))
 
@@ -168,8 +160,8 @@ def _python_changes(state: Snapshot, builder: Builder) -> Iterator[tuple[Place, 
 
 def with_stand_ins(args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
     """The example, rebuilt around tensors that autograd does not tie to its own, and those tensors."""
-    found, spec = walk((args, kwargs), closures=True)
-    tensors, _ = stand_ins([found[row] for row in spec.tensor_rows])
+    given, spec = flatten((args, kwargs), closures=True)
+    tensors, _ = stand_ins(given)
     args, kwargs = unflatten(tensors, spec, in_place=True)
     return args, kwargs, tensors
 
@@ -177,6 +169,7 @@ def with_stand_ins(args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
 def _trace_once(
     model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Snapshot
 ) -> tuple[Builder, Spec]:
+    """Run the model under the tracer, on stand-ins for its inputs. Return the graph and the output's spec."""
     args, kwargs, tensors = with_stand_ins(args, kwargs)
     builder = Builder(model, state)
     with torch_tensors.no_torch_function():
@@ -209,9 +202,7 @@ def _trace_once(
 
 
 def _input_names(model: nn.Module, args: Any, kwargs: Any) -> list[str]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    named = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-    names = [*named[: len(args)], *[""] * (len(args) - len(named)), *kwargs]
+    names = [*argument_names(model, len(args)), *kwargs]
     usable = (name.isidentifier() and not keyword.iskeyword(name) and name != "self" for name in names)
     return [
         name if fine else f"input_{index}"

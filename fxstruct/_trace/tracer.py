@@ -90,10 +90,10 @@ class Tracer(TorchFunctionMode):
         self._settings = ambient.current()
         self._random_state = torch.get_rng_state()
         self._in_functorch = torch_modes.functorch_is_active()
-        self._modules: list[tuple[str, nn.Module]] = []
+        self.modules: list[tuple[str, nn.Module]] = []
         self._calls: list[RegionCall] = []
         self._stock_calls: dict[Any, RegionCall] = {}
-        self._numbers = itertools.count()
+        self.numbers = itertools.count()
         self._hooks: Any = None
 
     @contextlib.contextmanager
@@ -107,7 +107,7 @@ class Tracer(TorchFunctionMode):
                 torch.compiler.set_stance("force_eager"),
                 _AS_SUBCLASS,
                 _NEW_CONTEXT,
-                intercepting_functions(self._call_function),
+                intercepting_functions(self.call_function),
                 calling.observed_by(self),
                 modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),
                 self,
@@ -140,13 +140,10 @@ class Tracer(TorchFunctionMode):
             form = ("call_function", nodes.invoke, (function, *args))
         return self.record(name, function, args, kwargs, form)
 
-    def _call_function(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
-        if self.busy:
-            return apply(*args, **kwargs)
-        return self.call_function(function, apply, args, kwargs)
-
     def call_function(self, function: type, apply: Callable[..., object], args: Any, kwargs: Any) -> object:
         """A custom Function is one node."""
+        if self.busy:
+            return apply(*args, **kwargs)
         return self.record(
             "apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args))
         )
@@ -198,7 +195,7 @@ class Tracer(TorchFunctionMode):
             self.busy = False
 
     def _prepare(self) -> None:
-        """Account for what Python did since the last call."""
+        """Before a call: refuse what Python has done that a graph cannot, and record changed settings."""
         if torch_modes.functorch_is_active() and not self._in_functorch:
             raise refusal(f"it calls a torch.func transform ({user_line()})")
         if not torch.equal(self._random_state, torch.get_rng_state()):
@@ -210,7 +207,7 @@ class Tracer(TorchFunctionMode):
                 raise refusal(f"it installs saved-tensor hooks around {user_line()}")
             calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(Region("checkpoint"))))
         paths = self.builder.paths
-        stack = {key: (paths[module], type(module)) for key, module in self._modules if module in paths}
+        stack = {key: (paths[module], type(module)) for key, module in self.modules if module in paths}
         file, line = user_frame()
         source = f'  File "{file}", line {line}, in forward\n    {linecache.getline(file, line).strip()}\n'
         self.builder.meta = {"nn_module_stack": stack, "stack_trace": source, CALLS_KEY: tuple(calls)}
@@ -221,7 +218,7 @@ class Tracer(TorchFunctionMode):
 
     def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # A module that the transform's own selectors name becomes a region through them.
-        module = self._modules[-1][1] if self._modules else None
+        module = self.modules[-1][1] if self.modules else None
         if self.busy or (module in self.selected and args and args[0] is module and not region.kept_ops):
             return function(*args, **kwargs)
         self._calls.append(RegionCall(region))
@@ -236,22 +233,15 @@ class Tracer(TorchFunctionMode):
                 "keep", lambda tensor: None, (tensor,), {}, ("call_function", calling.keep, (tensor,))
             )
 
-    def enter_module(self, module: nn.Module) -> None:
-        self._modules.append((f"call{next(self._numbers)}", module))
-
-    def leave_module(self, module: nn.Module) -> None:
-        if self._modules and self._modules[-1][1] is module:
-            self._modules.pop()
-
 
 def _enter_module(module: nn.Module, args: Any) -> None:
     if tracer := getattr(_thread, "tracer", None):
-        tracer.enter_module(module)
+        tracer.modules.append((f"call{next(tracer.numbers)}", module))
 
 
 def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
-    if tracer := getattr(_thread, "tracer", None):
-        tracer.leave_module(module)
+    if (tracer := getattr(_thread, "tracer", None)) and tracer.modules and tracer.modules[-1][1] is module:
+        tracer.modules.pop()
 
 
 def _recording_as_subclass(original: Any) -> Any:

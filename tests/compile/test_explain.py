@@ -10,10 +10,9 @@ from torch.export import Dim
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._ir.resident import resident_of
-from fxstruct._marking import is_region
 from fxstruct._report import progress
 from tests.compile.test_budget import Broken
-from tests.helpers import Stack, llama, peak, rows, step, tokens
+from tests.helpers import Stack, is_region, llama, peak, rows, step, tokens
 
 BATCH = sympy.Symbol("batch")
 

@@ -13,12 +13,12 @@ from torch.utils import checkpoint as stock
 import fxstruct
 from benchmarks.meter import peak_bytes
 from benchmarks.workloads import UNet
-from fxstruct._marking import is_region
 from tests.helpers import (
     Layer,
     Stack,
     assert_same_training,
     backward_ops,
+    is_region,
     llama,
     peak,
     rows,
