@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxstruct
+from benchmarks.meter import peak_bytes
 from fxstruct._deferred.mode import deferring
 from fxstruct._tape import memory
 from tests.cases.harness import Snapshot, differences, tensors
@@ -28,7 +29,8 @@ from tests.cases.models import Pair
 from tests.cases.subclass import Boxed, GainedProduct, tag
 from tests.tape.late_link import offloading_on_cpu
 
-SIZE, WIDE = 4, 64
+SIZE, WIDENING = 4, 16
+LIMITED_SIZE = 32  # so that activations, and not scalars and generator states, set the peak
 
 
 @dataclasses.dataclass
@@ -39,7 +41,7 @@ class Holder:
 
 def write_slice(block, a, b):
     out = a.clone()
-    out[:2] = b[2:]
+    out[:2] = b[-2:]
     return out
 
 
@@ -62,7 +64,7 @@ def wrapped(block, a, b):
 @torch.library.custom_op("programs::bend", mutates_args=())
 def bend(x: torch.Tensor, noisy: bool) -> torch.Tensor:
     """It has no tags, whether it draws or not."""
-    return (x.tanh() + torch.rand(SIZE) if noisy else x.tanh()).contiguous()
+    return (x.tanh() + torch.rand(len(x)) if noisy else x.tanh()).contiguous()
 
 
 bend.register_fake(lambda x, noisy: x.new_empty(x.shape))
@@ -74,7 +76,7 @@ bend.register_autograd(
 
 def resize(block, a, b):
     grown = torch.mul(a.detach().contiguous(), 2, out=a.new_empty(0))
-    return grown.resize_(2 * SIZE, SIZE)[:SIZE] * b.sin()
+    return grown.resize_(2 * len(a), len(a))[: len(a)] * b.sin()
 
 
 def route(block, a, b):
@@ -83,14 +85,14 @@ def route(block, a, b):
 
 
 def queue(block, a, b):
-    older = block.queue[2 : 2 + SIZE] + a
+    older = block.queue[2 : 2 + len(a)] + a
     block.queue[3] = b.detach()[0]
     block.queue.index_copy_(0, torch.arange(1, 3), a.detach()[:2])
-    return older.sin() + block.queue[:SIZE]
+    return older.sin() + block.queue[: len(a)]
 
 
 def tiled_loss(block, a, b):
-    return b * F.cross_entropy(F.linear(a, block.wide), torch.arange(SIZE))
+    return b * F.cross_entropy(F.linear(a, block.wide), torch.arange(len(a)))
 
 
 OPERATIONS = {
@@ -100,18 +102,18 @@ OPERATIONS = {
     "add": lambda block, a, b: a + b,
     "multiply": lambda block, a, b: a * b.sin(),
     "softmax": lambda block, a, b: a.softmax(-1),
-    "layer norm": lambda block, a, b: F.layer_norm(a + block.ramp, (SIZE,), eps=0.1),
+    "layer norm": lambda block, a, b: F.layer_norm(a + block.ramp, (len(a),), eps=0.1),
     "batch norm": lambda block, a, b: block.norm(a),
     "dropout": lambda block, a, b: F.dropout(a, 0.5),
-    "noise": lambda block, a, b: a * torch.rand(SIZE),
+    "noise": lambda block, a, b: a * torch.rand(len(a)),
     "transpose": lambda block, a, b: a.t(),
-    "expand": lambda block, a, b: a[1:2].expand(SIZE, SIZE),
-    "reshape": lambda block, a, b: a.t().reshape(-1).view(SIZE, SIZE),
+    "expand": lambda block, a, b: a[1:2].expand(a.shape),
+    "reshape": lambda block, a, b: a.t().reshape(-1).view(a.shape),
     "detach": lambda block, a, b: a.detach() + b,
     "in place": lambda block, a, b: (a + 1).mul_(0.5).relu_(),
     "write slice": write_slice,
     "write through view": write_through_view,
-    "split": lambda block, a, b: torch.cat([a.chunk(2)[1], b.split(2)[0]]),
+    "split": lambda block, a, b: torch.cat([a.chunk(2)[1], b.split(len(b) // 2)[0]]),
     "var_mean": lambda block, a, b: b * sum(torch.var_mean(a, 0)).tanh(),
     "sort": lambda block, a, b: (a + block.ramp).sort(-1).values,
     "function": lambda block, a, b: GainedProduct.apply(a.tanh(), b),
@@ -141,13 +143,14 @@ class Block(nn.Module):
     def __init__(self, program, shared):
         super().__init__()
         self.instructions, self.shape, self.marked = program
-        self.linear, self.shared, self.norm = nn.Linear(SIZE, SIZE), shared, nn.BatchNorm1d(SIZE, eps=0.1)
-        self.register_buffer("mean", torch.randn(SIZE))
-        self.register_buffer("ramp", torch.randn(SIZE, SIZE))
-        self.register_buffer("queue", torch.randn(WIDE, SIZE))
-        self.wide = nn.Parameter(torch.randn(WIDE, SIZE) / SIZE)
+        size = shared.in_features
+        self.linear, self.shared, self.norm = nn.Linear(size, size), shared, nn.BatchNorm1d(size, eps=0.1)
+        self.register_buffer("mean", torch.randn(size))
+        self.register_buffer("ramp", torch.randn(size, size))
+        self.register_buffer("queue", torch.randn(WIDENING * size, size))
+        self.wide = nn.Parameter(torch.randn(WIDENING * size, size) / size)
         if any(op == "recurrent" for op, _, _ in self.instructions):
-            self.lstm = nn.LSTM(SIZE, SIZE)
+            self.lstm = nn.LSTM(size, size)
         inner = {
             str(i): Block(op, shared)
             for i, (op, _, _) in enumerate(self.instructions)
@@ -182,7 +185,22 @@ def blocks(operations):
 names = st.sampled_from(list(OPERATIONS))
 programs = blocks(st.one_of(names, blocks(st.one_of(names, names, names, blocks(names)))))
 COMPILERS = ("eager", "inductor")
+LIMITS = ("limit", "limit over regions")
 budgets = st.one_of(st.none(), st.just("min"), st.floats(0.5, 1.0))
+BUDGETS = dict.fromkeys((*COMPILERS, "limit over regions"), budgets)
+BUDGETS["limit"] = st.one_of(st.just("min"), st.floats(0.5, 0.9))
+SLACK = "same, under a budget that did not lower the peak"
+
+
+def loss_of(outputs):
+    return sum(output.sin().sum() / (i + 1) for i, output in enumerate(tensors(outputs)))
+
+
+def peak_of(model, inputs):
+    """The allocator's peak over one more step."""
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    model.zero_grad()
+    return peak_bytes(lambda: loss_of(model(*leaves)).backward(), "cpu")
 
 
 def observe(model, run, inputs):
@@ -192,7 +210,7 @@ def observe(model, run, inputs):
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         model.zero_grad()
         outputs = run(*leaves)
-        sum(output.sin().sum() / (i + 1) for i, output in enumerate(tensors(outputs))).backward()
+        loss_of(outputs).backward()
         # Compiled, a tensor that reaches the output only through detach gets zeros for a gradient.
         gradients = [
             torch.zeros_like(t) if t.grad is None else t.grad.contiguous()
@@ -216,8 +234,8 @@ def enter(model, inputs, entry, budget):
     if entry in COMPILERS:
         return torch.compile(model, backend=fxstruct.backend(budget=budget, compiler=entry))
     if entry == "deferred":
-        return deferring(wide_bytes=SIZE * WIDE)(model)
-    return fxstruct.limit(model, budget or "1GiB") if entry == "limit" else model
+        return deferring(wide_bytes=WIDENING * SIZE**2)(model)
+    return fxstruct.limit(model, budget or "1GiB") if entry in LIMITS else model
 
 
 def check(program, entry, budget):
@@ -225,11 +243,12 @@ def check(program, entry, budget):
     torch.manual_seed(0)
     if entry in COMPILERS:
         torch.compiler.reset()
-    plain = Block(program, nn.Linear(SIZE, SIZE)).double()
-    inputs = tuple(torch.randn(2, SIZE, SIZE, dtype=torch.float64))
+    size = LIMITED_SIZE if entry == "limit" else SIZE
+    plain = Block(program, nn.Linear(size, size)).double()
+    inputs = tuple(torch.randn(2, size, size, dtype=torch.float64))
     model = copy.deepcopy(plain)
     for block in model.modules():
-        if getattr(block, "marked", False):
+        if getattr(block, "marked", False) and entry != "limit":
             fxstruct.region(block, offload=entry == "offload")
     nudged = copy.deepcopy(plain)
     expected = observe(plain, plain, inputs)
@@ -259,6 +278,9 @@ def check(program, entry, budget):
     if found and differences(expected, observe(nudged, nudged, [x.nextafter(2 * x) for x in inputs])):
         return "the plain model differs too, if its inputs change in the last bit"
     assert not found, found
+    if entry == "limit":
+        with warnings.catch_warnings(action="ignore"):
+            return "same" if peak_of(model, inputs) < peak_of(plain, inputs) else SLACK
     return "same"
 
 
@@ -278,7 +300,7 @@ def explore(count, entry, start=0, progress=0):
     @settings(
         max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), **_PHASES
     )
-    @given(programs, budgets if entry in ("limit", *COMPILERS) else st.none())
+    @given(programs, BUDGETS.get(entry, st.none()))
     def run(program, budget):
         outcomes[check(program, entry, budget)] += 1
         if progress and outcomes.total() % progress == 0:
@@ -290,8 +312,8 @@ def explore(count, entry, start=0, progress=0):
 
 _PHASES = {"phases": ["generate"]}  # shrinking a failure would take thousands of compiles
 SHARES = {
-    "region": 0.4, "offload": 0.15, "limit": 0.15, "deferred": 0.1, "transform": 0.15, "eager": 0.04,
-    "inductor": 0.01,
+    "region": 0.4, "offload": 0.15, "limit": 0.1, "limit over regions": 0.05, "deferred": 0.1,
+    "transform": 0.15, "eager": 0.04, "inductor": 0.01,
 }  # fmt: skip
 
 if __name__ == "__main__":

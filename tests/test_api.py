@@ -17,6 +17,8 @@ SIGNATURES = {
     "region": "target=None, /, *, name=None, keep=None, offload=False",
     "mark": "model, regions='auto', *, keep=None, offload=False",
     "unmark": "model",
+    "limit": "model, budget=None, *, total=None, regions='auto', offload=False, defer=True",
+    "plan_of": "model",
     "keep": "tensor",
     "verify": "model, args=(), kwargs=None",
     "backend": "*, budget=None, compiler='inductor'",
@@ -33,12 +35,12 @@ SIGNATURES = {
     "passes.restore_outputs": "graph, like",
 }
 ERRORS = {"Error", "BudgetError", "OptionError", "ReplayError", "StructureError", "TraceError"}
-ADDED = {"limit", "plan_of"}
 NAMED_IN_PICKLES = (
     "_marking._new_marked", "_marking._MarkedForward", "_region.Region", "_keep.KeptOps",
     "_compile.backend.Backend", "_step.installed._new_limited", "_step.installed._call_unbound",
     "_step.limiter.Limiter", "_step.allowance.Allowance",
     "_marking._marked_members", "_eager.installed._limited_members", "_structure.class_swap.new_swapped",
+    "_tiling.loop.Port", "_tiling.program.Step", "_tiling.program._step_by_name",
     "_transform._retransform", "_structure.Spec", "_structure.Node", "_structure.Kind",
     "passes._outline._as_region", "passes._outline.call_layer", "passes._restore.rebuild",
 )  # fmt: skip
@@ -47,7 +49,7 @@ NAMED_IN_PICKLES = (
 def test_the_public_names():
     others = {"checkpoint", "Function", "MemoryUseWarning"}
     released = {name.partition(".")[0] for name in SIGNATURES} | ERRORS | others
-    assert set(fxstruct.__all__) == released | ADDED
+    assert set(fxstruct.__all__) == released
     assert all(issubclass(getattr(fxstruct, name), fxstruct.Error) for name in ERRORS)
     assert all(name in (ROOT / "docs" / "api.md").read_text() for name in fxstruct.__all__)
 

@@ -7,15 +7,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
+import fxstruct
 from tests.helpers import backward_ops
 
-SAMPLES = sorted((Path(__file__).parent / "released").glob("*.pt"))
+pytestmark = pytest.mark.filterwarnings("ignore:.*offloading changes nothing on cpu")
+
+MODULES = {
+    "9b26e07": {"marked", "marked with keep", "transformed", "outlined"},
+    "08269a0": {
+        "marked", "marked with offload", "limited", "limited to a total", "limited to a share",
+        "transformed", "outlined", "tiled",
+    },
+}  # fmt: skip
 
 
-@pytest.fixture(params=SAMPLES, ids=lambda path: path.stem)
-def sample(request):
-    return torch.load(request.param, weights_only=False)
+def load(commit):
+    return torch.load(Path(__file__).parent / "released" / f"{commit}.pt", weights_only=False)
 
 
 def saved_again(module):
@@ -23,21 +32,63 @@ def saved_again(module):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [lambda module: module, copy.deepcopy, saved_again])
-def test_modules_give_the_same_output_and_still_recompute(sample, duplicate):
-    assert set(sample["modules"]) == {"marked", "marked with keep", "transformed", "outlined"}
-    for name, module in sample["modules"].items():
-        module = duplicate(module)
-        output = module(sample["input"])
-        torch.testing.assert_close(output, sample["output"], msg=name)
-        operators = backward_ops(output.sum())
-        assert all(parameter.grad is not None for parameter in module.parameters()), name
-        assert bool(operators["addmm"]) == (name != "marked with keep"), name
-
-
-def test_the_backend_compiles(sample):
-    model = sample["modules"]["marked"]
-    output = torch.compile(model, backend=pickle.loads(pickle.dumps(sample["backend"])))(sample["input"])
+def plain_gradients(sample):
+    """The gradients of the samples' model, built again here with no part of fxstruct in it."""
+    weights = sample["modules"]["marked"].state_dict()
+    width = len(weights["0.0.weight"])
+    blocks = [[nn.Linear(4, width), nn.GELU(), nn.Linear(width, 4)] for _ in range(3)]
+    plain = nn.Sequential(*(nn.Sequential(*block[: 3 if "0.2.weight" in weights else 2]) for block in blocks))
+    plain.load_state_dict(weights)
+    output = plain(sample["input"])
     torch.testing.assert_close(output, sample["output"])
     output.sum().backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
+    return gradients(plain)
+
+
+def gradients(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+@pytest.mark.parametrize("duplicate", [lambda module: module, copy.deepcopy, saved_again])
+@pytest.mark.parametrize("commit", MODULES)
+def test_modules_give_the_same_values_and_gradients(commit, duplicate):
+    sample = load(commit)
+    assert set(sample["modules"]) == MODULES[commit]
+    expected = plain_gradients(sample)
+    for name, module in sample["modules"].items():
+        module = duplicate(module)
+        for _ in range(2):  # a limited model profiles its first step, and plans the second
+            module.zero_grad()
+            output = module(sample["input"])
+            output.sum().backward()
+            torch.testing.assert_close(output, sample["output"], msg=name)
+            torch.testing.assert_close(gradients(module), expected, msg=name)
+
+
+@pytest.mark.parametrize("duplicate", [lambda module: module, copy.deepcopy, saved_again])
+@pytest.mark.parametrize("commit", MODULES)
+def test_modules_still_recompute_or_have_their_limit(commit, duplicate):
+    sample = load(commit)
+    for name, module in sample["modules"].items():
+        module = duplicate(module)
+        operators = backward_ops(module(sample["input"]).sum())
+        if name.startswith("limited"):
+            assert fxstruct.plan_of(module).budget_bytes > 0, name
+        else:
+            assert bool(operators["addmm"]) == (name != "marked with keep"), name
+
+
+@pytest.mark.parametrize("commit", MODULES)
+def test_the_backend_compiles(commit):
+    sample = load(commit)
+    model = sample["modules"]["marked"]
+    model.zero_grad()
+    output = torch.compile(model, backend=pickle.loads(pickle.dumps(sample["backend"])))(sample["input"])
+    output.sum().backward()
+    torch.testing.assert_close(output, sample["output"])
+    torch.testing.assert_close(gradients(model), plain_gradients(sample))
+
+
+def test_a_plan_prints_what_it_printed():
+    sample = load("08269a0")
+    assert str(sample["plan"]) == str(saved_again(sample["plan"])) == sample["plan_text"]
