@@ -57,6 +57,59 @@ LARGEST_FIRST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
 # Bytes to tile by, or half the weights if more, until "min" or a share has a number. Judgement.
 GUESSED_BUDGET = 32 * MIB
 
+# The tape. All by judgement.
+
+# Bytes. An input up to the first size is always copied, and so is a bias or a statistic up to the second,
+# so that a write which no version counter shows is harmless.
+COPIED_BYTES, COPIED_VECTOR_BYTES = 2 * KIB, 64 * KIB
+# Share of a tensor that may be overwritten and undone piece by piece. Past it, one whole copy is cheaper.
+UNDO_SHARE = 0.25
+# Storages on their way to the host at once. Each still takes device memory.
+MAX_PENDING_OFFLOADS = 2
+# Elements of a custom Function's result that are compared when it is run again, and the relative
+# difference allowed to kernels that sum with atomics.
+RERUN_SAMPLE, RERUN_TOLERANCE = 64, 0.01
+# Calls. That comparison waits for a GPU, so there it is made for the first calls and then periodically.
+RERUN_FIRST_CHECKS, RERUN_CHECK_PERIOD = 32, 101
+
+# Finding what to tile, and deferred tensors. All by judgement.
+
+# Bytes. Tiles of a smaller value cost more in launches than they save.
+SMALLEST_TILED_BYTES = 512 * KIB
+# Rows. An axis this long allows as many tiles as are of use.
+ENOUGH_ROWS = 64
+# Times narrower than a chain: the values between it and its loss that join its loop, and the ends at
+# which it stops growing.
+LOSS_NARROWING, ENOUGH_NARROWING = 16, 32
+# Times its operands and results: the widest value assumed inside one call. Smaller graphs are not searched.
+HIDDEN_WIDENING = 4
+# Tiled forms of one graph. Each costs a trace and a plan.
+MAX_TILING_CANDIDATES = 3
+# For code that narrows a compiled graph's deferred output: a tile takes the budget over this divisor, or
+# there are this many tiles if the budget is not in bytes.
+OUTSIDE_TILE_DIVISOR, OUTSIDE_TILES = 4, 16
+# Terms in a lazy expression. One that never narrows is computed before it grows without bound.
+MAX_LAZY_TERMS = 96
+# Elements of a weight that are compared to notice a write through `.data`, which no version counts.
+WEIGHT_SAMPLE = 1024
+
+# The model of a compiled graph. All by judgement.
+
+# A fusing compiler is taken to store an element-wise value that ends a chain of this many operators, that
+# frees this many times its size, or that is read at this many times its size.
+MAX_FUSED_NODES, STORE_IF_FREES, STORE_IF_BROADCAST = 40, 1.5, 16
+# Elements along a dimension that depends on data and has no bound.
+UNKNOWN_SIZE = 4096
+
+# Reports. All by judgement.
+
+# Seconds before progress is first shown, and between its updates.
+QUIET_SECONDS, TICK_SECONDS = 2.0, 0.5
+# Rows in each table of a printed plan.
+TABLE_ROWS = 8
+# A plan names one tensor as its floor if at most this many copies of it make up this share of the peak.
+FLOOR_COPIES, FLOOR_SHARE = 5, 0.5
+
 # Offloading
 
 # Bytes. A smaller copy costs more in launches than it frees. Judgement.

@@ -9,10 +9,11 @@ import sympy
 import torch
 from torch import Tensor
 
+from fxstruct._config import UNKNOWN_SIZE as UNKNOWN_SIZE
+
 Size = Any  # an int or a sympy expression
 Dims = Mapping[sympy.Symbol, int]
 
-UNKNOWN_SIZE = 4096  # for a dimension that depends on data and has no bound
 _CUDA_GRANULE = 512
 
 
@@ -31,9 +32,7 @@ def allocated(size: Size, device: torch.device) -> Size:
     """`size` as the device's allocator counts it. Symbolic sizes are left exact, to stay readable."""
     if isinstance(size, sympy.Expr) and size.is_number:
         size = int(size)
-    return (
-        -(-size // _CUDA_GRANULE) * _CUDA_GRANULE if device.type == "cuda" and isinstance(size, int) else size
-    )
+    return rounded_up(size, _CUDA_GRANULE) if device.type == "cuda" else size
 
 
 def bytes_of(value: Any) -> Size:
@@ -55,3 +54,21 @@ def evaluator(dims: Dims) -> Callable[[Size], int]:
         return int(size.xreplace({symbol: values.get(symbol, unknown) for symbol in size.free_symbols}))
 
     return evaluate
+
+
+def larger(*sizes: Size) -> Size:
+    return max(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Max(*sizes)
+
+
+def smaller(*sizes: Size) -> Size:
+    return min(sizes) if all(isinstance(size, int) for size in sizes) else sympy.Min(*sizes)
+
+
+def at_least(size: Size, threshold: int) -> bool:
+    """A symbolic size may always be."""
+    return not isinstance(size, int) or size >= threshold
+
+
+def rounded_up(size: Size, multiple: int) -> Size:
+    """A symbolic size is left exact, to stay readable."""
+    return size + -size % multiple if isinstance(size, int) else size

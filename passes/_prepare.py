@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_aot
+from fxstruct._config import STORE_IF_FREES
 from fxstruct._ir.cost import flops
-from fxstruct._ir.fusion import STORE_IF_FREES
 from fxstruct._ir.nodes import downstream, may_vary
 from fxstruct._sizes import Size, bytes_of
 

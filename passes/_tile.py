@@ -6,8 +6,9 @@ from torch import Tensor, fx
 
 from fxstruct._budget import parse_bytes
 from fxstruct._compat import torch_fakes, torch_pytree, torch_tracing
+from fxstruct._config import SMALLEST_TILED_BYTES
 from fxstruct._errors import OptionError, TraceError
-from fxstruct._tiling.chains import SMALLEST_BYTES, survey
+from fxstruct._tiling.chains import survey
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.reading import read
 from fxstruct._tiling.rewriting import rewrite
@@ -18,7 +19,7 @@ def tile(
     args: Sequence[object] | None = None,
     *,
     tiles: int = 8,
-    wider_than: int | str = SMALLEST_BYTES,
+    wider_than: int | str = SMALLEST_TILED_BYTES,
 ) -> fx.GraphModule:
     """Run each chain that widens and narrows again in `tiles` tiles, so that its wide values are never whole.
 

@@ -256,7 +256,7 @@ def check(program, entry, budget):
         contexts.enter_context(warnings.catch_warnings(action="ignore"))
         contexts.enter_context(torch._inductor.config.patch(fallback_random=True))
         if len(program[0]) % 2:  # as if its tensors were too large to be copied
-            contexts.enter_context(mock.patch.multiple(memory, SMALL_BYTES=0, VECTOR_BYTES=0))
+            contexts.enter_context(mock.patch.multiple(memory, COPIED_BYTES=0, COPIED_VECTOR_BYTES=0))
         if entry == "offload":
             contexts.enter_context(offloading_on_cpu())
         try:

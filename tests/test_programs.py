@@ -8,7 +8,8 @@ from tests.programs import check, explore
     [
         ("region", 120),
         ("offload", 40),
-        ("limit", 40),
+        ("limit", 16),
+        ("limit over regions", 30),
         ("deferred", 30),
         ("transform", 40),
         ("eager", 10),
@@ -16,7 +17,9 @@ from tests.programs import check, explore
     ],
 )
 def test_generated_programs_match_the_plain_model(entry, count):
-    assert explore(count, entry)["same"] >= count / 2
+    """Under `limit`, a program counts only if the budget also lowered the allocator's peak."""
+    outcomes = explore(count, entry)
+    assert outcomes["same"] >= 0.75 * count, outcomes
 
 
 def test_a_fused_kernel_reads_a_buffer_after_it_is_written_in_place():

@@ -1,4 +1,4 @@
-"""The forms of one Dynamo graph: as it was written, and with more and more of it tiled."""
+"""The tiling candidates of one Dynamo graph: versions with more and more of it tiled."""
 
 import dataclasses
 import functools
@@ -12,23 +12,25 @@ from torch import fx
 from fxstruct._budget import Parsed, format_bytes
 from fxstruct._compat import torch_fakes
 from fxstruct._compile.graph import DynamoGraph
+from fxstruct._config import (
+    HIDDEN_WIDENING,
+    MAX_TILING_CANDIDATES,
+    OUTSIDE_TILE_DIVISOR,
+    OUTSIDE_TILES,
+    SMALLEST_TILED_BYTES,
+)
 from fxstruct._deferred.outputs import with_deferred_outputs
 from fxstruct._errors import OptionError, logger
 from fxstruct._ir.origin import origin_of
 from fxstruct._ir.step import StepModel
 from fxstruct._sizes import Dims, evaluator
-from fxstruct._tiling.chains import SMALLEST_BYTES, Chain, Survey, survey
+from fxstruct._tiling.chains import Chain, Survey, survey
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.loop import Loop
 from fxstruct._tiling.module import loops_of
 from fxstruct._tiling.operator import OperatorLauncher, prepare
 from fxstruct._tiling.reading import GraphReading, read
 from fxstruct._tiling.rewriting import as_module, rewrite
-
-MAX_LEVELS = 3
-HIDDEN_WIDENING = 4  # how much wider than its operands and results the inside of a call is taken to be
-# For whoever narrows a deferred output, outside the graph and the plan.
-OUTSIDE_TILES, OUTSIDE_SHARE = 16, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +76,7 @@ class TilingCandidate:
 
     def build(self, tiles: Mapping[str, int], fuses: bool, budget: Parsed | None) -> Build:
         rewritten = rewrite(self.reading, self.chains, OperatorLauncher(dict(tiles), fuses))
-        tile_bytes = budget // OUTSIDE_SHARE if isinstance(budget, int) else None
+        tile_bytes = budget // OUTSIDE_TILE_DIVISOR if isinstance(budget, int) else None
         outside = EagerLauncher(2 if tile_bytes else OUTSIDE_TILES, tile_bytes)
         wrap = functools.partial(with_deferred_outputs, outputs=rewritten.deferred, launcher=outside)
         return Build(as_module(self.reading.owner, rewritten), wrap)
@@ -125,10 +127,10 @@ class TilingCandidates:
             return None
 
     def _survey(self, defer: bool, dims: Dims) -> Survey:
-        """The graph is read at its first sizes, so the bar for a chain falls as far as they have grown."""
+        """Return the chains to tile at `dims`, by a threshold scaled to the sizes at which it was traced."""
         first = torch_fakes.size_hints(self._graph.shape_env)
         growth = math.prod(max(1, size // max(1, first.get(symbol, size))) for symbol, size in dims.items())
-        key = (defer, smallest := SMALLEST_BYTES >> (growth.bit_length() - 1))
+        key = (defer, smallest := SMALLEST_TILED_BYTES >> (growth.bit_length() - 1))
         if key not in self._surveys:
             reading = self._reading if self._largest_bytes * HIDDEN_WIDENING >= smallest else None
             self._surveys[key] = survey(reading, defer, smallest) if reading else Survey([], [])
@@ -142,23 +144,24 @@ class TilingCandidates:
         return max((math.prod(map(torch_fakes.hint, t.shape)) * t.element_size() for t in tensors), default=0)
 
     def levels(self, defer: bool, dims: Dims) -> list[TilingCandidate]:
-        """Each form tiles what the one before it does, and then the widest of the remaining chains."""
+        """Return the candidates. Each tiles what the one before does, and the widest remaining chains."""
         chains = sorted(self._survey(defer, dims).chains, key=lambda chain: -chain.widest.bytes)
         ends, first = [], 0
         for index, chain in enumerate(chains):
-            if 2 * chain.widest.bytes <= chains[first].widest.bytes or _is_free(chains[first]) > _is_free(
-                chain
-            ):
+            is_narrower = 2 * chain.widest.bytes <= chains[first].widest.bytes
+            if is_narrower or (_is_free(chains[first]) and not _is_free(chain)):
                 ends.append(first := index)
-        return [self._form(chains[:end]) for end in (*ends[: MAX_LEVELS - 1], len(chains)) if end]
+        return [
+            self._candidate(chains[:end]) for end in (*ends[: MAX_TILING_CANDIDATES - 1], len(chains)) if end
+        ]
 
-    def _form(self, chains: Sequence[Chain]) -> TilingCandidate:
+    def _candidate(self, chains: Sequence[Chain]) -> TilingCandidate:
         key = frozenset(term for chain in chains for term in chain.wide)
         assert self._reading is not None
         return self._levels.setdefault(key, TilingCandidate(self._reading, chains))
 
-    def prepare(self, form: TilingCandidate) -> None:
-        for loop in form.loops.values():
+    def prepare(self, candidate: TilingCandidate) -> None:
+        for loop in candidate.loops.values():
             prepare(loop, torch_fakes.size_hints(self._graph.shape_env))
 
     def obstacle(self, defer: bool, dims: Dims) -> str | None:

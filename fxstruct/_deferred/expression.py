@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_pytree, torch_tensors
+from fxstruct._config import MAX_LAZY_TERMS
 from fxstruct._deferred.sources import Source
 from fxstruct._errors import logger
 from fxstruct._regions.operators import DENSE_MATMULS
+from fxstruct._tape.geometry import needing_grad
 from fxstruct._tiling import rules
 from fxstruct._tiling.chains import widens
 from fxstruct._tiling.function import EagerLauncher, run_program
 from fxstruct._tiling.lowering import Lowering, storage_of
 from fxstruct._tiling.propagate import Tiled, tile_terms
 from fxstruct._tiling.terms import Term, ancestry, leaf
-
-LONGEST = 96  # terms; a chain that never narrows is computed before it grows without bound
 
 _thread = threading.local()
 
@@ -35,17 +35,15 @@ class Policy:
 
 
 class LazyExpression(NamedTuple):
+    """The term that a deferred tensor stands for, and the real tensors that it is computed from."""
+
     term: Term
     wide: frozenset[Term]
     sources: Mapping[Term, Source]
     policy: Policy
 
-    def tiled(self) -> Tensor:
-        """Raises `Untileable` for a wide term."""
-        return self.run(tile_terms([self.term], self.wide))[0]
-
     def whole(self) -> Tensor:
-        """By the very operators of the plain model, and with its autograd graph."""
+        """Compute the tensor with the plain model's operators, and with its autograd graph."""
         return self.run(tile_terms([self.term], ()))[0]
 
     def run(self, tiled: Tiled, inputs: Sequence[Tensor] | None = None) -> list[Tensor]:
@@ -57,7 +55,7 @@ class LazyExpression(NamedTuple):
 class FakeResult(NamedTuple):
     """One tensor that a call returns or writes."""
 
-    expression: LazyExpression
+    expr: LazyExpression
     same_as: int | None  # the operand that it is
     view_of: int | None  # the operand whose memory it shares
 
@@ -97,39 +95,30 @@ def run_on_fakes(
         tensors = [t for t in (*torch_pytree.tree_leaves(value), *lowering.written) if isinstance(t, Tensor)]
         made = [lowering.result(tensor) for tensor in tensors]
     history = ancestry(made)
-    if not lowering.is_exact or not made or len(history) > LONGEST or any(map(_is_unfit, history)):
+    if not lowering.is_exact or not made or len(history) > MAX_LAZY_TERMS or any(map(_is_unfit, history)):
         return None
     if sum(map(_adds_a_whole_tensor, history)) > 1:  # a residual stream, which would hold all its summands
         return None
-    expressions = [value for value in given if isinstance(value, LazyExpression)]
-    wide = _wide(
-        history, frozenset().union(*(expression.wide for expression in expressions)), policy.wide_bytes
-    )
+    exprs = [value for value in given if isinstance(value, LazyExpression)]
+    wide = _wide(history, frozenset().union(*(expr.wide for expr in exprs)), policy.wide_bytes)
     if not wide:
         return None
-    sources = {term: source for expression in expressions for term, source in expression.sources.items()}
+    sources = {term: source for expr in exprs for term, source in expr.sources.items()}
     with torch_tensors.no_torch_function():
-        sources |= {
-            t: Source(value)
-            for t, value in zip(terms, given, strict=True)
-            if isinstance(value, Tensor) and t.op is None
-        }
-
-    def result(tensor: Tensor, term: Term) -> FakeResult:
-        same = next((index for index, fake in enumerate(fakes) if fake is tensor), None)
-        base = next(
-            (index for index, fake in enumerate(fakes) if storage_of(fake) == storage_of(tensor)), None
-        )
-        return FakeResult(LazyExpression(term, wide, sources, policy), same, base)
-
-    results = {id(tensor): result(tensor, term) for tensor, term in zip(tensors, made, strict=True)}
-    return FakeCall(
-        value, results, [i for i, fake in enumerate(fakes) if any(fake is t for t in lowering.written)]
-    )
+        for term, operand in zip(terms, given, strict=True):
+            if isinstance(operand, Tensor) and term.op is None:
+                sources[term] = Source(operand)
+    positions = {id(fake): index for index, fake in enumerate(fakes)}
+    results = {}
+    for tensor, term in zip(tensors, made, strict=True):
+        base = next((i for i, fake in enumerate(fakes) if storage_of(fake) == storage_of(tensor)), None)
+        expr = LazyExpression(term, wide, sources, policy)
+        results[id(tensor)] = FakeResult(expr, positions.get(id(tensor)), base)
+    return FakeCall(value, results, [positions[id(fake)] for fake in lowering.written])
 
 
 def _row_counter(index: object) -> Tensor | None:
-    """The first index of `matrix[arange(rows), columns]`. Eager code shows what it is only by its values."""
+    """Return the first index of `matrix[arange(rows), columns]`, recognised by its values, or None."""
     rows = index[0] if isinstance(index, tuple) and len(index) == 2 else None
     if type(rows) is not Tensor or rows.dim() != 1 or rows.dtype is not torch.int64:
         return None
@@ -148,20 +137,11 @@ def _fake_like(value: LazyExpression | Tensor) -> Tensor:
     if not (value.term if isinstance(value, LazyExpression) else value).requires_grad:
         return fake
     with torch.enable_grad():
-        return _NotALeaf.apply(fake, fake.new_empty(()).requires_grad_())  # type: ignore[no-any-return,no-untyped-call]
-
-
-class _NotALeaf(torch.autograd.Function):
-    """Makes a fake need a gradient in a way that allows writing to it, whatever its strides."""
-
-    @staticmethod
-    def forward(ctx: Any, fake: Tensor, leaf: Tensor) -> Tensor:
-        ctx.mark_dirty(fake)
-        return fake
+        return needing_grad(fake)
 
 
 def _is_unfit(term: Term) -> bool:
-    """Randomness must be drawn when it is asked for, and a move off a device is meant to free it."""
+    """Whether `term` must run at once: it draws random numbers, or moves a tensor to free a device."""
     if term.op is None:
         return False
     moves = term.name == "_to_copy" and term.example.device != term.operands[0].example.device
@@ -174,6 +154,7 @@ def _adds_a_whole_tensor(term: Term) -> bool:
 
 
 def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> frozenset[Term]:
+    """Return the terms that must never be whole: `known`, those that widen, and those that stay wide."""
     wide = set(known)
     for term in history:
         if term in wide or not rules.has_rule(term):
@@ -182,7 +163,7 @@ def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> f
             is_wide = term.bytes >= wide_bytes and widens(term)
         else:
             widest, first = max(t.elements for t in wide), min(wide, key=lambda t: t.number)
-            # A product narrows for good what a product or a table widened. An edge's message goes on.
+            # A product ends a chain that began with a product or an embedding, but not one over graph edges.
             ends = term.name in DENSE_MATMULS and first.name in (*DENSE_MATMULS, "embedding")
             is_wide = 2 * term.elements > widest or (term.bytes >= wide_bytes and not ends)
         if is_wide:

@@ -1,6 +1,6 @@
-"""A deferred tensor's own place in autograd's graph.
+"""The autograd Functions that give a deferred tensor its grad_fn.
 
-Custom Functions and C++ read that edge without asking the tensor, so it must always lead the right way.
+Custom Functions and C++ read a grad_fn without asking the tensor, so it must always be right.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class _Defer(torch.autograd.Function):
 
 
 class _Follows(torch.autograd.Function):
-    """Points the wrapper's edge at the whole tensor, which has been written in place."""
+    """Sends the wrapper's gradient to the whole tensor, which has been written in place."""
 
     @staticmethod
     def forward(ctx: Any, wrapper: Tensor, whole: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class _Follows(torch.autograd.Function):
 
 
 class _ValueOf(torch.autograd.Function):
-    """The whole tensor's values on the wrapper's edge."""
+    """Returns the whole tensor's values, and sends their gradient to the wrapper."""
 
     @staticmethod
     def forward(ctx: Any, wrapper: Tensor, whole: list[Tensor]) -> Tensor:

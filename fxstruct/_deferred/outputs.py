@@ -15,7 +15,7 @@ from fxstruct._tiling.rewriting import DeferredOutput
 def with_deferred_outputs(
     run: Callable[..., Any], outputs: Sequence[DeferredOutput], launcher: EagerLauncher
 ) -> Callable[..., Any]:
-    """`run` returns what `outputs` are made from. The result returns what the graph first did."""
+    """Wrap `run`, which returns the operands of `outputs`, to return them as deferred tensors."""
 
     def call(*args: object) -> list[object]:
         results = list(run(*args))

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxstruct._compat import torch_dynamo, torch_tensors
+from fxstruct._config import WEIGHT_SAMPLE
 from fxstruct._errors import ReplayError
-
-SAMPLES = 1024  # of a weight, to notice a write through `.data`, which no version counts
+from fxstruct._tape.geometry import geometry_of, span_of
 
 _live: "weakref.WeakSet[Source]" = weakref.WeakSet()
 
@@ -50,8 +50,8 @@ class Source:
 
 def _sample_of(tensor: Tensor) -> Tensor:
     """Evenly spread elements, as bits, so that NaN equals itself."""
-    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    step = span // SAMPLES | 1
+    span = span_of(geometry_of(tensor))
+    step = span // WEIGHT_SAMPLE | 1
     spread = tensor.detach().as_strided([(span - 1) // step + 1, 1], [step, 1])
     return spread.contiguous().resolve_conj().view(torch.uint8)
 

@@ -54,7 +54,7 @@ class _Repetition(NamedTuple):
 
     extent: range
     insert_at: int
-    stride: int  # from an operator to its like one period deeper, so negative in backward
+    stride: int  # from an operator to its counterpart one period deeper, so negative in backward
 
     @property
     def window(self) -> range:
@@ -96,7 +96,7 @@ class _Deepening:
             self._check(run)
 
     def _look(self, op: StepOp) -> Hashable:
-        """What an operator has in common with its like in another block."""
+        """Return what an operator has in common with its counterpart in another block."""
         sizes = tuple(self.model.buffers[buffer].size for buffer in op.writes)
         origin = Origin(*(re.sub(r"\d+", "", text) for text in op.origin))
         return op._replace(reads=(len(op.reads),), writes=sizes, origin=origin)
@@ -151,7 +151,7 @@ class _Deepening:
         return next((run for run in self.runs if index in run.extent), None)
 
     def _check(self, run: _Repetition) -> None:
-        """The periods on both sides of the window must read as it does, a period along."""
+        """Raise `Irregular` unless the periods beside the window read what it does, shifted by a period."""
         for index, periods in itertools.product(run.window, (-1, 1)):
             expected = []
             for producer, slot in map(self.source.__getitem__, self.model.ops[index].reads):
@@ -166,7 +166,7 @@ class _Deepening:
         return self.stack.missing if own and own.is_deep(index) else 0
 
     def _place(self, index: int, depth: int) -> int:
-        """The new index of the like of an operator that lies `depth` periods deeper."""
+        """Return the new index of the counterpart of an operator that lies `depth` periods deeper."""
         own, missing = self._run_of(index), self.stack.missing
         earlier = sum(
             abs(run.stride) * missing for run in self.runs if run is not own and run.insert_at <= index
@@ -190,6 +190,7 @@ class _Deepening:
         return self._place(producer, self._depth(producer))
 
     def result(self) -> StepModel:
+        """Return the model with the missing repetitions of each run inserted."""
         model, stack = self.model, self.stack
         likes = ((index, depth) for index in range(len(model.ops)) for depth in self._depths(index))
         order = sorted(likes, key=lambda like: self._place(*like))
@@ -230,7 +231,7 @@ class _Deepening:
         )
 
     def _regions(self, forward: list[tuple[int, int]]) -> list[tuple[object, ...] | None]:
-        """A region call is known by its first operator."""
+        """Number the region calls of the deepened forward. A call is identified by its first operator."""
         starts: dict[object, int] = {}
         for index, calls in enumerate(self.model.regions):
             for call in calls or ():

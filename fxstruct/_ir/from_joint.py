@@ -19,6 +19,7 @@ from fxstruct._tiling.operator import TILED
 
 
 def model_of_joint(joint: JointGraph, order: KernelOrder, replays_random: bool) -> StepModel:
+    """Return the operators and buffers of the step, with one operator for each kernel in `order`."""
     nodes = [node for entry in order.entries for node in entry.writes]
     number = {node: index for index, node in enumerate(nodes)}
     ops = []
@@ -50,7 +51,7 @@ def _described(op: StepOp, joint: JointGraph, kernel: Kernel, forward: bool, rep
     role = joint.roles[root]
     is_call = role is Role.LIBRARY and not is_mutation(root)
     op = op._replace(
-        cost=_effort(kernel),
+        cost=_operator_cost(kernel),
         recomputable=forward and role is not Role.SCALAR and is_repeatable(root, replays_random),
         workspace=scratch(root, channels_last=joint.fuses) if is_call else 0,
         in_place=(role is Role.POINTWISE and cost.op_name(root) != "clone") or joint.adds_in_place(root),
@@ -59,7 +60,7 @@ def _described(op: StepOp, joint: JointGraph, kernel: Kernel, forward: bool, rep
     return loop_op(op, root) if root.target is TILED else op
 
 
-def _effort(kernel: Kernel) -> OperatorCost:
+def _operator_cost(kernel: Kernel) -> OperatorCost:
     root = kernel.root
     inputs = [] if cost.op_name(root) == "embedding" else kernel.inputs  # it reads only the rows it returns
     return OperatorCost(

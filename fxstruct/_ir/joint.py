@@ -70,6 +70,7 @@ class JointGraph:
         return is_own and is_all and self.consumers(total) == [node]
 
     def _forward_nodes(self) -> set[fx.Node]:
+        """Return the nodes that run in forward: what its outputs and side effects need."""
         backward = downstream(
             self.nodes, lambda n: torch_aot.is_tangent(n) or torch_aot.must_be_in_backward(n)
         )
@@ -127,7 +128,7 @@ class JointGraph:
         )
 
     def _converted_inputs(self) -> list[fx.Node]:
-        """Inductor copies a convolution's inputs to channels-last, and saves the copies in their place."""
+        """Return the convolution inputs that Inductor copies to channels-last, and saves as copies."""
         convolutions = [node for node in self.nodes if self.fuses and op_name(node) == "convolution"]
         return [
             source
@@ -140,7 +141,7 @@ class JointGraph:
         ]
 
     def _spread_keeps(self) -> None:
-        """To keep a view is to keep its base, and to keep one result of a kernel is not to repeat it."""
+        """Extend `keep` from a view to its base, and from one result of a kernel to the kernel."""
         for node in reversed(self.nodes):
             if is_kept(node) and self.roles[node] in (Role.VIEW, Role.PART):
                 source = node.all_input_nodes[0]

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_ops
-from fxstruct._ir.bounds import larger
 from fxstruct._ir.cost import argument, op_name, tensors_of
 from fxstruct._ir.scratch_cuda import cuda_scratch
 from fxstruct._regions.operators import DENSE_MATMULS, is_attention
-from fxstruct._sizes import Size, bytes_of, elements, evaluator, expression
+from fxstruct._sizes import Size, bytes_of, elements, evaluator, expression, larger, rounded_up
 
 _PER_THREAD = 16 * 1024
 _BLOCK = 16  # channels, in oneDNN's widest layout
@@ -28,7 +27,10 @@ def is_channels_last(strides: Sequence[Any]) -> bool:
 
 
 def scratch(node: fx.Node, channels_last: bool = False) -> Size:
-    """`channels_last` says that the compiler passes a convolution its operands in that layout."""
+    """Return the bytes that the kernel of `node` holds while it runs, beyond its used results.
+
+    `channels_last` says that the compiler passes a convolution its operands in that layout.
+    """
     return _untaken(node) + _working_memory(node, channels_last)
 
 
@@ -94,11 +96,12 @@ def _padded(size: Size, channels: Any) -> Size:
     count = expression(channels)
     if not isinstance(count, int) or count % _BLOCK == 0:
         return size
-    padded = size * (count + -count % _BLOCK)
+    padded = size * rounded_up(count, _BLOCK)
     return padded // count if isinstance(padded, int) else padded / count
 
 
 def _convolution(node: fx.Node, converted: bool) -> Size:
+    """Return oneDNN's scratch for a convolution or its backward: layout copies and per-thread sums."""
     backward = op_name(node) == "convolution_backward"
     source, weight = argument(node, "input"), argument(node, "weight")
     result = argument(node, "grad_output") if backward else tensors_of(node)[0]

@@ -9,10 +9,9 @@ import math
 import torch
 from torch import Tensor, fx
 
-from fxstruct._ir.bounds import at_least, larger, rounded_up, smaller
 from fxstruct._ir.cost import argument, op_name, tensors_of
 from fxstruct._regions.operators import is_attention
-from fxstruct._sizes import Size, bytes_of, elements, expression
+from fxstruct._sizes import Size, at_least, bytes_of, elements, expression, larger, rounded_up, smaller
 
 _PER_SORTED_INDEX = 48  # bytes: the linear index, its order, and the radix sort's copies of both
 _LONGEST_SORT_IN_PLACE, _SHORTEST_SORT_BY_ROW = 4096, 1_000_000

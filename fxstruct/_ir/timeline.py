@@ -91,8 +91,8 @@ def nested(timelines: Sequence[Timeline]) -> Timeline:
         # The outer graph's outputs are the inner's inputs, so they last until its backward is over.
         moved = [
             a._replace(
-                start=a.start + inner.steps * (a.start > outer.boundary),
-                end=a.end + inner.steps * (a.end >= outer.boundary),
+                start=a.start + inner.steps if a.start > outer.boundary else a.start,
+                end=a.end + inner.steps if a.end >= outer.boundary else a.end,
                 use=Use.ACTIVATION if a.use is Use.OUTPUT else a.use,
             )
             for a in outer.allocations

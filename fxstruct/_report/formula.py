@@ -1,5 +1,6 @@
 """A peak as a formula in the dynamic dimensions."""
 
+import bisect
 import itertools
 from collections.abc import Callable
 
@@ -8,10 +9,9 @@ import sympy
 from fxstruct._ir.timeline import Timeline
 from fxstruct._sizes import Dims, Size, evaluator
 
-LARGEST_DIM = 2**31
-
 
 def formula_of(timeline: Timeline, example: Dims) -> sympy.Expr:
+    """Return the peak in terms of the dynamic sizes: the maximum of its formulas at several scales."""
     # The step at which memory peaks moves as sizes change, so several sizes each offer one.
     scales = itertools.product((0, 1, 4, 32, 4096), repeat=min(len(example), 3))
     probes = [
@@ -29,11 +29,7 @@ def formula_of(timeline: Timeline, example: Dims) -> sympy.Expr:
 
 def largest_size(fits: Callable[[int], bool]) -> int:
     """The largest size that `fits`, or 0."""
-    low, high = 0, LARGEST_DIM
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return bisect.bisect(range(1, 2**31 + 1), False, key=lambda size: not fits(size))
 
 
 def _in_plain_sympy(expression: Size) -> Size:

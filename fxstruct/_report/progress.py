@@ -6,37 +6,26 @@ import threading
 import time
 from collections.abc import Iterator
 
+from fxstruct._config import QUIET_SECONDS, TICK_SECONDS
 from fxstruct._errors import logger
-
-QUIET_SECONDS, TICK_SECONDS = 2.0, 0.5
 
 _thread = threading.local()
 
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[None]:
-    """Activities nest. The innermost is shown, with the time since the outermost began."""
+    """Report `activity` while the body runs. The innermost is shown, with the outermost's time."""
     activities: list[str] = vars(_thread).setdefault("activities", [])
-    activities.append(activity)
-    try:
-        with _reporting(activities) if len(activities) == 1 else contextlib.nullcontext():
-            yield
-    finally:
-        activities.pop()
-
-
-@contextlib.contextmanager
-def _reporting(activities: list[str]) -> Iterator[None]:
     done = threading.Event()
-    reporter = threading.Thread(
-        target=_report, args=(activities, done), name="fxstruct-progress", daemon=True
-    )
-    reporter.start()
-    try:
+    with contextlib.ExitStack() as cleanup:
+        activities.append(activity)
+        cleanup.callback(activities.pop)
+        if len(activities) == 1:
+            reporter = threading.Thread(None, _report, "fxstruct-progress", (activities, done), daemon=True)
+            reporter.start()
+            cleanup.callback(reporter.join)
+            cleanup.callback(done.set)
         yield
-    finally:
-        done.set()
-        reporter.join()
 
 
 def _report(activities: list[str], done: threading.Event) -> None:

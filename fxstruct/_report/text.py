@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fxstruct._budget import format_bytes
+from fxstruct._config import FLOOR_COPIES, FLOOR_SHARE, TABLE_ROWS
 from fxstruct._ir.timeline import Allocation, Timeline, Use
 from fxstruct._sizes import Dims, evaluator
-
-ROWS = 8
-FLOOR_SHARE = 0.5
 
 
 def total_lines(bands: Mapping[str, int], step: int, update: int) -> list[str]:
@@ -39,8 +37,8 @@ def module_lines(timeline: Timeline, dims: Dims, recomputed_bytes: Mapping[str, 
     for module, size in recomputed_bytes.items():
         recomputed[_group(module)] += size
     names = [name for name, _ in (kept + recomputed).most_common()]
-    groups = [(name or "(top level)", [name]) for name in names[:ROWS]]
-    groups += [("(others)", names[ROWS:])] if names[ROWS:] else []
+    groups = [(name or "(top level)", [name]) for name in names[:TABLE_ROWS]]
+    groups += [("(others)", names[TABLE_ROWS:])] if names[TABLE_ROWS:] else []
     rows = [
         (label, *(format_bytes(sum(sizes[name] for name in members)) for sizes in (kept, recomputed)))
         for label, members in groups
@@ -57,18 +55,12 @@ def peak_lines(timeline: Timeline, dims: Dims) -> list[str]:
         if a.use is not Use.GRADIENT
     )
     rows = [
-        (
-            size * count,
-            f"{count} x {format_bytes(size)}",
-            f"{use.value}: {origin.what}",
-            origin.module,
-            origin.source,
-        )
-        for (size, use, origin), count in alike.items()
+        (size * count, f"{count} x {format_bytes(size)}", f"{use.value}: {what}", module, source)
+        for (size, use, (what, module, source)), count in alike.items()
     ]
     if gradients := sum(evaluate(a.size) for a in live if a.use is Use.GRADIENT):
         rows.append((gradients, format_bytes(gradients), "gradients", "", ""))
-    largest = [row[1:] for row in sorted(rows, reverse=True)[:ROWS]]
+    largest = [row[1:] for row in sorted(rows, reverse=True)[:TABLE_ROWS]]
     return [
         *table([("at the peak", "tensor", "module", "source"), *largest], "><<<"),
         *_floor(timeline, dims, live),
@@ -81,11 +73,8 @@ def _floor(timeline: Timeline, dims: Dims, live: list[Allocation]) -> list[str]:
     size = max((evaluate(a.size) for a in live if a.use is not Use.GRADIENT), default=0)
     forward = [a for a in timeline.allocations if a.start <= timeline.boundary and evaluate(a.size) == size]
     copies = sum(evaluate(a.size) == size for a in live if a.use is not Use.GRADIENT)
-    if (
-        not 0 < len({a.origin.module for a in forward}) <= 2
-        or copies > 5
-        or copies * size < FLOOR_SHARE * peak
-    ):
+    modules = {a.origin.module for a in forward}
+    if len(modules) not in (1, 2) or copies > FLOOR_COPIES or copies * size < FLOOR_SHARE * peak:
         return []
     origin = min(forward, key=lambda allocation: allocation.start).origin
     return [

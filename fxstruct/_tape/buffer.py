@@ -14,31 +14,17 @@ FROM_OUTSIDE = -1
 class StorageState(weakref.ref[torch.UntypedStorage]):
     """One storage, followed through the writes to it. It does not keep the storage alive."""
 
-    __slots__ = (
-        "born",
-        "escaped",
-        "is_activation",
-        "is_parameter",
-        "kept",
-        "key",
-        "leaving",
-        "marked",
-        "saved",
-        "slot",
-        "value",
-    )
-
-    key: int
+    key: int  # the id of the storage
     born: int  # the order of the operation that made it
     is_activation: bool
-    is_parameter: bool
-    value: Value | None  # its contents, if they can be recomputed
-    kept: weakref.ref[Value] | None  # or else its contents as some operation has read them
-    slot: weakref.ref[Slot] | None
-    marked: bool
-    escaped: bool  # someone has its address, and may write at any time
-    saved: bool  # autograd holds it as it is
-    leaving: weakref.ref[offload.HostCopy] | None
+    is_parameter = False
+    value: Value | None = None  # its contents, if they can be recomputed
+    kept: weakref.ref[Value] | None = None  # or else its contents as some operation has read them
+    slot: weakref.ref[Slot] | None = None
+    marked = False  # it is copy-on-write, so that an access outside the dispatcher shows
+    escaped = False  # someone has its address, and may write at any time
+    saved = False  # autograd holds it as it is
+    leaving: weakref.ref[offload.HostCopy] | None = None
 
     def held(self) -> Held | None:
         value = referent(self.kept)
@@ -53,7 +39,7 @@ class StorageState(weakref.ref[torch.UntypedStorage]):
         self.value = self.kept = None
 
     def become(self, value: Value) -> None:
-        """Its contents are `value` now, also for the tensors that were saved before."""
+        """Set the contents to `value`, also for the tensors that were saved before."""
         self.value, self.kept, self.marked, self.escaped = value, None, True, False
         if (slot := referent(self.slot)) is not None and slot.data is None:
             if slot.value is not None:
@@ -61,14 +47,10 @@ class StorageState(weakref.ref[torch.UntypedStorage]):
             slot.value, slot.geometry, slot.pinned, value.slot = value, value.geometry, None, self.slot
 
     def watch_slot(self) -> None:
-        """Before the contents may change: have the tensors that were dropped notice, or not follow."""
+        """Before a write, have the dropped tensors check its version, or stop reading this storage."""
         if (slot := referent(self.slot)) is not None and not slot.watch() and slot.value is not None:
-            slot.original_storage, self.slot = _nowhere, None
+            slot.original_storage, self.slot = lambda: None, None
 
     def wait_for_offload(self) -> None:
         if (copy := referent(self.leaving)) is not None:
             copy.let_go()
-
-
-def _nowhere() -> None:
-    return None

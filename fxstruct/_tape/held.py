@@ -10,71 +10,41 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_storage, torch_tensors
+from fxstruct._config import UNDO_SHARE
 from fxstruct._errors import ReplayError
 from fxstruct._tape.geometry import Geometry, copy_span, copy_storage, geometry_of, overlap, view_storage
 from fxstruct._tape.undo import Undo, Write
 
-UNDO_UP_TO = 0.25  # of a storage; past that, it is copied whole
-
-
-class _HolderRef(weakref.ref["Held"]):
-    __slots__ = ("key",)
-    key: int
-
-
-_watching: dict[int, set[_HolderRef]] = {}  # by the id of a storage, over all recordings
-_defensive_copies: weakref.WeakKeyDictionary["Held", int] = (
-    weakref.WeakKeyDictionary()
-)  # with when each was read
-
-
-def _leave(entry: _HolderRef) -> None:
-    if (entries := _watching.get(entry.key)) is not None:
-        entries.discard(entry)
-        if not entries:
-            _watching.pop(entry.key, None)
+# The tensors held on each storage, over all recordings.
+_watching = weakref.WeakKeyDictionary[torch.UntypedStorage, set[weakref.ref["Held"]]]()
+_defensive_copies = weakref.WeakKeyDictionary["Held", int]()  # with the start of the segment that read each
 
 
 def holders_of(storage: torch.UntypedStorage) -> list["Held"]:
-    found = (entry() for entry in tuple(_watching.get(id(storage), ())))
-    return [held for held in found if held is not None and held.original_storage() is storage]
+    return [held for reference in tuple(_watching.get(storage, ())) if (held := reference()) is not None]
 
 
 def stop_watching(storage: torch.UntypedStorage) -> None:
-    """An engine frees this storage and fills it again, which is no write to be undone."""
-    _watching.pop(id(storage), None)
+    """Forget the holders of a storage that an engine frees and fills again, which is no write to undo."""
+    _watching.pop(storage, None)
 
 
 class Held:
-    """A private copy, or a watch on the user's tensor."""
+    """A tensor that a replay starts from: a private copy, or the user's own with its expected version."""
 
-    __slots__ = (
-        "__weakref__",
-        "geometry",
-        "is_copy",
-        "lazy",
-        "many_views",
-        "original_storage",
-        "tensor",
-        "undo",
-        "version",
-        "version_alias",
-    )  # fmt: skip
+    many_views = False  # operands see more of the storage than `geometry` covers
+    lazy: Tensor | None = None  # a copy-on-write snapshot, only while forward runs
+    undo: tuple[Undo, ...] = ()  # the writes to take back, oldest first
+    version_alias: Tensor | None = None  # shares the user's version counter
+    version: int | None = None
 
     def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool) -> None:
         self.tensor, self.geometry, self.is_copy = tensor, geometry, is_copy
-        self.many_views = False  # operands see more of the storage than `geometry` covers
-        self.lazy: Tensor | None = None  # a copy-on-write snapshot, only while forward runs
-        self.undo: tuple[Undo, ...] = ()
-        self.version_alias: Tensor | None = None  # shares the user's version counter
-        self.version: int | None = None
-        storage = tensor.untyped_storage()
-        self.original_storage = weakref.ref(storage)
+        self.original_storage = weakref.ref(tensor.untyped_storage())
         if not is_copy:
             self.follow(tensor)
-            entry = _HolderRef(self, _leave)
-            entry.key = id(storage)
-            _watching.setdefault(entry.key, set()).add(entry)
+            holders = _watching.setdefault(tensor.untyped_storage(), set())
+            holders.add(weakref.ref(self, holders.discard))
 
     def follow(self, version_alias: Tensor) -> None:
         """Expect the version that `version_alias` has now."""
@@ -82,21 +52,15 @@ class Held:
             self.version_alias, self.version = version_alias, torch_tensors.version(version_alias)
 
     def _is_unchanged(self) -> bool:
-        return (
-            self.version_alias is None
-            or self.version is None
-            or torch_tensors.version(self.version_alias) == self.version
-        )
+        return self.version_alias is None or self.version in (None, torch_tensors.version(self.version_alias))
 
     def get(self, region: str) -> Tensor:
-        """The tensor, which is right once `undo` has been applied."""
+        """Return the tensor, to which `undo` must still be applied. Raises if it has changed otherwise."""
         if self.is_copy:
             return self.tensor
         tensor, storage = self.tensor, self.original_storage()
         if storage is not None and storage is not tensor.untyped_storage() and storage.nbytes():
-            tensor = view_storage(
-                storage, self.geometry
-            )  # its `.data` was replaced, and autograd has the old
+            tensor = view_storage(storage, self.geometry)  # `.data` was replaced; autograd has the old
         size, stride, _, dtype = self.geometry
         if (tensor.shape, tensor.stride(), tensor.dtype) != (size, stride, dtype) and self.many_views:
             problem = "replaced or freed"
@@ -122,11 +86,9 @@ class Held:
         return copy_storage(self.tensor) if self.many_views or self.undo else copy_span(self.tensor)
 
     def take_copy(self) -> None:
-        """Stop depending on the user's tensor. If it has already changed, the error stands."""
-        intact = (
-            self.tensor.untyped_storage() is self.original_storage()
-            and self.tensor.untyped_storage().nbytes()
-        )
+        """Replace the user's tensor by a copy. One that has already changed stays, so that `get` raises."""
+        storage = self.tensor.untyped_storage()
+        intact = storage is self.original_storage() and storage.nbytes()
         if not self.is_copy and intact and self._is_unchanged():
             with torch.no_grad():
                 copy = self._copy()
@@ -154,23 +116,20 @@ class Held:
         _defensive_copies[self] = order
 
     def _drop_defensive_copy(self) -> None:
-        if (
-            self.version_alias is not None
-            and (storage := self.original_storage()) is not None
-            and self._is_unchanged()
-        ):
+        storage = self.original_storage()
+        if storage is not None and self.version_alias is not None and self._is_unchanged():
             self.tensor, self.is_copy = view_storage(storage, self.geometry), False
 
 
 def keep_defensive_copies(storage: torch.UntypedStorage) -> None:
-    """The storage may have changed without a trace, so its copies must not be given up for it."""
+    """Make the copies of a storage permanent, because it may have changed with no new version."""
     for held in holders_of(storage):
         if held.is_copy:
             held.version_alias = None
 
 
 def drop_defensive_copies(until: int) -> None:
-    """Backward has begun, so an input that is still alive and unchanged needs no second copy."""
+    """Free the copies whose originals are still alive and unchanged, now that backward has begun."""
     if _defensive_copies:
         for held, order in list(_defensive_copies.items()):
             if order <= until:
@@ -185,12 +144,12 @@ def protect(write: Write) -> list[Held]:
     for held in holders_of(storage):
         held.lazy = None
         if held.is_copy:
-            held.version_alias = None  # a defensive copy is now the only one with the old contents
+            held.version_alias = None  # only the copy has the old contents now
         elif not held._is_unchanged():
             continue
         elif not (held.many_views or write.resizes or overlap(held.geometry, geometry_of(write.target))):
             watching.append(held)
-        elif write.nbytes + sum(step.nbytes for step in held.undo) <= UNDO_UP_TO * held.tensor.nbytes:
+        elif write.nbytes + sum(step.nbytes for step in held.undo) <= UNDO_SHARE * held.tensor.nbytes:
             undo = undo or Undo(write)
             held.undo += (undo,)
             watching.append(held)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
+from fxstruct._config import COPIED_BYTES, COPIED_VECTOR_BYTES, MAX_PENDING_OFFLOADS
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
@@ -23,10 +24,6 @@ from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes
 from fxstruct._tape.held import Held
 from fxstruct._tape.undo import Write
 from fxstruct._tape.values import Operand, Operation, Slot, TapeSegment, Value, View, clock, referent
-
-SMALL_BYTES = 2**11  # a tensor up to this size is always copied, so any later write to it is harmless
-VECTOR_BYTES = 2**16  # and so is a bias or a statistic up to this size
-MAX_LEAVING = 2  # storages that are on their way to the host, and still take device memory
 
 
 def owner_of(tensor: Tensor) -> Tensor:
@@ -39,7 +36,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 class Memory:
-    """The buffers of one recording."""
+    """The state of each live storage in one recording."""
 
     segment: TapeSegment  # the innermost that is running
 
@@ -57,12 +54,13 @@ class Memory:
     def _add(self, storage: torch.UntypedStorage, born: int, is_activation: bool) -> StorageState:
         buffer = self.buffers[id(storage)] = StorageState(storage, self._on_death)
         buffer.key, buffer.born, buffer.is_activation = id(storage), born, is_activation
-        buffer.value = buffer.kept = buffer.slot = buffer.leaving = None
-        buffer.marked = buffer.escaped = buffer.saved = buffer.is_parameter = False
         return buffer
 
     def find(self, tensor: Tensor) -> StorageState | None:
-        """The buffer of `tensor`, brought up to date with any unseen access."""
+        """Return the state of the storage of `tensor`, if it is known.
+
+        A cleared copy-on-write mark shows that its address was taken, so its contents are forgotten.
+        """
         buffer = self.buffers.get(id(tensor.untyped_storage()))
         if buffer is not None and buffer.marked and not torch_storage.is_copy_on_write(tensor):
             if (held := buffer.held()) is not None and held.lazy is not None:
@@ -93,6 +91,7 @@ class Memory:
         return buffer
 
     def read(self, tensor: Tensor) -> tuple[StorageState, Operand, Value]:
+        """Note that an operator reads `tensor`. Return its storage, its operand and its contents."""
         buffer, geometry = self.buffer_of(tensor), geometry_of(tensor)
         value = buffer.value or self.offloaded(buffer, tensor)
         if value is None:
@@ -102,7 +101,7 @@ class Memory:
         return buffer, value if geometry == value.geometry else View(value, geometry), value
 
     def _stored_value(self, tensor: Tensor, buffer: StorageState, geometry: Geometry) -> Value:
-        """For a tensor that cannot be recomputed: what it holds now, whatever happens to it later."""
+        """Return a value that preserves the present contents of a tensor that cannot be recomputed."""
         value = referent(buffer.kept)
         if value is None:
             owner = tensor
@@ -123,12 +122,12 @@ class Memory:
     def _hold(self, buffer: StorageState, value: Value, tensor: Tensor) -> Held:
         value.held, value.operation = Held(tensor, value.geometry, is_copy=False), None
         buffer.kept = weakref.ref(value)
-        self.segment.stores_results |= buffer.born != FROM_OUTSIDE and tensor.nbytes > SMALL_BYTES
+        self.segment.stores_results |= buffer.born != FROM_OUTSIDE and tensor.nbytes > COPIED_BYTES
         self._holders.append((weakref.ref(value.held), buffer))
         return value.held
 
     def before_reading(self, buffers: list[StorageState]) -> None:
-        """Some kernels ask to write what they only read, which would make a snapshot take its copy."""
+        """Drop snapshots, since some kernels ask to write what they only read, which would copy them."""
         for buffer in buffers:
             if buffer.kept is not None and (held := buffer.held()) is not None:
                 held.lazy = None
@@ -149,7 +148,7 @@ class Memory:
         buffer.marked = (held is not None and held.lazy is not None) or torch_storage.mark(tensor)
 
     def prepare_write(self, write: Write) -> StorageState:
-        """Nothing that was read earlier is lost, and the tensor keeps its address and can be resized."""
+        """Preserve what `write` will overwrite, and clear the mark so that the storage keeps its address."""
         buffer = self.buffer_of(write.target)
         buffer.wait_for_offload()
         buffer.watch_slot()
@@ -166,7 +165,7 @@ class Memory:
         buffer.marked = False
 
     def disown(self, storage: torch.UntypedStorage) -> None:
-        """Something that the tape cannot follow is about to use the storage."""
+        """Forget the contents of a storage that code outside the tape is about to use."""
         if (buffer := self.buffers.get(id(storage))) is not None:
             buffer.wait_for_offload()
             self.unmark(buffer)
@@ -191,7 +190,7 @@ class Memory:
             buffer.forget()
 
     def adopt(self, tensor: Tensor, value: Value) -> None:
-        """A backward inside the region has recomputed `value`. If it is saved again, it is dropped again."""
+        """Note that a backward inside the region recomputed `value`, so that it can be dropped again."""
         if value.operation is not None and (buffer := self.add_result(tensor, None, 0)) is not None:
             buffer.value = value
 
@@ -202,10 +201,9 @@ class Memory:
             return
         offloads = save_policy is SavePolicy.OFFLOAD or self.segment.offloads
         link = self._link_for(storage) if offloads and buffer.is_activation else None
-        if value is None and (link is None or tensor is None or buffer.kept):
-            return
         if value is None:
-            assert tensor is not None
+            if link is None or tensor is None or buffer.kept:
+                return
             value = Value(geometry_of(tensor), None)
         stand_in = view_storage(storage, value.geometry)
         if buffer.marked and not torch_storage.is_copy_on_write(stand_in):
@@ -222,7 +220,7 @@ class Memory:
             self.guard(buffer, stand_in)
 
     def offloaded(self, buffer: StorageState, tensor: Tensor) -> Value | None:
-        """A region that offloads moves a stored result when backward turns out to need it."""
+        """Return the recomputable contents of `buffer`, after offloading them if the region offloads."""
         if self.segment.offloads and buffer.born != FROM_OUTSIDE:
             with torch_modes.no_python_dispatch(), torch_modes.below_autograd():
                 self.store(buffer, SavePolicy.OFFLOAD, tensor)
@@ -236,9 +234,9 @@ class Memory:
         return link if storage.nbytes() >= offload.WORTH_MOVING_BYTES else None
 
     def _stand_in(self, buffer: StorageState, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
-        """From now on, to recompute `value` is to fetch `copy`."""
+        """Make `value` recomputable by fetching `copy` from the host."""
         self._leaving.append(copy)
-        if len(self._leaving) > MAX_LEAVING:
+        if len(self._leaving) > MAX_PENDING_OFFLOADS:
             self._leaving.popleft().let_go()
         if torch_storage.mark(tensor):
             fetch = Operation(copy, copy.fetch, [value.geometry], {}, [])
@@ -250,7 +248,7 @@ class Memory:
     def slot_for(self, buffer: StorageState, value: Value, owner: Tensor) -> Slot:
         slot = referent(buffer.slot)
         if slot is None or slot.value is not value:
-            slot = Slot(value, buffer, owner)
+            slot = Slot(value, value.geometry, buffer, weakref.ref(owner))
             buffer.slot = value.slot = weakref.ref(slot)
             if self.segment.on_demand and value.operation is not None:
                 value.operation.siblings += (weakref.ref(value),)
@@ -290,10 +288,14 @@ class Memory:
         self._holders.clear()
 
     def _settle(self, held: Held, buffer: StorageState, largest_result: int) -> None:
-        """The plain model lets the caller overwrite whatever autograd has not saved."""
+        """Decide whether a held tensor waits for backward as itself or as a copy.
+
+        The plain model lets the caller overwrite whatever autograd has not saved, so such a tensor is copied
+        if that is cheap. Otherwise its version is checked in backward.
+        """
         tensor = held.tensor
         nbytes, computed = span_bytes(tensor), buffer.born != FROM_OUTSIDE or not tensor.is_leaf
-        small = nbytes <= (VECTOR_BYTES if tensor.dim() == 1 and not buffer.saved else SMALL_BYTES)
+        small = nbytes <= COPIED_BYTES if buffer.saved else _is_small(tensor)
         if buffer.is_parameter and not small:
             return
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
@@ -306,7 +308,7 @@ class Memory:
             held.tensor = tensor
         if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
             held.own(tensor)
-        elif small and not (held.many_views and tensor.untyped_storage().nbytes() > VECTOR_BYTES):
+        elif small and not (held.many_views and tensor.untyped_storage().nbytes() > COPIED_VECTOR_BYTES):
             held.take_copy()
         elif buffer.is_activation and not buffer.saved:
             if held.version_alias is None:
@@ -317,13 +319,9 @@ class Memory:
 
 def _is_activation(arg: object) -> TypeGuard[Tensor]:
     """Whether an argument of a region is data, and no weight."""
-    if (
-        not isinstance(arg, Tensor)
-        or arg.layout is not torch.strided
-        or torch_tensors.defines_dispatch(type(arg))
-    ):
+    if not isinstance(arg, Tensor) or torch_tensors.defines_dispatch(type(arg)):
         return False
-    if torch_tensors.is_functorch_wrapper(arg) or is_parameter(arg):
+    if arg.layout is not torch.strided or torch_tensors.is_functorch_wrapper(arg) or is_parameter(arg):
         return False
     owner = owner_of(arg)
     return not (owner.is_leaf and owner.requires_grad)
@@ -334,10 +332,13 @@ def _remove(buffers: dict[int, StorageState], buffer: StorageState) -> None:
     buffer.value = None
 
 
+def _is_small(tensor: Tensor) -> bool:
+    return span_bytes(tensor) <= (COPIED_VECTOR_BYTES if tensor.dim() == 1 else COPIED_BYTES)
+
+
 def _can_be_watched(tensor: Tensor) -> bool:
-    """Kernels write small buffers, and NumPy its own memory, without moving the version."""
-    small = span_bytes(tensor) <= (VECTOR_BYTES if tensor.dim() == 1 else SMALL_BYTES)
-    return not small and tensor.untyped_storage().resizable()
+    """Whether writes will move the version. Kernels write small buffers, and NumPy its memory, without."""
+    return not _is_small(tensor) and tensor.untyped_storage().resizable()
 
 
 def is_offloaded(value: Value) -> bool:

@@ -23,15 +23,6 @@ def without(mode: torch_modes.QuietMode) -> contextlib.AbstractContextManager[No
     return stacked([other for other in torch_modes.dispatch_modes() if other is not mode])
 
 
-@contextlib.contextmanager
-def pushed(mode: torch_modes.QuietMode) -> Iterator[None]:
-    torch_modes.push_dispatch_mode(mode)
-    try:
-        yield
-    finally:
-        torch_modes.pop_dispatch_mode()
-
-
 class _CallLog(torch_modes.QuietMode):
     def __init__(self) -> None:
         self.calls: list[tuple[Any, Any, Any]] = []
@@ -52,13 +43,11 @@ def run_observed(modes: list[Any], run: Callable[..., Any], args: Any, kwargs: d
         result = run(*args, **kwargs)
     if len(log.calls) == 1:
         op, seen_args, seen_result = log.calls[0]
-        same_tensors = list(map(id, tensors_in([args, result]))) == list(
-            map(id, tensors_in([seen_args, seen_result]))
-        )
-        if op is run and same_tensors and _scalars(args) == _scalars(seen_args):
+        if op is run and _fingerprint(args, result) == _fingerprint(seen_args, seen_result):
             return result
     return run(*args, **kwargs)
 
 
-def _scalars(args: Any) -> list[Any]:
-    return [arg for arg in args if isinstance(arg, (int, float, complex))]
+def _fingerprint(args: Any, result: object) -> tuple[list[int], list[object]]:
+    scalars: list[object] = [arg for arg in args if isinstance(arg, (int, float, complex))]
+    return list(map(id, tensors_in([args, result]))), scalars

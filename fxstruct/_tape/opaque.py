@@ -14,19 +14,16 @@ from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._config import RERUN_CHECK_PERIOD, RERUN_FIRST_CHECKS, RERUN_SAMPLE, RERUN_TOLERANCE
 from fxstruct._errors import ReplayError
 from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
-from fxstruct._tape.geometry import copy_storage
+from fxstruct._tape.geometry import copy_storage, needing_grad
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import Operation, clock, referent
-
-SAMPLE_SIZE = 64
-# Comparing a sample stops a GPU's queue. So there a Function is checked at first, and then now and again.
-ALWAYS_CHECKED, THEN_EVERY = 32, 101
 
 _calls: collections.Counter[str] = collections.Counter()
 
@@ -48,7 +45,7 @@ def _can_be_given_again(arg: object) -> bool:
 def _sample(tensor: Tensor) -> Tensor:
     """A few elements, spread over the tensor."""
     for dim, size in enumerate(tensor.shape):
-        count = max(2, round(SAMPLE_SIZE ** (1 / tensor.dim())))
+        count = max(2, round(RERUN_SAMPLE ** (1 / tensor.dim())))
         tensor = torch.ops.aten.slice(tensor, dim, 0, size, max(1, size // count))
     return tensor.detach().to(torch.complex64 if tensor.is_complex() else torch.float32, copy=True)
 
@@ -78,15 +75,13 @@ class Rerun:
                 return type(arg)(map(attach, arg))
             if not isinstance(arg, Tensor):
                 return arg
-            return _attach(_ANCHOR, [arg]) if next(needs_grad) else arg.detach()
+            return needing_grad(arg) if next(needs_grad) else arg.detach()
 
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(self.states.rewound())
             contexts.enter_context(torch_flags.restored(self.flags))
             contexts.enter_context(torch.enable_grad())
-            contexts.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-            )
+            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
             for kind, dtype in self.autocast.items():
                 contexts.enter_context(torch.autocast(kind, dtype))
             output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
@@ -104,29 +99,15 @@ class Rerun:
 
     @staticmethod
     def _resembles(sample: Tensor, expected: Tensor) -> bool:
-        """Kernels that sum with atomics may differ by rounding."""
+        """Whether two samples differ by no more than the rounding of kernels that sum with atomics."""
         if sample.shape != expected.shape:
             return False
         scale = expected.nan_to_num(0, 0, 0).abs().mean()
-        return bool(((sample - expected).abs() > 0.01 * (scale + expected.abs())).sum() == 0)
-
-
-_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-class _Attach(torch.autograd.Function):
-    """Makes a tensor need a gradient without making it a leaf, which could not be written to."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
-        return box[0].detach()
-
-
-_attach: Any = _Attach.apply
+        return bool(((sample - expected).abs() > RERUN_TOLERANCE * (scale + expected.abs())).sum() == 0)
 
 
 def is_trusted(function: type) -> bool:
-    """One of fxstruct's own Functions that bounds its memory itself, and writes to none of its arguments."""
+    """Whether this is one of fxstruct's Functions, which bound their memory and write no argument."""
     return hasattr(function, "_fxstruct_opaque")
 
 
@@ -194,7 +175,7 @@ class FunctionCall:
         self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
 
     def _snapshot(self, buffer: StorageState, tensor: Tensor) -> None:
-        """A kernel may overwrite an activation, and nothing will tell that from reading it."""
+        """Snapshot a stored activation, because a kernel that overwrites it looks like one that reads it."""
         buffer.wait_for_offload()
         if buffer.is_activation and buffer.value is None and not buffer.escaped:
             self.recorder.memory.guard(buffer, tensor)
@@ -218,25 +199,20 @@ class FunctionCall:
             self._add_operation(results, found)
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
+        """Return why the Function cannot be run again, or None if it can."""
         encoded = self.encoded
         if not self.plain or not _can_be_given_again(results) or self.escaped_before or self.rerun is None:
             return "takes or returns more than plain tensors and numbers."
         given = set(map(id, encoded.buffers))
         # A write to a tensor that is not a copy would be made twice.
-        watched = (
-            (tensor, version)
-            for tensor, version, buffer, value in zip(
-                encoded.tensors, self.versions, encoded.buffers, encoded.values, strict=True
-            )
-            if not buffer.is_activation
-            and value.held is not None
-            and (is_parameter(tensor) or not value.held.is_copy)
+        operands = zip(encoded.tensors, self.versions, encoded.buffers, encoded.values, strict=True)
+        writes_operand = any(
+            _version(tensor) != version and (is_parameter(tensor) or not value.held.is_copy)
+            for tensor, version, buffer, value in operands
+            if not buffer.is_activation and value.held is not None
         )
-        if (
-            self.recorder.effects != self.effects
-            or any(buffer.born < self.start and id(buffer) not in given for buffer in self.writes)
-            or any(_version(tensor) != version for tensor, version in watched)
-        ):
+        writes_other = any(buffer.born < self.start and id(buffer) not in given for buffer in self.writes)
+        if writes_operand or writes_other or self.recorder.effects != self.effects:
             return "has side effects."
         if self.host_randomness.moved():
             return "draws from Python's or NumPy's generator."
@@ -250,6 +226,7 @@ class FunctionCall:
         return SavePolicy(executor.ran(self.function, *self.call, reads, results, written, repeatable))
 
     def _add_operation(self, results: list[Tensor], found: list[StorageState | None]) -> None:
+        """Record the whole call as one operation that makes its results and rewrites what it touched."""
         recorder, encoded, rerun = self.recorder, self.encoded, self.rerun
         memory = recorder.memory
         assert rerun is not None
@@ -265,15 +242,9 @@ class FunctionCall:
         stored = recorder.policy is save_everything
         save_policy = self._ask_executor(results, [encoded.tensors[index] for index in touched], not stored)
         save_policy = max(save_policy, SavePolicy(stored))
-        made = [
-            (index, tensor, buffer) for index, (tensor, buffer) in enumerate(zip(results, found, strict=True))
-        ]
-        made = [
-            (index, tensor, buffer)
-            for index, tensor, buffer in made
-            if buffer is None or buffer.born > self.start
-        ]
-        for index, tensor, buffer in made:
+        for index, (tensor, buffer) in enumerate(zip(results, found, strict=True)):
+            if buffer is not None and buffer.born <= self.start:
+                continue
             # An integer result may be a decision that a last bit could flip.
             exact = not save_policy and (tensor.is_floating_point() or tensor.is_complex())
             if buffer is None:
@@ -301,4 +272,4 @@ def _version(tensor: Tensor) -> int:
 def _is_checked(function: type, result: Tensor) -> bool:
     _calls[function.__qualname__] += 1
     count = _calls[function.__qualname__]
-    return result.is_cpu or count <= ALWAYS_CHECKED or not count % THEN_EVERY
+    return result.is_cpu or count <= RERUN_FIRST_CHECKS or not count % RERUN_CHECK_PERIOD

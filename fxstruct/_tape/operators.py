@@ -20,9 +20,9 @@ from fxstruct._regions.operators import (
     selects,
 )
 from fxstruct._structure import tensors_in
+from fxstruct._tape.undo import RESIZES
 
 aten = torch.ops.aten
-_RESIZES = (aten.resize_, aten.resize_as_)
 _ODD_VIEWS = ("_conj", "_neg_view", "_nested_view_from_buffer")
 # Like the element-wise operators, these call no library whose settings could matter.
 _NO_LIBRARY = ("_to_copy", "cat", "mean", "sum", "_softmax", "_log_softmax", "scalar_tensor", "embedding")
@@ -70,7 +70,7 @@ def _work_out(op: Operator) -> Facts:
     undeclared = UNDECLARED_WRITES.get(packet.__name__, ())
     places = {argument.name: (position, argument.name) for position, argument in enumerate(schema.arguments)}
     writes = tuple(places[a.name] for a in schema.arguments if a.is_write or a.name in undeclared)
-    reshapes = torch.Tag.inplace_view in op.tags and packet not in _RESIZES
+    reshapes = torch.Tag.inplace_view in op.tags and packet not in RESIZES
     view = op.is_view or reshapes or packet is aten._unsafe_view or op.namespace == "prim"
     may_copy = op.is_view and torch_ops.is_composite(op)
     repeats = how_it_repeats(op)

@@ -11,13 +11,14 @@ from fxstruct._compat import torch_fakes, torch_flags, torch_modes, torch_storag
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._config import COPIED_BYTES
 from fxstruct._regions.operators import Repeats
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
-from fxstruct._tape.memory import SMALL_BYTES, Memory
+from fxstruct._tape.memory import Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
 from fxstruct._tape.trials import run_on_trial
@@ -108,19 +109,17 @@ class Recorder(torch_modes.QuietMode):
             if self.paused:
                 return facts.run(*args, **kwargs)
             if facts.may_copy:
-                with modes.pushed(self):
+                with modes.stacked([*torch_modes.dispatch_modes(), self]):
                     return op.decompose(*args, **kwargs)
             return self._record(op, facts, args, kwargs)
 
     def _run_once(self, facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """A collective may use any argument, later and from another thread."""
+        """Run an operator with side effects, and forget its arguments: a collective may use them later."""
         memory, op = self.memory, facts.operator
         self.effects += op.namespace not in ("profiler", "aten")
         given = [*args, *kwargs.values()]
-        reads = list(filter(is_ordinary, tensors_in(given)))
-        written = (
-            reads if facts.writes_unseen else list(filter(is_ordinary, written_tensors(facts, args, kwargs)))
-        )
+        reads = _ordinary(given)
+        written = reads if facts.writes_unseen else _ordinary(written_tensors(facts, args, kwargs))
         for tensor in written:
             memory.prepare_write(Write(tensor))
         for tensor in reads:
@@ -135,7 +134,7 @@ class Recorder(torch_modes.QuietMode):
         return result
 
     def _record_simple(self, op: Operator, facts: Facts, args: Any, kwargs: dict[str, object]) -> object:
-        """What `_record` does, for the nine calls in ten that need few of its steps."""
+        """Do what `_record` does, faster, for an operator that writes nothing and returns one tensor."""
         memory, is_marked = self.memory, self._is_marked
         known, start = memory.buffers, memory.segment.start
         encoded, reads, made = [], [], []
@@ -183,9 +182,12 @@ class Recorder(torch_modes.QuietMode):
     def _record(
         self, op: Operator, facts: Facts, args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
+        """Run an operator, and note how to recompute its results or that they must be stored.
+
+        What it overwrites is preserved first. The policy and the executor may each have its results stored.
+        """
         memory = self.memory
         written: Sequence[Tensor] = ()
-        targets: Sequence[tuple[StorageState, bool]] = ()
         on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
         if facts.writes:
@@ -198,9 +200,8 @@ class Recorder(torch_modes.QuietMode):
         else:
             tensors = _ordinary([*args, *kwargs.values()])
             buffers = list(map(memory.buffer_of, tensors))
-        if written:
-            overwritten = [encoded.operands[_index(tensors, t)] for t in written] if recorded else []
-            targets = self._prepare_writes(op, args, written, overwritten)
+        overwritten = [encoded.operands[[*map(id, tensors)].index(id(t))] for t in written if recorded]
+        targets = self._prepare_writes(op, args, written, overwritten) if written else ()
         memory.before_reading(buffers)
 
         run: Callable[..., object] | None = facts.run
@@ -221,12 +222,8 @@ class Recorder(torch_modes.QuietMode):
         operation = None
         if recorded and run is not None and encoded.ordinary:
             flags = torch_flags.current(facts.flags)
-            operation = Operation(op, run, encoded.args, encoded.kwargs, encoded.values, (), flags)
-            if written:
-                operation.written = overwritten
-            if (facts.nondeterministic or facts.selects or self.any_nondeterministic) and self._is_decision(
-                operation, facts, tensors, results
-            ):
+            operation = Operation(op, run, encoded.args, encoded.kwargs, encoded.values, overwritten, flags)
+            if self._is_decision(operation, facts, tensors, results):
                 operation = None
         elif facts.repeats is Repeats.NEVER and self.executor is None:
             self._warn_of_unknown(op, results)
@@ -252,15 +249,15 @@ class Recorder(torch_modes.QuietMode):
         written: Sequence[Tensor],
         targets: Sequence[tuple[StorageState, bool]],
     ) -> None:
+        """Note `operation` as the source of the results and the writes. With None, they are stored."""
         memory = self.memory
         for index, tensor in enumerate(results):
             if type(tensor) is Tensor and is_ordinary(tensor):
                 buffer = memory.add_result(tensor, operation, index)
                 if save_policy is SavePolicy.OFFLOAD and buffer is not None:
                     memory.store(buffer, save_policy, tensor)
-        for index, (tensor, (buffer, recomputable)) in enumerate(
-            zip(written, targets, strict=True), len(results)
-        ):
+        pairs = zip(written, targets, strict=True)
+        for index, (tensor, (buffer, recomputable)) in enumerate(pairs, len(results)):
             if operation is not None and recomputable:
                 memory.rewrite(buffer, tensor, operation, index)
             else:
@@ -287,17 +284,16 @@ class Recorder(torch_modes.QuietMode):
     def _is_decision(
         self, operation: Operation, facts: Facts, operands: list[Tensor], results: list[Tensor]
     ) -> bool:
-        """Backward has to follow the choices that forward made, so one that could flip is stored."""
-        inherited = any(
-            value.operation is not None and value.operation.nondeterministic for value in operation.reads
-        )
+        """Return whether the result is a discrete choice that a replay could flip, and so must be stored."""
+        sources = (value.operation for value in operation.reads if value.operation)
+        inherited = self.any_nondeterministic and any(source.nondeterministic for source in sources)
         if inherited or facts.nondeterministic:
             operation.nondeterministic = any(result.is_floating_point() for result in results)
             self.any_nondeterministic = True
         return (inherited or facts.selects) and decides(facts, operands, results)
 
     def _warn_of_unknown(self, op: Operator, results: list[Tensor]) -> None:
-        if self.policy is not save_everything and any(t.nbytes > SMALL_BYTES for t in _ordinary(results)):
+        if self.policy is not save_everything and any(t.nbytes > COPIED_BYTES for t in _ordinary(results)):
             self.memory.segment.warn(
                 f"{op} keeps state, writes to its arguments or gave two results for one input. If it can be "
                 "run again, declare it with tags=(torch.Tag.nondeterministic_seeded,)."
@@ -310,7 +306,3 @@ def _draws(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> b
 
 def _ordinary(found: object) -> list[Tensor]:
     return list(filter(is_ordinary, tensors_in(found)))
-
-
-def _index(tensors: list[Tensor], wanted: Tensor) -> int:
-    return next(index for index, tensor in enumerate(tensors) if tensor is wanted)

@@ -25,9 +25,8 @@ from fxstruct._tape.values import TapeSegment
 
 _thread = threading.local()
 
-Packed = tuple[
-    Callable[[Any], Tensor], Any, bool
-]  # the user's unpack hook, its argument, whether that is ours
+# The user's unpack hook, its argument, and whether that argument is one of our saved tensors.
+Packed = tuple[Callable[[Any], Tensor], Any, bool]
 
 
 def current() -> "Recording | None":
@@ -67,7 +66,7 @@ class Recording:
             return saved.SavedObject(tensor, handle)
 
     def pack_for_user(self, tensor: Tensor) -> Packed:
-        """Hooks around the region see every saved tensor, as they would in the plain model."""
+        """Pack `tensor` after showing it to the hooks around the region, as the plain model would."""
         pack, unpack = self.users_hooks
         packed = pack(tensor)
         if isinstance(packed, Tensor) and _same_view(packed, tensor):
@@ -76,7 +75,7 @@ class Recording:
         return unpack, packed, False
 
     def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a custom Function without the hooks, so that what is not dropped stays untouched."""
+        """Run a custom Function with the hooks off, and then drop what it saved that can be recomputed."""
         recorder, hooked = self.recorder, self.has_the_hooks
         with _bookkeeping():
             trusted = opaque.is_trusted(function)
@@ -97,9 +96,8 @@ class Recording:
             node = opaque.node_of(function, output) if hooked and self.users_hooks is None else None
             tensors = node.saved_tensors if node else ()
             call.finish(tensors_in([output, tensors], only_sequences=True))
-            for tensor, slot in zip(
-                tensors, torch_autograd.raw_saved_tensors(node) if node else (), strict=True
-            ):
+            slots = torch_autograd.raw_saved_tensors(node) if node else ()
+            for tensor, slot in zip(tensors, slots, strict=True):
                 if tensor is not None and self._takes_over(tensor):
                     packed = self.pack(tensor, for_function=True)
                     slot.register_hooks(functools.partial(_packed_already, [packed]), saved.unpack)
@@ -108,9 +106,8 @@ class Recording:
     def _takes_over(self, tensor: Tensor) -> bool:
         """Whether a tensor that a Function has saved may be dropped, or has to be shown to the executor."""
         if subclass.is_wrapper(tensor):
-            return not (tensor.requires_grad and tensor.is_leaf) and any(
-                map(self._takes_over, subclass.innermost(tensor))
-            )
+            is_trained = tensor.requires_grad and tensor.is_leaf
+            return not is_trained and any(map(self._takes_over, subclass.innermost(tensor)))
         if not is_ordinary(tensor):
             return False
         buffer = self.memory.buffer_of(tensor)
@@ -133,7 +130,7 @@ class Recording:
                     self.memory.store(buffer, save_policy)
 
     def note_boundary(self) -> None:
-        """A replay that goes back past here holds what is alive now, and nothing from before."""
+        """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
         values = (buffer.value for buffer in list(self.memory.buffers.values()))
         self.memory.segment.boundaries.update(weakref.ref(value) for value in values if value is not None)
 
@@ -174,11 +171,8 @@ def _same_view(first: Tensor, second: Tensor) -> bool:
     if first is second:
         return True
     plain = all(is_ordinary(tensor) and not subclass.is_wrapper(tensor) for tensor in (first, second))
-    return (
-        plain
-        and first.untyped_storage() is second.untyped_storage()
-        and geometry_of(first) == geometry_of(second)
-    )
+    same_storage = plain and first.untyped_storage() is second.untyped_storage()
+    return same_storage and geometry_of(first) == geometry_of(second)
 
 
 def _unpack_for_user(packed: Packed) -> Tensor:
@@ -186,14 +180,14 @@ def _unpack_for_user(packed: Packed) -> Tensor:
     return unpack(saved.unpack(inner) if dropped else inner)
 
 
-def _step_aside() -> None:
+def _suspend_hooks() -> None:
     if (recording := current()) and recording.has_the_hooks:
         torch_autograd.pop_hooks()
         recording.suspended = True
         recording.memory.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
 
 
-def _step_back() -> None:
+def _resume_hooks() -> None:
     if (recording := current()) and recording.suspended:
         recording.suspended = False
         recording.push_hooks()
@@ -205,7 +199,7 @@ def _before_resize(storage: torch.UntypedStorage) -> None:
         held.stop_watching(storage)
 
 
-_ON_BAN, _AFTER_BAN = patches.around_hook_bans(_step_aside, _step_back)
+_ON_BAN, _AFTER_BAN = patches.around_hook_bans(_suspend_hooks, _resume_hooks)
 _ON_RESIZE = torch_storage.announcing_resizes(_before_resize)
 
 
@@ -256,10 +250,8 @@ def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()
     elif not outer.has_the_hooks:
         yield  # other hooks have taken over inside the enclosing region
     else:
-        with (
-            outer.keeping(keeps),
-            contextlib.nullcontext() if outer.recorder.executor else outer.nested(call),
-        ):
+        segment = contextlib.nullcontext() if outer.recorder.executor else outer.nested(call)
+        with outer.keeping(keeps), segment:
             yield
 
 
@@ -284,7 +276,5 @@ def can_record() -> bool:
     hooks = torch_autograd.top_hooks(False)
     if hooks is not None and torch_autograd.is_stock_checkpoint_hook(hooks[0]):
         return False
-    return (
-        torch_autograd.function_of(torch_autograd.current_autograd_node())
-        is not torch.utils.checkpoint.CheckpointFunction
-    )
+    running = torch_autograd.function_of(torch_autograd.current_autograd_node())
+    return running is not torch.utils.checkpoint.CheckpointFunction

@@ -21,7 +21,7 @@ from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, ref
 
 
 def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
-    """Give `needed` its data back, and with it the other dropped tensors of `segment`."""
+    """Recompute the data of `needed`, and of the other dropped tensors unless `segment` is on demand."""
     again = torch_autograd.backward_keeps_graph()
     slots = [] if needed is None else [needed]
     if not segment.on_demand:
@@ -52,6 +52,10 @@ class _Replay:
         self.streams: dict[int, tuple[torch.Stream, int]] = {}
 
     def run(self, wanted: dict[Value, Slot | None], exports: set[Value]) -> None:
+        """Run the operations that lead to `wanted` in their original order, and fill in the slots.
+
+        `exports` are held afterwards, as the starting points of later replays.
+        """
         ready, on_demand = self.ready, self.segment.on_demand
         products, uses = self._plan([*wanted, *exports])
         for value, slot in wanted.items():
@@ -71,16 +75,15 @@ class _Replay:
             for operation in sorted(products, key=operator.attrgetter("order")):
                 is_near = on_demand and operation.order > latest_boundary  # what it saved is soon asked for
                 if operation.flags in usual and not operation.written:
-                    kwargs = operation.kwargs and _fill_keywords(operation.kwargs, ready, {})
+                    kwargs = operation.kwargs and _fill(operation.kwargs, ready, {})
                     results = operation.run(*_fill(operation.args, ready, {}), **kwargs)
                     results = (results,) if type(results) is Tensor else tensors_in(results)
                 else:
                     results = self._call_as_in_forward(operation)
                 for value in products.pop(operation):
                     data = results[value.index]
-                    if (data.shape, data.stride()) != value.geometry[:2] or data.dtype is not value.geometry[
-                        3
-                    ]:
+                    size, stride, _, dtype = value.geometry
+                    if data.shape != size or data.stride() != stride or data.dtype is not dtype:
                         data = _conform(data, value, operation, self.segment.name)
                     if value in uses:
                         ready[value] = data
@@ -135,26 +138,22 @@ class _Replay:
         return products, uses
 
     def _deliver(self, value: Value, slot: Slot | None, data: Tensor) -> None:
-        if (
-            slot is None
-            or slot.value is not value
-            or slot.data is not None
-            or slot.original_storage() is not None
-        ):
+        """Put recomputed `data` in its slot, unless the slot no longer needs it."""
+        if slot is None or slot.value is not value or slot.data is not None:
+            return
+        if slot.original_storage() is not None:
             return
         slot.data, slot.unread = data, slot.users
         if data.is_cuda:
             if (device := data.get_device()) not in self.streams:
-                self.streams[device] = (
-                    torch.accelerator.current_stream(device),
-                    torch_storage.raw_stream(device),
-                )
+                stream = torch.accelerator.current_stream(device)
+                self.streams[device] = stream, torch_storage.raw_stream(device)
             slot.stream = self.streams[device]
         self.borrowed.add(value)
         if self.segment.adopt is not None:
             self.segment.adopt(data, value)
-        # With its operation, a slot can hand its data over for good, which frees it a little sooner.
-        # A operation that holds stored results would cost more than that gains.
+        # A slot that can be recomputed again frees its data at the last unpack, which is a little sooner.
+        # That is not worth keeping stored results alive for.
         if not self.again and (self.segment.on_demand or self.segment.stores_results or slot.for_function):
             slot.value = None
 
@@ -166,6 +165,7 @@ class _Replay:
                     self._deliver(value, value.slot(), data)
 
     def _call_as_in_forward(self, operation: Operation) -> list[Tensor]:
+        """Run one operation with forward's backend flags, and with later writes to its inputs undone."""
         with contextlib.ExitStack() as contexts:
             sources = {value: self.ready[value] for value in operation.reads}
             for value, source in sources.items():
@@ -175,11 +175,8 @@ class _Replay:
                 sources[value] = copy_storage(sources[value])
             views: dict[View, Tensor] = {}
             args, written = _fill(operation.args, sources, views), _fill(operation.written, sources, views)
-            kwargs, run, op = (
-                _fill_keywords(operation.kwargs, sources, views),
-                operation.run,
-                operation.operator,
-            )
+            kwargs = _fill(operation.kwargs, sources, views)
+            run, op = operation.run, operation.operator
             if operation.flags is None:
                 contexts.enter_context(torch_modes.with_dispatch_keys(*self.keys))
                 return tensors_in(run(*args, **kwargs)) + written
@@ -190,13 +187,10 @@ class _Replay:
             return tensors_in(run(*args, **kwargs)) + written
 
 
-def _fill_keywords(
-    template: dict[str, Any], sources: dict[Value, Tensor], views: dict[View, Tensor]
-) -> dict[str, Any]:
-    return dict(zip(template, _fill(template.values(), sources, views), strict=True))
-
-
-def _fill(template: Iterable[Any], sources: dict[Value, Tensor], views: dict[View, Tensor]) -> list[Any]:
+def _fill(template: Any, sources: dict[Value, Tensor], views: dict[View, Tensor]) -> Any:
+    """Return a list or dict of arguments with a tensor from `sources` in place of each operand."""
+    if type(template) is dict:
+        return dict(zip(template, _fill(template.values(), sources, views), strict=True))
     filled = []
     for item in template:
         kind = type(item)
@@ -215,11 +209,9 @@ def _fill(template: Iterable[Any], sources: dict[Value, Tensor], views: dict[Vie
 def _conform(result: Tensor, value: Value, operation: Operation, region: str) -> Tensor:
     """`result` laid out as it was in forward, since views of it were recorded by their strides."""
     size, stride, offset, dtype = value.geometry
-    if (result.shape, result.dtype) == (size, dtype):
-        if result.stride() == stride:
-            return result
-        if not (offset or result.storage_offset() or operation.written):
-            return torch.empty_strided(size, stride, dtype=dtype, device=result.device).copy_(result)
+    is_shared = offset or result.storage_offset() or operation.written
+    if (result.shape, result.dtype) == (size, dtype) and not is_shared:
+        return torch.empty_strided(size, stride, dtype=dtype, device=result.device).copy_(result)
     raise ReplayError(
         f"In region {region!r}, {operation.operator} gave {dtype}{list(size)} in forward and "
         f"{result.dtype}{list(result.shape)} when recomputed. Pass its result to fxstruct.keep()."

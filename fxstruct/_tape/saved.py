@@ -32,7 +32,7 @@ def _modified(segment: TapeSegment, size: torch.Size, now: int, then: int) -> Re
 
 
 class Stored:
-    """A tensor that cannot be recomputed. Hooks switch autograd's check of its version off."""
+    """A tensor that cannot be recomputed. It checks its own version, as autograd does not under hooks."""
 
     __slots__ = ("segment", "tensor", "version")
 
@@ -40,9 +40,8 @@ class Stored:
         self.tensor = tensor
         # Holding an operator's own output would make a cycle through its grad_fn.
         if not is_parameter and tensor.grad_fn is not None:
-            with (
-                contextlib.nullcontext() if subclass.is_wrapper(tensor) else torch_modes.no_python_dispatch()
-            ):
+            is_wrapper = subclass.is_wrapper(tensor)
+            with contextlib.nullcontext() if is_wrapper else torch_modes.no_python_dispatch():
                 self.tensor = tensor.detach()
         self.version, self.segment = torch_tensors.version(tensor), segment
 
@@ -145,6 +144,7 @@ Saved = Stored | Dropped | Tracked | SavedWrapper | SavedObject
 
 
 def save(tensor: Tensor, recorder: Recorder) -> Saved:
+    """Return what autograd holds for `tensor`: a way to recompute it if there is one, or the tensor."""
     memory = recorder.memory
     if type(tensor) is not Tensor and subclass.is_wrapper(tensor):
         return _save_wrapper(tensor, recorder)

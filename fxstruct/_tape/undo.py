@@ -14,14 +14,14 @@ from fxstruct._tape.geometry import geometry_of, view_storage
 aten = torch.ops.aten
 _ALONG_A_DIMENSION = (aten.index_copy_, aten.index_add_, aten.index_fill_, aten.index_reduce_)
 _SCATTERS = (aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
-_RESIZES = (aten.resize_, aten.resize_as_)
+RESIZES = (aten.resize_, aten.resize_as_)
 
 
 class Write:
     """The elements of `target` that a call is about to change."""
 
     def __init__(self, target: Tensor, packet: object = None, args: Sequence[Any] = ()) -> None:
-        self.target, self.resizes = target, packet in _RESIZES
+        self.target, self.resizes = target, packet in RESIZES
         self.indices: list[Tensor | None] | None = None  # as for aten.index
         self.scatter: tuple[int, Tensor] | None = None
         count = target.numel()

@@ -5,6 +5,7 @@ to what it was made from. An operation therefore lives exactly as long as some s
 no garbage collection is involved.
 """
 
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -28,32 +29,26 @@ def referent(reference: Callable[[], T | None] | None) -> T | None:
     return None if reference is None else reference()
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """The contents of one storage at one moment: `held`, or result `index` of `operation`.
 
     As an operand, it stands for the view that `geometry` describes.
     """
 
-    __slots__ = ("__weakref__", "geometry", "held", "index", "operation", "slot")
-
-    def __init__(
-        self, geometry: Geometry, operation: "Operation | None", index: int = 0, held: Held | None = None
-    ) -> None:
-        self.geometry = geometry
-        self.operation = operation
-        self.index = index
-        self.held = held
-        self.slot: weakref.ref[Slot] | None = None
+    geometry: Geometry
+    operation: "Operation | None"
+    index: int = 0
+    held: Held | None = None
+    slot: "weakref.ref[Slot] | None" = None
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class View:
     """An operand that sees a value through another geometry."""
 
-    __slots__ = ("geometry", "value")
-
-    def __init__(self, value: Value, geometry: Geometry) -> None:
-        self.value = value
-        self.geometry = geometry
+    value: Value
+    geometry: Geometry
 
 
 Operand = Value | View
@@ -63,80 +58,38 @@ def value_of(operand: Operand) -> Value:
     return operand.value if isinstance(operand, View) else operand
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Operation:
     """One recorded call. Its results are the tensors it returned, then the ones it wrote to."""
 
-    __slots__ = (
-        "args",
-        "flags",
-        "kwargs",
-        "nondeterministic",
-        "operator",
-        "order",
-        "reads",
-        "run",
-        "siblings",
-        "written",
-    )
-
-    def __init__(
-        self,
-        operator: Any,
-        run: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        reads: list[Value],
-        written: Sequence[Operand] = (),
-        flags: Flags | None = None,
-    ) -> None:
-        self.order = next(clock)
-        self.operator = operator
-        self.run = run
-        self.args, self.kwargs = args, kwargs  # with an operand in place of each tensor
-        self.reads = reads
-        self.written = written
-        self.flags = flags  # None for what is not one of torch's operators
-        self.siblings: tuple[weakref.ref[Value], ...] = ()  # its results that have been saved
-        self.nondeterministic = False  # its last bits, or those of what it reads, may differ from run to run
+    operator: Any
+    run: Callable[..., Any]
+    args: Sequence[Any]  # with an operand in place of each tensor, as in `kwargs`
+    kwargs: dict[str, Any]
+    reads: list[Value]
+    written: Sequence[Operand] = ()
+    flags: Flags | None = None  # None for what is not one of torch's operators
+    order: int = dataclasses.field(default_factory=clock.__next__)
+    siblings: tuple[weakref.ref[Value], ...] = ()  # its results that have been saved
+    nondeterministic: bool = False  # its last bits, or those of what it reads, may differ from run to run
 
 
+@dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Slot:
     """Where the saved tensors of one storage find their data in backward."""
 
-    __slots__ = (
-        "__weakref__",
-        "data",
-        "for_function",
-        "geometry",
-        "original_storage",
-        "owner",
-        "pinned",
-        "segment",
-        "stream",
-        "unread",
-        "users",
-        "value",
-        "version_alias",
-    )
-
-    def __init__(
-        self, value: Value, original_storage: Callable[[], torch.UntypedStorage | None], owner: Tensor
-    ) -> None:
-        self.value: Value | None = value  # the operation
-        self.geometry = value.geometry
-        self.original_storage = (
-            original_storage  # the storage of forward, while something else keeps it alive
-        )
-        self.pinned: torch.UntypedStorage | None = None  # the same, once it cannot be recomputed
-        self.data: Tensor | None = None  # the recomputed contents
-        self.stream: tuple[torch.Stream, int] | None = None  # on which that was done, and its handle
-        self.segment: TapeSegment | None = None  # the latest to have saved it
-        self.users = self.unread = 0
-        self.for_function = False  # whose backward may ask for it any number of times
-        self.owner = weakref.ref(owner)  # the tensor that they are, or are views of
-        self.version_alias: Tensor | None = (
-            None  # shares its version counter, once the storage can be written
-        )
+    value: Value | None  # what to recompute
+    geometry: Geometry
+    original_storage: Callable[[], torch.UntypedStorage | None]  # while something else keeps it alive
+    owner: weakref.ref[Tensor]  # the tensor that the saved ones are, or are views of
+    pinned: torch.UntypedStorage | None = None  # the original storage, once it cannot be recomputed
+    data: Tensor | None = None  # the recomputed contents
+    stream: tuple[torch.Stream, int] | None = None  # the stream that recomputed them, and its handle
+    segment: "TapeSegment | None" = None  # the latest to have saved it
+    users: int = 0  # saved tensors
+    unread: int = 0  # those that have not yet unpacked `data`
+    for_function: bool = False  # saved by a custom Function, which may unpack it any number of times
+    version_alias: Tensor | None = None  # shares the owner's version counter, once it can be written
 
     def watch(self) -> bool:
         if self.version_alias is None and (owner := self.owner()) is not None:
@@ -156,19 +109,6 @@ class Slot:
 
 class TapeSegment:
     """One call of a region: the tensors that are recomputed together."""
-
-    __slots__ = (
-        "adopt",
-        "boundaries",
-        "call",
-        "exports",
-        "offloads",
-        "on_demand",
-        "outer",
-        "slots",
-        "start",
-        "stores_results",
-    )
 
     def __init__(self, call: RegionCall, outer: "TapeSegment | None", on_demand: bool = False) -> None:
         self.call = call

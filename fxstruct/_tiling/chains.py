@@ -6,15 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from fxstruct._config import ENOUGH_NARROWING, LOSS_NARROWING, SMALLEST_TILED_BYTES
 from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._tiling import rules
 from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
 from fxstruct._tiling.reading import GraphReading, NodeCall
 from fxstruct._tiling.terms import Term, ancestry
-
-SMALLEST_BYTES = 2**19  # tiles of anything less cost more in launches than they can save
-TAIL = 16  # what lies between a chain and its loss is at least this many times narrower than the chain
-NARROW_ENOUGH = 32  # a chain whose ends are this many times narrower than it has no need to grow
 
 _LOOKUPS = ("index", "index_select", "embedding")
 
@@ -73,7 +70,7 @@ class Survey(NamedTuple):
     obstacles: list[Obstacle]
 
 
-def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMALLEST_BYTES) -> Survey:
+def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMALLEST_TILED_BYTES) -> Survey:
     """The chains of a graph and of its regions. With `defer`, the graph's outputs may be wide."""
     finder = _Finder(reading, defer, smallest_bytes)
     parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions.values())]
@@ -114,7 +111,11 @@ class _Finder:
         return wide
 
     def find(self) -> Survey:
-        """Lower the bar for "wide" by halves. A chain grows only if that halves what stays whole."""
+        """Return the chains of one graph, and the reasons why other large values stay whole.
+
+        The size that counts as wide is halved in each round. A longer chain replaces those inside it only if
+        it halves what stays whole, and keeps half of their rows.
+        """
         large = [term.elements for term in self.data if term.bytes >= self.smallest_bytes]
         found: list[tuple[Chain, int]] = []
         tried: set[frozenset[Term]] = set()
@@ -125,7 +126,7 @@ class _Finder:
                 inside = [entry for entry in found if not members.isdisjoint(entry[0].wide)]
                 bar = max((old for _, old in inside), default=width)
                 is_large = max(term.bytes for term in wide) >= self.smallest_bytes
-                is_large &= not inside or (4 * bar >= self.smallest_bytes and NARROW_ENOUGH * bar > width)
+                is_large &= not inside or (4 * bar >= self.smallest_bytes and ENOUGH_NARROWING * bar > width)
                 if is_large and 2 * border <= bar and members not in tried:
                     tried.add(members)
                     chain = self._chain(wide, [other for other, _ in found if other not in dict(inside)])
@@ -139,6 +140,7 @@ class _Finder:
         return Survey([chain for chain, _ in found], obstacles)
 
     def _connected(self, wide: dict[Term, None]) -> Iterator[list[Term]]:
+        """Yield the groups of wide terms that are linked by an operator."""
         left = dict(wide)
         while left:
             group = [left.popitem()[0]]
@@ -159,7 +161,7 @@ class _Finder:
 
     def _narrow_calls(self, wide: Sequence[Term]) -> set[NodeCall]:
         """The calls on narrow values that lead from the chain back into it, or on to a scalar."""
-        members, limit = set(wide), max(term.elements for term in wide) // TAIL
+        members, limit = set(wide), max(term.elements for term in wide) // LOSS_NARROWING
         reached = list(
             dict.fromkeys(user for term in wide for user in self.users[term] if user not in members)
         )
@@ -174,6 +176,7 @@ class _Finder:
         }
 
     def _chain(self, wide: list[Term], others: Sequence[Chain]) -> Chain | None:
+        """Return the chain that tiles `wide`, or None if it overlaps `others` or cannot be tiled."""
         members, taken = set(wide), {call for other in others for call in other.calls}
         core = {
             call
@@ -201,7 +204,10 @@ class _Finder:
     def _pieces(
         self, wide: set[Term], calls: set[NodeCall], made: set[Term]
     ) -> tuple[list[Piece], list[Piece]]:
-        """The calls wait until another needs a result. All that is wanted of them so far is then computed."""
+        """Return the programs that replace `calls`, and those for the wide outputs of the graph.
+
+        The calls are put off until another call needs one of their results, and a piece is placed there.
+        """
         reading = self.reading
         readers = [call for call in reading.calls if call not in calls and not call.is_query]
         wanted = {term for call in readers for term in call.operands if term in made and term not in wide}
@@ -230,7 +236,5 @@ class _Finder:
         return pieces, [piece([term], output, ()) for term in dict.fromkeys(output.operands) if term in wide]
 
     def _is_broadcast(self, term: Term) -> bool:
-        """Whether tiles had better repeat this view themselves."""
-        if not term.is_view or term.distinct == term.elements:
-            return False
-        return term.operands[0] in self.reading.locations
+        """Whether this view repeats a tensor of the graph, so that each tile should make it itself."""
+        return term.is_view and term.distinct < term.elements and term.operands[0] in self.reading.locations

@@ -60,9 +60,9 @@ def _scatter_reduce(reduce: str, include_self: bool = True, **arguments: Any) ->
 
 
 def _index_put(accumulate: bool = False, **arguments: Any) -> Any:
-    return (
-        _scattered_sum(aten.index_put.default, accumulate=True, **arguments) if accumulate else NotImplemented
-    )
+    if not accumulate:
+        return NotImplemented
+    return _scattered_sum(aten.index_put.default, accumulate=True, **arguments)
 
 
 def one_from_each_row(matrix: Tensor, columns: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Entries gathered from a log-softmax, as one step of a tile that no compiler fuses.
+"""Fusing a log-softmax with the gather that reads it, for tiles that no compiler fuses.
 
-Autograd spreads the gradient of the picks over a wide tensor of zeros, and makes a third from that and the
-log-softmax. Here the log-softmax turns into the gradient in place.
+Autograd scatters the gradient into a wide tensor of zeros, and makes a third from that and the log-softmax.
+Here the log-softmax turns into the gradient in place.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def fuse_log_softmax_gather(program: Program) -> Program:
-    """The same program, for a run with one backward. Its steps keep their numbers."""
+    """Return the program with each such pair fused. It allows one backward, and keeps its numbering."""
     steps = list(program.steps)
     values = (*program.outputs, *(value for step in steps for value in flat(step.arguments)))
     uses = Counter(value.step for value in values if isinstance(value, Result))

@@ -59,10 +59,8 @@ class Lowering(torch_modes.TorchDispatchMode):
     def result(self, tensor: Tensor) -> Term:
         """The term of a tensor that the call returned or wrote."""
         term = self.term_of(tensor)
-        if (
-            isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
-            and id(tensor) not in self._given
-        ):
+        is_custom = isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
+        if is_custom and id(tensor) not in self._given:
             self.is_exact = False  # its backward is not its operators'
         if tensor.requires_grad and not term.requires_grad:
             self.is_exact = False
@@ -109,6 +107,7 @@ class Lowering(torch_modes.TorchDispatchMode):
         return counts and rows.shape == columns.shape == matrix.shape[:1]
 
     def _record(self, op: Any, arguments: Arguments, result: object) -> None:
+        """Give each result of `op` a term, or note that no term can describe the call."""
         parts = list(enumerate(result)) if isinstance(result, (list, tuple)) else [(None, result)]
         results = [(part, tensor) for part, tensor in parts if isinstance(tensor, Tensor)]
         if not results:
@@ -118,22 +117,12 @@ class Lowering(torch_modes.TorchDispatchMode):
             first = arguments["self"]
             if isinstance(first, Tensor) and first.is_floating_point() and first.dim():  # it sets the type
                 arguments = arguments | {"other": self._floats.get(other.node.expr, other)}
-        tensors = [
-            value for value in (*flat(arguments), *dict(results).values()) if isinstance(value, Tensor)
-        ]
-        if (
-            op.namespace != "aten"
-            or not all(map(_is_dense_with_known_sizes, tensors))
-            or any(map(_is_opaque, flat(arguments)))
-        ):
+        if op.namespace != "aten" or not all(map(_fits_a_term, (*flat(arguments), *dict(results).values()))):
             self.is_exact = False
             return
         arguments = mapped(arguments, self._argument)
-        flows = (
-            op is not aten.detach.default
-            and not op.__name__.startswith("new_")
-            and "_like" not in op.__name__
-        )
+        reads_no_values = op.__name__.startswith("new_") or "_like" in op.__name__
+        flows = op is not aten.detach.default and not reads_no_values
         flows &= any(isinstance(value, Term) and value.requires_grad for value in flat(arguments))
         for part, tensor in results:
             is_float = tensor.is_floating_point() or tensor.is_complex()
@@ -143,7 +132,7 @@ class Lowering(torch_modes.TorchDispatchMode):
         return self.term_of(value) if isinstance(value, Tensor) else expression(value)
 
     def _write(self, op: Any, arguments: Arguments) -> None:
-        """A write in place gives its target a new term, if nothing else in the call shares the memory."""
+        """Give the target of an in-place operator a new term, if nothing else shares its memory."""
         names = [a.name for a in torch_ops.schema(op).arguments if a.alias_info and a.alias_info.is_write]
         targets = [t for t in flat({name: arguments.get(name) for name in names}) if isinstance(t, Tensor)]
         sharing = [
@@ -163,15 +152,14 @@ class Lowering(torch_modes.TorchDispatchMode):
         self._terms[id(targets[0])] = targets[0], self.term_of(result)
 
 
-def _is_dense_with_known_sizes(tensor: Tensor) -> bool:
-    if type(tensor) is not torch_fakes.FakeTensor or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return all(isinstance(size, int) or size.node.has_hint() for size in tensor.shape)
-
-
-def _is_opaque(value: object) -> bool:
-    is_unknown_size = isinstance(value, torch.SymInt) and not value.node.has_hint()
-    return is_unknown_size or isinstance(value, (torch.SymFloat, torch.SymBool, torch.Generator))
+def _fits_a_term(value: object) -> bool:
+    """Whether a term can hold `value`: a dense fake or a size with known examples, or a constant."""
+    if isinstance(value, Tensor):
+        is_dense = type(value) is torch_fakes.FakeTensor and value.layout is torch.strided
+        return is_dense and not value.is_nested and all(map(_fits_a_term, value.shape))
+    if isinstance(value, torch.SymInt):
+        return bool(value.node.has_hint())
+    return not isinstance(value, (torch.SymFloat, torch.SymBool, torch.Generator))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -28,9 +29,9 @@ _library.define(
 
 def prepare(loop: Loop, hints: Mapping[sympy.Symbol, int]) -> None:
     """Trace what `loop` will need. That takes autograd, so it cannot wait until the operator runs."""
-    phases = [False] * (not loop.has_early_gradients) + [True] * any(p.requires_grad for p in loop.outputs)
-    for gradients in phases:
-        if (loop.key, gradients) not in TILES:
+    needed = {False: not loop.has_early_gradients, True: any(spec.requires_grad for spec in loop.outputs)}
+    for gradients, is_needed in needed.items():
+        if is_needed and (loop.key, gradients) not in TILES:
             TILES[loop.key, gradients] = TracedTile(loop, gradients, hints)
 
 
@@ -53,19 +54,13 @@ def _run(
         return sweep_forward(tile.loop, tiles, inputs, known, functools.partial(tile.outputs, fuses))
 
 
-def _results(
-    key: str,
-    gradients: bool,
-    tiles: int,
-    fuses: bool,
-    inputs: object,
-    cotangents: object,
-    sizes: Sequence[int],
-) -> list[Tensor]:
+def _results(key: str, gradients: bool, *others: Any) -> list[Tensor]:
+    """The fake kernel: tensors like those that `_run` returns."""
     loop = TILES[key, gradients].loop
     specs = [*(loop.outputs if loop.has_early_gradients or not gradients else ())]
     specs += (spec for spec in loop.inputs if gradients and spec.requires_grad)
-    return [buffer_for(spec, dict(zip(loop.symbols, sizes, strict=True))) for spec in specs]
+    sizes = dict(zip(loop.symbols, others[-1], strict=True))
+    return [buffer_for(spec, sizes) for spec in specs]
 
 
 _library.impl("tiled", _run, "CompositeExplicitAutograd")
@@ -79,20 +74,11 @@ class OperatorLauncher:
     fuses: bool  # Inductor compiles the tile
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
-        return self._launch(loop, False, inputs, (), sizes)
+        known = [sizes[symbol] for symbol in loop.symbols]
+        return list(TILED(loop.key, False, self.tiles[loop.key], self.fuses, inputs, (), known))
 
     def gradients(
         self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
-        return self._launch(loop, True, inputs, cotangents, sizes)
-
-    def _launch(
-        self,
-        loop: Loop,
-        gradients: bool,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        sizes: Sizes,
-    ) -> list[Tensor]:
         known = [sizes[symbol] for symbol in loop.symbols]
-        return list(TILED(loop.key, gradients, self.tiles[loop.key], self.fuses, inputs, cotangents, known))
+        return list(TILED(loop.key, True, self.tiles[loop.key], self.fuses, inputs, cotangents, known))

@@ -46,12 +46,9 @@ class Instruction:
         return f"{self.op}({', '.join(f'{name}={value!r}' for name, value in self.arguments.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_named = torch_ops.is_operator(self.op)  # torch cannot pickle its operators
-        return (
-            (_instruction_by_name, (str(self.op), self.arguments))
-            if is_named
-            else (Instruction, (self.op, self.arguments))
-        )
+        if torch_ops.is_operator(self.op):  # torch cannot pickle its operators
+            return _instruction_by_name, (str(self.op), self.arguments)
+        return Instruction, (self.op, self.arguments)
 
 
 def _instruction_by_name(name: str, arguments: Arguments) -> Instruction:
@@ -72,11 +69,10 @@ class Program:
 
     @functools.cached_property
     def _dead_after(self) -> list[list[int]]:
-        last = {value.step: i for i, step in enumerate(self.steps) for value in _results_in(step)}
-        returned = {value.step for value in self.outputs if isinstance(value, Result)}
-        return [
-            [v for v, end in last.items() if end == i and v not in returned] for i in range(len(self.steps))
-        ]
+        """For each step, the earlier ones whose results it is the last to read."""
+        reads = [*(flat(step.arguments) for step in self.steps), self.outputs]
+        last = {v.step: index for index, values in enumerate(reads) for v in values if isinstance(v, Result)}
+        return [[step for step, end in last.items() if end == index] for index in range(len(self.steps))]
 
     def run(self, inputs: Sequence[Tensor], sizes: Sizes, call: Call = _call) -> list[Tensor]:
         """Each result is dropped after its last use."""
@@ -100,10 +96,6 @@ class Program:
     def __repr__(self) -> str:
         lines = [f"v{index} = {step!r}" for index, step in enumerate(self.steps)]
         return "\n".join([*lines, f"return {list(self.outputs)}"])
-
-
-def _results_in(step: Instruction) -> list[Result]:
-    return [value for value in flat(step.arguments) if isinstance(value, Result)]
 
 
 class ProgramBuilder:

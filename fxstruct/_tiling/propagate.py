@@ -1,6 +1,7 @@
-"""How a split travels along a chain: from what is wanted of its narrow results, back to its inputs."""
+"""Propagating a split along a chain, from its narrow results back to its inputs."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -8,14 +9,13 @@ from typing import NamedTuple
 import torch
 
 from fxstruct._compat import torch_fakes
+from fxstruct._config import ENOUGH_ROWS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
 from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
 from fxstruct._tiling.splits import SUM, Placement, Split, quotient
 from fxstruct._tiling.terms import Term, ancestry, mapped
-
-ENOUGH_ROWS = 64  # an axis this long allows as many tiles as are of use
 
 Wanted = tuple[Term, Placement | None]
 
@@ -64,6 +64,8 @@ def tile_terms(
 
 
 class _Propagation:
+    """The terms that lead to some results, and the search for each one's tiling strategy."""
+
     def __init__(self, results: Sequence[Term], wide: Collection[Term], given: Collection[Term]) -> None:
         self._given = given
         self.terms = ancestry(results, self.is_input)
@@ -81,7 +83,7 @@ class _Propagation:
         }
         self._outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in shaped for dim in range(t.rank))
         self._strategies: dict[tuple[Size, Term, Placement], rules.Strategy | None] = {}
-        self.obstacle: Term | None = None  # the first wide term that had no strategy
+        self.obstacle: Term | None = None  # the first wide term that has no rule
 
     def is_input(self, term: Term) -> bool:
         return term.op is None or term in self._given
@@ -99,7 +101,7 @@ class _Propagation:
         return next((placement for placement in placements if self.strategy(term, placement, length)), None)
 
     def strategy(self, term: Term, placement: Placement | None, length: Size) -> rules.Strategy | None:
-        """How a tile computes its placement of `term`. None if it cannot, or had better be handed it."""
+        """Return how a tile computes its part of `term`, or None if that must be an input of the loop."""
         is_broadcast = term.distinct < term.elements  # as an input it would need a whole gradient
         if placement is None or self.is_input(term) or not (term in self.dependent or is_broadcast):
             return None
@@ -118,7 +120,7 @@ class _Propagation:
         )
 
     def best_draft(self, term: Term) -> "_Draft | None":
-        """Of the axes that are long enough, the one whose tiles read and add up the least in whole."""
+        """Return the best loop for `term`: enough rows, then the fewest bytes read or summed whole."""
         placements = ((length, self.placement_of(term, length)) for length in self.lengths)
         drafts = [_Draft(self, length, {term: placement}) for length, placement in placements if placement]
         drafts = [draft for draft in drafts if any(value in self.wide for value, _ in draft.values())]
@@ -126,12 +128,13 @@ class _Propagation:
         def preference(draft: _Draft) -> tuple[int, int, int]:
             rows = self.lengths[draft.length]
             repeated = sum(source.bytes for source, split in draft.inputs() if split is None)
-            return -min(rows, ENOUGH_ROWS), repeated + 2 * term.bytes * (draft.outputs[term] is SUM), -rows
+            summed = 2 * term.bytes if draft.outputs[term] is SUM else 0
+            return -min(rows, ENOUGH_ROWS), repeated + summed, -rows
 
         return min(drafts, key=preference, default=None)
 
     def suits(self, draft: "_Draft") -> bool:
-        """Whether a loop that goes on to the loss has as many rows to cut as one that stops early."""
+        """Whether a loop that goes on to the loss has nearly as many rows as one that stops early."""
         rows = self.lengths[draft.length]
         narrowing = (t for t in self.terms if t not in self.wide and not self.wide.isdisjoint(t.operands))
         shorter = (self.best_draft(term) for term in narrowing if not self.is_input(term))
@@ -139,10 +142,7 @@ class _Propagation:
 
 
 def _reads(term: Term, strategy: rules.Strategy) -> list[Wanted]:
-    return [
-        (operand, strategy.placements[i] if i < len(strategy.placements) else None)
-        for i, operand in enumerate(term.operands)
-    ]
+    return list(itertools.zip_longest(term.operands, strategy.placements[: len(term.operands)]))
 
 
 @dataclasses.dataclass(eq=False)
@@ -167,6 +167,7 @@ class _Draft:
         return [wanted for wanted, strategy in self.values().items() if strategy is None]
 
     def joined_by(self, term: Term) -> "_Draft | None":
+        """Return this loop with `term` as one more output, or None if its tiles cannot compute that."""
         placement = self.chain.placement_of(term, self.length)
         if not placement or term in ancestry((source for source, _ in self.inputs()), self.chain.is_input):
             return None
@@ -184,22 +185,19 @@ class _Draft:
                 )
                 written[term, placement] = writer.write(strategy.op or term.op, arguments, term.part)
         computed = [term for (term, _), strategy in values.items() if strategy]
-        widest = max(computed, key=lambda term: term.bytes * (not term.is_view))
+        widest = max(computed, key=lambda term: 0 if term.is_view else term.bytes)
         # In float16, gradients underflow unless the loss scale comes first.
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
+        trained = [term for term in self.outputs if term.requires_grad]
+        early &= len(trained) == 1 and trained[0].rank == 0 and trained[0].example.is_floating_point()
         return Loop(
             body=writer.program([written[wanted] for wanted in self.outputs.items()]),
             length=self.length,
             inputs=tuple(_spec(*wanted) for wanted in inputs),
             outputs=tuple(_spec(*wanted) for wanted in self.outputs.items()),
-            has_early_gradients=early
-            and [_is_real_scalar(t) for t in self.outputs if t.requires_grad] == [True],
+            has_early_gradients=early,
             widest_bytes=math.prod(widest.shape) * widest.example.element_size(),
         )
-
-
-def _is_real_scalar(term: Term) -> bool:
-    return term.rank == 0 and term.example.is_floating_point()
 
 
 def _spec(term: Term, placement: Placement | None) -> TensorSpec:
@@ -210,6 +208,7 @@ def _spec(term: Term, placement: Placement | None) -> TensorSpec:
 
 
 def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft], early: bool) -> Tiled:
+    """Write the program for `results`, with one instruction for each loop."""
     writer, inputs = ProgramBuilder(), list[Term]()
     made_by = {term: draft for draft in drafts for term in draft.outputs}
     values: dict[Term, Value] = {}
@@ -232,9 +231,7 @@ def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft
     outputs: list[Value] = []
     for term in results:  # equal results were separate tensors, and one may yet be written in place
         value_of(term)
-        is_repeat = values[term] in outputs
-        outputs.append(
-            writer.write(torch.ops.aten.clone.default, {"self": values[term]}) if is_repeat else values[term]
-        )
+        value = values[term]
+        outputs.append(writer.write(rules.aten.clone.default, {"self": value}) if value in outputs else value)
     rows = min([ENOUGH_ROWS, *(chain.lengths[draft.length] for draft in drafts)])
     return Tiled(writer.program(outputs), inputs, rows)

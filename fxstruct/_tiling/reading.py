@@ -100,7 +100,7 @@ class GraphReading(fx.Interpreter):
         self.locations[term] = node, None
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
-        """Dynamo has a region return all its values, in case a side effect needs one. Few are taken."""
+        """Return the nodes that `node` reads. For the output of a region, only those that its caller uses."""
         takers = self._caller.users if self._caller and node.op == "output" else ()
         if not takers or any(taker.target is not operator.getitem for taker in takers):
             return node.all_input_nodes
@@ -118,6 +118,7 @@ class GraphReading(fx.Interpreter):
         self._seen.add(term)
 
     def _lower(self, call: NodeCall) -> None:
+        """Run one call on fakes, and mark it movable if its terms describe all that it does."""
         node = call.node
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if node.target is torch_checkpoint.checkpoint_op:
@@ -173,6 +174,7 @@ class GraphReading(fx.Interpreter):
         return is_shown
 
     def _forget(self, call: NodeCall, tensors: Sequence[Tensor]) -> None:
+        """Give each of `tensors` a new leaf term, because `call` changed it in a way that no term shows."""
         for tensor in tensors:
             old, new = self._terms[id(tensor)], leaf(tensor)
             self.aliased[old] = self.overwritten_at[old] = call
@@ -191,7 +193,7 @@ class GraphReading(fx.Interpreter):
         return functools.partial(torch.func.functional_call, module, state), list(state.values())
 
     def _is_torchs(self, node: fx.Node) -> bool:
-        """Anyone else's code may do more than call operators."""
+        """Whether `node` runs only torch's own code. Other code may do more than call operators."""
         if node.op == "call_method":
             return True
         owner: object = node.target
@@ -204,7 +206,7 @@ class GraphReading(fx.Interpreter):
 
 
 def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> GraphReading:
-    """`fakes` stand for the graph's placeholders, and are left as they are."""
+    """Read the graph as terms. `fakes` stand for its placeholders, and are left as they are."""
 
     def own(value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -41,7 +41,7 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(reading: GraphReading, chains: Sequence[Chain], launcher: Launcher) -> Rewritten:
-    """The graph that was read is left as it is."""
+    """Return a copy of the graph that was read, with `chains` tiled."""
     writer = _GraphWriter(reading, [chain for chain in chains if chain.reading is reading], launcher)
     for call in reading.calls:
         writer.write(call)
@@ -126,10 +126,8 @@ class _GraphWriter:
         node = self.graph.call_module(name, tuple(self._operands(piece)))
         for index, term in enumerate(piece.results):
             result = self.computed[term] = self.graph.call_function(operator.getitem, (node, index))
-            if isinstance(location := self.reading.locations.get(term), tuple) and location[1] is None:
-                result.meta.update(
-                    {key: value for key, value in location[0].meta.items() if key in _VALUE_KEYS}
-                )
+            if isinstance(found := self.reading.locations.get(term), tuple) and found[1] is None:
+                result.meta.update({key: value for key, value in found[0].meta.items() if key in _VALUE_KEYS})
         for new in itertools.takewhile(lambda other: other is not last, reversed(self.graph.nodes)):
             new.meta.update(meta)
 
@@ -158,16 +156,14 @@ class _GraphWriter:
     def _node_of(self, term: Term) -> fx.Node:
         if term in self.computed:
             return self.computed[term]
-        if isinstance(location := self.reading.locations[term], str):
-            return self.graph.get_attr(location)
-        node: fx.Node = self.copies[location[0]]
-        if isinstance(self.reading.env[location[0]], torch.SymFloat):
+        if isinstance(found := self.reading.locations[term], str):
+            return self.graph.get_attr(found)
+        node: fx.Node = self.copies[found[0]]
+        if isinstance(self.reading.env[found[0]], torch.SymFloat):
             # A product, because Dynamo makes a constant of a float that has no arithmetic done with it.
             one = self.graph.call_function(torch.ones, ((),), {"dtype": torch.float64, "device": "cpu"})
             return self.graph.call_function(operator.mul, (one, node))
-        return (
-            node if location[1] is None else self.graph.call_function(operator.getitem, (node, location[1]))
-        )
+        return node if found[1] is None else self.graph.call_function(operator.getitem, (node, found[1]))
 
     def _size(self, symbol: sympy.Symbol) -> fx.Node:
         for original, node in self.copies.items():
@@ -180,7 +176,7 @@ class _GraphWriter:
         raise LookupError(f"nothing in the graph has the size {symbol}")
 
     def _answer(self, value: Any) -> Any:
-        """The answer to a question about the shape of a tensor that no longer exists."""
+        """Return a constant or a node for a size that was read from a tensor that is now tiled."""
         if isinstance(value, torch.Size):
             return self.graph.call_function(torch.Size, (list(map(self._answer, value)),))
         if not isinstance(size := expression(value), sympy.Expr):

@@ -1,4 +1,4 @@
-"""The rules of tiling, by operator: what a tile must read to give its placement of the result.
+"""The rules of tiling, by operator: what a tile must read to give its part of the result.
 
 Most operators just list their *axes*: the directions along which their work is independent. An operator
 that is not here is never tiled.
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 
 class Strategy(NamedTuple):
-    """One strategy for a tile to compute its placement of a term."""
+    """How a tile computes its part of a term."""
 
     placements: Sequence[Placement | None]  # of each operand, as in `Axis`
     op: Any = None  # with `arguments`, in place of the term's own
@@ -33,7 +33,7 @@ class Strategy(NamedTuple):
 
 
 Axes = Callable[[Term], Iterable[Axis]]
-Splits = Callable[[int, Size], Iterable[Split]]  # the strategies to tile a dimension of this size
+Splits = Callable[[int, Size], Iterable[Split]]  # the ways to tile a dimension of this size
 
 
 def has_rule(term: Term) -> bool:
@@ -41,6 +41,7 @@ def has_rule(term: Term) -> bool:
 
 
 def strategies(term: Term, placement: Placement, splits: Splits) -> Iterator[Strategy]:
+    """Yield each way to compute a tile of `term` that has `placement`, from tiles of its operands."""
     if placement is SUM:
         yield from _through_linear(term)
     elif term.name in _RESIZING:
@@ -70,7 +71,7 @@ def _axes_of(term: Term) -> Axes | None:
 
 
 def _through_linear(term: Term) -> Iterator[Strategy]:
-    """A linear operator takes partial sums to partial sums, which lets a chain end in one scalar."""
+    """Yield the strategies that pass partial sums through a linear operator, on to a scalar loss."""
     count = len(term.operands)
     if not all(t.example.is_floating_point() for t in (term, *term.operands[:1])):
         return
@@ -132,7 +133,7 @@ def _swapped(term: Term) -> list[int]:
 
 
 def _across(name: str) -> Axes:
-    """It works along the dimensions that the argument `name` gives, and keeps the rank."""
+    """The axes of an operator that keeps the rank, and works along the dimensions in argument `name`."""
 
     def axes(term: Term) -> Iterator[Axis]:
         for dim in sorted(set(range(term.rank)) - _dims(term, name)):
@@ -233,7 +234,7 @@ def _nll_loss(term: Term) -> Iterable[Axis]:
 
 
 def _view(term: Term, split: Split) -> Iterator[Strategy]:
-    """The tiled axis must lie within one dimension of the operand."""
+    """Yield a strategy for each dimension of the operand that holds the whole tiled axis."""
     before = math.prod(term.shape[: split.dim]) * split.outer
     through = quotient(math.prod(term.shape[: split.dim + 1]), split.inner)
     source = term.operands[0]
@@ -282,11 +283,11 @@ def _table(*rows: tuple[Any, str]) -> dict[str, Any]:
 _AXES: dict[str, Axes] = _table(
     # Beside every operator that torch tags as pointwise.
     (_pointwise, "_to_copy alias clone detach fill full_like ones_like zeros_like masked_fill where"),
+    (_pointwise, "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu"),
     (
         _pointwise,
-        "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu softplus",
+        "softplus softshrink threshold _prelu_kernel floor_divide rsub " + " ".join(ELEMENTWISE_LOSSES),
     ),
-    (_pointwise, "softshrink threshold _prelu_kernel floor_divide rsub " + " ".join(ELEMENTWISE_LOSSES)),
     (_product("ik,kj->ij"), "mm addmm"),
     (_product("bik,bkj->bij"), "bmm baddbmm"),
     (_product("ik,k->i"), "mv addmv"),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +35,11 @@ class _Tile:
         pairs = zip(specs, tensors, strict=True)
         return [spec.split.tile_of(tensor, *self._range) if spec.split else tensor for spec, tensor in pairs]
 
-    def add(self, spec: TensorSpec, total: Tensor, part: Tensor) -> None:
-        window = spec.split.window(total, *self._range) if spec.split else total
-        window.add_(part.reshape(window.shape))
+    def add(self, specs: Sequence[TensorSpec], totals: Sequence[Any], parts: Sequence[Tensor | None]) -> None:
+        for spec, total, part in zip(specs, totals, parts, strict=False):
+            if part is not None:
+                window = spec.split.window(total, *self._range) if spec.split else total
+                window.add_(part.reshape(window.shape))
 
 
 def _tiles(loop: Loop, count: int, sizes: Sizes) -> Iterator[_Tile]:
@@ -52,13 +55,8 @@ def sweep_forward(
     kernel = kernel or loop.body.run
     totals = [buffer_for(spec, sizes) for spec in loop.outputs]
     for tile in _tiles(loop, count, sizes):
-        _add_outputs(loop, tile, totals, kernel(tile.slices(loop.inputs, inputs), tile.sizes))
+        tile.add(loop.outputs, totals, kernel(tile.slices(loop.inputs, inputs), tile.sizes))
     return totals
-
-
-def _add_outputs(loop: Loop, tile: _Tile, totals: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
-    for spec, total, part in zip(loop.outputs, totals, parts, strict=False):
-        tile.add(spec, total, part)
 
 
 def sweep_gradients(
@@ -70,29 +68,25 @@ def sweep_gradients(
     kernel: GradientKernel | None = None,
 ) -> list[Tensor]:
     """The outputs if the loop has early gradients, and then the gradient of each input that needs one."""
-    kernel = kernel or functools.partial(
-        tile_gradients, dataclasses.replace(loop, body=fuse_log_softmax_gather(loop.body))
-    )
+    if kernel is None:
+        fused = dataclasses.replace(loop, body=fuse_log_softmax_gather(loop.body))
+        kernel = functools.partial(tile_gradients, fused)
     uses = factored_uses(loop)
     differentiable = [spec for spec in loop.outputs if spec.requires_grad]
     outputs = [buffer_for(spec, sizes) for spec in loop.outputs if loop.has_early_gradients]
-    totals = {index: buffer_for(spec, sizes) for index, spec in enumerate(loop.inputs) if spec.requires_grad}
+    totals: list[Any] = [buffer_for(spec, sizes) if spec.requires_grad else None for spec in loop.inputs]
 
-    def add(tile: _Tile, found: TileGradients) -> None:
-        _add_outputs(loop, tile, outputs, found.outputs)
-        for index, gradient in enumerate(found.direct):
-            if gradient is not None:
-                tile.add(loop.inputs[index], totals[index], gradient)
+    def run(tile: _Tile) -> None:  # a function, so that one tile's results are freed before the next runs
+        found = kernel(tile.slices(loop.inputs, inputs), tile.slices(differentiable, cotangents), tile.sizes)
+        tile.add(loop.outputs, outputs, found.outputs)
+        tile.add(loop.inputs, totals, found.direct)
         for use, (gradient, other) in zip(uses, found.factors, strict=True):
             if gradient is not None:
                 use.add(totals[use.input], gradient, other)
 
     for tile in _tiles(loop, count, sizes):
-        add(
-            tile,
-            kernel(tile.slices(loop.inputs, inputs), tile.slices(differentiable, cotangents), tile.sizes),
-        )
-    return [*outputs, *totals.values()]
+        run(tile)
+    return [*outputs, *(total for total in totals if total is not None)]
 
 
 def run_whole(loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:

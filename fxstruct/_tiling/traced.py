@@ -70,13 +70,9 @@ class TracedTile:
         self, fuses: bool, tiles: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
     ) -> TileGradients:
         flat = list(self.outputs(fuses, [*tiles, *cotangents], sizes))
-        first = len(self.loop.outputs) * self.loop.has_early_gradients
-        factors = flat[first + len(tiles) :]
-        return TileGradients(
-            flat[:first],
-            flat[first : first + len(tiles)],
-            list(zip(factors[::2], factors[1::2], strict=True)),
-        )
+        first = len(self.loop.outputs) if self.loop.has_early_gradients else 0
+        direct, factors = flat[first : first + len(tiles)], flat[first + len(tiles) :]
+        return TileGradients(flat[:first], direct, list(zip(factors[::2], factors[1::2], strict=True)))
 
 
 def _example(spec: TensorSpec, sizes: Mapping[sympy.Symbol, Any]) -> Tensor:

@@ -130,16 +130,18 @@ def lowered(function, tensors):
 
 def tilings(term):
     """A program for each way to tile `term`. It also tiles as much before the term as it can."""
-    chain = propagate._Chain([term], (), ())
+    chain = propagate._Propagation([term], (), ())
     chain.dependent = {other for other in chain.terms if other.op is not None}
     shapes = [other.shape for other in chain.terms]
     chain.lengths = {size: size for shape in shapes for size in shape if size > 1}
     chain._outers = dict.fromkeys([1, *(size for shape in shapes for size in shape)])
     for length in chain.lengths:
         splits = [split for dim, size in enumerate(term.shape) for split in chain.splits(length, dim, size)]
-        for share in (*splits, SUM):
-            if chain.way(term, share, length):
-                yield propagate._write([term], chain, [propagate._Draft(chain, length, {term: share})], True)
+        for placement in (*splits, SUM):
+            if chain.strategy(term, placement, length):
+                yield propagate._write(
+                    [term], chain, [propagate._Draft(chain, length, {term: placement})], True
+                )
 
 
 def with_gradients(result, tensors):
