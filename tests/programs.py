@@ -7,6 +7,7 @@ python -m tests.programs 20000 region limit   # only the share of these entry po
 import contextlib
 import copy
 import dataclasses
+import gc
 import sys
 import traceback
 import warnings
@@ -306,7 +307,11 @@ def explore(count, entry, start=0, progress=0):
         if progress and outcomes.total() % progress == 0:
             print(entry, "so far", dict(outcomes), flush=True)
 
-    run()
+    gc.freeze()  # each measurement of a peak first collects garbage, which is slow with torch's whole heap
+    try:
+        run()
+    finally:
+        gc.unfreeze()
     return outcomes
 
 

@@ -8,8 +8,8 @@ from tests.programs import check, explore
     [
         ("region", 120),
         ("offload", 40),
-        ("limit", 16),
-        ("limit over regions", 30),
+        ("limit", 24),
+        ("limit over regions", 20),
         ("deferred", 30),
         ("transform", 40),
         ("eager", 10),

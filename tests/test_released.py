@@ -73,6 +73,7 @@ def test_modules_still_recompute_or_have_their_limit(commit, duplicate):
         module = duplicate(module)
         operators = backward_ops(module(sample["input"]).sum())
         if name.startswith("limited"):
+            module.zero_grad()
             module(sample["input"]).sum().backward()  # a share becomes bytes once a step has been profiled
             assert fxstruct.plan_of(module).budget_bytes > 0, name
         else:
