@@ -185,6 +185,7 @@ def blocks(operations):
 
 names = st.sampled_from(list(OPERATIONS))
 programs = blocks(st.one_of(names, blocks(st.one_of(names, names, names, blocks(names)))))
+deep_programs = blocks(blocks(names))  # the shortest programs save too little for a budget to bite
 COMPILERS = ("eager", "inductor")
 LIMITS = ("limit", "limit over regions")
 budgets = st.one_of(st.none(), st.just("min"), st.floats(0.5, 1.0))
@@ -301,7 +302,7 @@ def explore(count, entry, start=0, progress=0):
     @settings(
         max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), **_PHASES
     )
-    @given(programs, BUDGETS.get(entry, st.none()))
+    @given(deep_programs if entry == "limit" else programs, BUDGETS.get(entry, st.none()))
     def run(program, budget):
         outcomes[check(program, entry, budget)] += 1
         if progress and outcomes.total() % progress == 0:
