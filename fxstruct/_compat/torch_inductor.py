@@ -32,7 +32,7 @@ _failed_patches: set[Hashable] = set()
 
 @contextlib.contextmanager
 def optional(purpose: str) -> Iterator[None]:
-    """Around a patch that only saves memory. If torch has changed under it, warn once and go on without."""
+    """Around a patch that changes no result. If torch has changed under it, warn once and go on without."""
     try:
         yield
     except (AttributeError, TypeError, Error) as error:

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ __getattr__ = on_first_use(
     set_version="torch._C._autograd:_unsafe_set_version_counter",
 )
 _this = sys.modules[__name__]
+
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -68,8 +70,8 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def without_data(cls: type[Tensor], like: Any) -> Any:
+def without_data(cls: type[Subclass], like: Any) -> Subclass:
     """An instance of a wrapper subclass. A kernel that asks for its address raises, and does not get null."""
-    tensor = hollow(cls, like.shape, like.stride(), 0, like.dtype, like.fake_device)
+    tensor: Subclass = hollow(cls, like.shape, like.stride(), 0, like.dtype, like.fake_device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor

@@ -43,8 +43,7 @@ def _is_made_by(cls: type, overrides: Overrides) -> bool:
     return vars(cls).get(_OVERRIDES) is overrides
 
 
-def _subclass(cls: Any, overrides: Overrides) -> type:
-    known: type
+def _subclass(cls: Any, overrides: Overrides) -> Any:
     for known in cls.__subclasses__():
         if _is_made_by(known, overrides):
             return known

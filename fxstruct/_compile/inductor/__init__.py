@@ -1,1 +1,1 @@
-"""Compiling planned graphs with Inductor, so that the plan survives it."""
+"""Compiling planned graphs with Inductor, and reading back what it allocates."""
