@@ -78,6 +78,10 @@ RERUN_FIRST_CHECKS, RERUN_CHECK_PERIOD = 32, 101
 SMALLEST_TILED_BYTES = 512 * KIB
 # Rows. An axis this long allows as many tiles as are of use.
 ENOUGH_ROWS = 64
+# Times fewer rows that a loop may have, in return for running on to the loss.
+ROWS_GIVEN_UP = 4
+# Times smaller than the smallest large value: where the search for longer chains stops.
+CHAIN_SEARCH_RANGE = 1024
 # Times narrower than a chain: the values between it and its loss that join its loop, and the ends at
 # which it stops growing.
 LOSS_NARROWING, ENOUGH_NARROWING = 16, 32
@@ -105,6 +109,8 @@ UNKNOWN_SIZE = 4096
 
 # Seconds before progress is first shown, and between its updates.
 QUIET_SECONDS, TICK_SECONDS = 2.0, 0.5
+# Share of the peak that a formula must reach at every probed size, or it gets another term.
+FORMULA_ACCURACY = 0.99
 # Rows in each table of a printed plan.
 TABLE_ROWS = 8
 # A plan names one tensor as its floor if at most this many copies of it make up this share of the peak.

@@ -26,7 +26,8 @@ class _Defer(torch.autograd.Function):
         if target is not None:
             ctx.mark_dirty(target)
             return target
-        return torch_tensors.without_data(cls, expression.term.example)
+        wrapper: Tensor = torch_tensors.without_data(cls, expression.term.example)
+        return wrapper
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import sympy
 
+from fxstruct._config import FORMULA_ACCURACY
 from fxstruct._ir.timeline import Timeline
 from fxstruct._sizes import Dims, Size, evaluator
 
@@ -21,7 +22,7 @@ def formula_of(timeline: Timeline, example: Dims) -> sympy.Expr:
     peaks = [(dims, timeline.footprint(dims).peak) for dims in (example, *probes)]
     terms: list[sympy.Expr] = []
     for dims, peak in peaks:
-        if all(evaluator(dims)(term) < 0.99 * peak for term in terms):
+        if all(evaluator(dims)(term) < FORMULA_ACCURACY * peak for term in terms):
             terms.append(timeline.formula_at_peak(dims))
     named = [sympy.expand(_in_plain_sympy(term)) for term in terms]
     return sympy.Max(*named, evaluate=False) if len(named) > 1 else named[0]

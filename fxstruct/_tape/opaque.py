@@ -242,19 +242,19 @@ class FunctionCall:
         stored = recorder.policy is save_everything
         save_policy = self._ask_executor(results, [encoded.tensors[index] for index in touched], not stored)
         save_policy = max(save_policy, SavePolicy(stored))
-        for index, (tensor, buffer) in enumerate(zip(results, found, strict=True)):
-            if buffer is not None and buffer.born <= self.start:
+        for index, (tensor, state) in enumerate(zip(results, found, strict=True)):
+            if state is not None and state.born <= self.start:
                 continue
             # An integer result may be a decision that a last bit could flip.
             exact = not save_policy and (tensor.is_floating_point() or tensor.is_complex())
-            if buffer is None:
-                buffer = memory.add_result(tensor, operation if exact else None, index)
+            if state is None:
+                state = memory.add_result(tensor, operation if exact else None, index)
             elif exact:
-                memory.rewrite(buffer, tensor, operation, index)
+                memory.rewrite(state, tensor, operation, index)
             else:
-                buffer.escaped = False
-            if buffer is not None and save_policy is SavePolicy.OFFLOAD:
-                memory.store(buffer, save_policy, tensor)
+                state.escaped = False
+            if state is not None and save_policy is SavePolicy.OFFLOAD:
+                memory.store(state, save_policy, tensor)
         for index, position in enumerate(touched, len(results)):
             tensor, buffer = encoded.tensors[position], encoded.buffers[position]
             if save_policy or (buffer.born == FROM_OUTSIDE and buffer.saved):

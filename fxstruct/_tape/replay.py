@@ -174,7 +174,8 @@ class _Replay:
             for value in self.borrowed.intersection(map(value_of, operation.written)):
                 sources[value] = copy_storage(sources[value])
             views: dict[View, Tensor] = {}
-            args, written = _fill(operation.args, sources, views), _fill(operation.written, sources, views)
+            args = _fill(operation.args, sources, views)
+            written: list[Tensor] = _fill(operation.written, sources, views)
             kwargs = _fill(operation.kwargs, sources, views)
             run, op = operation.run, operation.operator
             if operation.flags is None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from fxstruct._config import ENOUGH_NARROWING, LOSS_NARROWING, SMALLEST_TILED_BYTES
+from fxstruct._config import CHAIN_SEARCH_RANGE, ENOUGH_NARROWING, LOSS_NARROWING, SMALLEST_TILED_BYTES
 from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._tiling import rules
 from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
@@ -132,7 +132,7 @@ class _Finder:
                     chain = self._chain(wide, [other for other, _ in found if other not in dict(inside)])
                     if chain and all(2 * chain.rows >= old.rows for old, _ in inside):
                         found = [*(entry for entry in found if entry not in inside), (chain, border)]
-            if 2**power * 1024 < min(large):
+            if 2**power * CHAIN_SEARCH_RANGE < min(large):
                 break
         obstacles = [
             o for term, o in self.whole.items() if term in self.data and term.bytes >= self.smallest_bytes

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fxstruct._compat import torch_fakes
-from fxstruct._config import ENOUGH_ROWS
+from fxstruct._config import ENOUGH_ROWS, ROWS_GIVEN_UP
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -138,7 +138,9 @@ class _Propagation:
         rows = self.lengths[draft.length]
         narrowing = (t for t in self.terms if t not in self.wide and not self.wide.isdisjoint(t.operands))
         shorter = (self.best_draft(term) for term in narrowing if not self.is_input(term))
-        return rows >= ENOUGH_ROWS or all(not d or self.lengths[d.length] <= 4 * rows for d in shorter)
+        return rows >= ENOUGH_ROWS or all(
+            not d or self.lengths[d.length] <= ROWS_GIVEN_UP * rows for d in shorter
+        )
 
 
 def _reads(term: Term, strategy: rules.Strategy) -> list[Wanted]:
