@@ -5,10 +5,10 @@
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-# Margins. A plan aims this share of the budget below it. Nothing else adds a margin to a budget.
+# Margins: the share of a budget that a plan leaves free. Only the planner applies them.
 
-# For scalars and generator states, which no graph shows. Chosen by benchmarks.frontier.
-CPU_MARGIN = 0.002
+# For scalars and generator states, which no model shows. The least at which the tests of budgets fit.
+CPU_MARGIN = 0.003
 # A caching allocator hands out larger blocks than were asked for. Chosen on the null CUDA runtime.
 GPU_MARGIN = 0.03
 
@@ -18,42 +18,84 @@ GPU_MARGIN = 0.03
 SIZE_HEADROOM = 1.05
 # Ratio of neighbouring shape buckets. Chosen so that a hundred random shapes make at most six plans.
 SHAPE_BUCKET = 0.6
+# Steps that a compiled plan for an uncommon size must have been missed for. Chosen likewise.
+COMPILE_STEPS = 8
 # A size is common if it was this share of this many recent steps. It then gets its own plan. Judgement.
 COMMON_SHARE, RECENT_STEPS = 0.3, 16
 # Share of the size and the budget that a plan was made for, below which a common size is planned again.
-# Judgement: a tenth more room saves about 2% of a step.
-COMMON_FILL = 0.9
+# Judgement.
+COMMON_FILL = 0.93
 # Entries of the plan cache, which bound its host memory. Judgement.
 MAX_KINDS, MAX_PROFILES = 16, 16
-# Shares of the budget that later plans leave free: at least, after an overrun, and after running out of
-# memory, which does not show how much was missing. Judgement.
+# Shares of the budget that later plans leave free: beyond an overrun, and after running out of memory,
+# which does not show how much was missing. Judgement.
 OVERRUN_HEADROOM, OUT_OF_MEMORY_HEADROOM = 0.01, 0.15
 # Steps that do not need that headroom before it is given back. It doubles each time. Judgement.
 HEADROOM_STEPS = 64
 # Times the worst overrun so far, at which one is reported again. Judgement.
 WORSE_OVERRUN = 1.5
+# Shares of the budget. A section leaves its plan once results exceed their planned sizes by the first,
+# and the step is a plan miss once unplanned operators have saved the second. Judgement.
+SURPLUS_SHARE, PLAN_MISS_SHARE = 0.01, 0.1
+
+# The planner
+
+# Share of a segment's recomputation: a trade that gains less than this is not listed. Judgement.
+TRADE_TOLERANCE = 0.004
+# Plans evaluated on the coarse grid of an eager search, and in filling the room left. Judgement.
+SCAN_POINTS, FILL_ATTEMPTS = 6, 3
+# Shares of the budget that a tile is first tried at. An eager search skips the first. Judgement.
+TILE_ROOMS = (1 / 3, 1 / 8, 0)
+# Share of the lowest peak that larger tiles may add to it. Judgement.
+LOWEST_SLACK = 0.005
+# The search for a compiled graph, chosen against the exact solver in tests/planner. In order: forwards
+# that a schedule may repeat; passes of one move, and of those without a new lowest peak; the multiple of
+# the cheapest price that one pass evicts at; and the steps by which a repeat is moved up.
+MAX_FORWARD_REPEATS, MAX_PASSES, STALE_PASSES, PRICE_BAND, HOIST_WINDOW = 4, 150, 24, 1.2, 48
+# Operators times rounds of polishing, and the share of the limit that each round evicts to. Likewise.
+POLISH_WORK, POLISH_DEPTHS = 6000, (0.9, 0.97, 0.8, 0.94, 0.7, 0.85, 0.6, 0.5)
 
 # Profiling steps, which choose their checkpoints as they run
 
 # A checkpoint must drop this many times the bytes that it keeps. Judgement.
 CHECKPOINT_GAIN = 3
 # Shares of the budget: what one segment may drop, and what the boundaries between blocks may hold.
-# The rest is for backward's temporaries and new gradients. Chosen by benchmarks.language.
+# The rest is for backward's temporaries and new gradients. Judgement.
 SEGMENT_SHARE, BOUNDARY_SHARE = 0.4, 0.25
 # Times its results: the scratch allowed to code whose kernels the allocator's reports do not cover.
-# Chosen as the least at which the tests of always-profiled models fit.
+# Judgement.
 UNSEEN_SCRATCH = 3
+
+# The backend
+
+# Compiles of one variant, if the compiler allocates more than was planned. Judgement.
+COMPILE_ATTEMPTS = 4
+# Halvings in the search for how much a step's earlier graphs may hold. Judgement.
+SHARING_ROUNDS = 6
+# Share of the budget that measurements are rounded to, so that a restart finds its plans cached. Judgement.
+MEASURING_GRAIN = 1 / 400
+# The numbers of tiles that a compiled loop may run. Judgement.
+TILE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+# Shares of a step. Recomputing a whole forward adds a third, so a plan that adds more than the first may
+# gain from tiling more chains. That must lower the peak, or the time, by the second. Judgement.
+COSTLY_RECOMPUTATION, TILING_GAIN = 0.4, 0.02
 
 # Tiling in eager mode
 
-# Copies of a wide result that are alive at once when it is not tiled: a head's logits, their float32
-# cast and the gradients of both. Counted on Transformers' loss.
+# Copies of a wide result that are alive at once when it is whole: a head's logits, their float32 cast
+# and the gradients of both. Counted on Transformers' loss.
 WIDE_COPIES = 6
-# Shares of the budget in a step with no profile: results this large are deferred, and a tile may take
-# this much. Chosen by benchmarks.language.
-WIDE_SHARE, TILE_SHARE = 0.1, 0.25
+# Copies of its widest value that one tile's forward and backward hold at once. Judgement.
+LIVE_TILES = 4
+# Shares of the budget. With no profile, results of the first are deferred and a tile may take the second.
+# Results under the third are never deferred. Judgement.
+WIDE_SHARE, TILE_SHARE, NARROWEST_SHARE = 0.1, 0.25, 0.02
 # Bytes. Larger tiles are left to the planner, and a smaller budget makes no smaller ones. Judgement.
 LARGEST_FIRST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
+# Times the profiled tiles: the sizes that the planner chooses among. Judgement.
+TILE_GROWTHS = (1, 2, 4, 8)
+# Extra profiling steps that may be spent on trying other thresholds for speed. Judgement.
+MAX_RETILINGS = 3
 # Bytes to tile by, or half the weights if more, until "min" or a share has a number. Judgement.
 GUESSED_BUDGET = 32 * MIB
 

@@ -44,15 +44,19 @@ class MemoryUseWarning(UserWarning):
     """Results are right, but memory use may be higher than asked for."""
 
 
+def warn(message: str) -> None:
+    """Give a `MemoryUseWarning`, even if another model has given the same text."""
+    logger.info("%s", message)
+    frame = sys._getframe(3)
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    warnings.warn_explicit(f"fxstruct: {message}", MemoryUseWarning, *place)
+
+
 def warn_once(seen: set[Hashable], cause: Hashable, message: str) -> None:
     """Warn unless `seen`, which belongs to one region or one backend, already holds `cause`."""
     if cause not in seen:
         seen.add(cause)
-        logger.info("%s", message)
-        # With no registry, Python does not hide the same text when it is about another model.
-        frame = sys._getframe(2)
-        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
-        warnings.warn_explicit(f"fxstruct: {message}", MemoryUseWarning, *place)
+        warn(message)
 
 
 def near_matches(wanted: str, known: Iterable[str]) -> str:

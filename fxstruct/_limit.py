@@ -50,13 +50,13 @@ def limit(
             raise OptionError(f"{name}= is True or False, not {value!r}.")
     root = torch_modules.uncompiled(model)
     _check_installable(root)
-    allowance = MemoryBudget(budget, total, fills_card=budget is None and total is None)
-    if allowance.fills_card and not torch.cuda.is_available():  # otherwise the model may yet be moved
+    memory = MemoryBudget(budget, total, fills_card=budget is None and total is None)
+    if memory.fills_card and not torch.cuda.is_available():  # otherwise the model may yet be moved
         device_memory.require_card(torch.device("cpu"))
     blocks = _blocks(root, regions)
     for module in root.modules():  # one step has one budget
         installed.remove(module)
-    installed.install(root, Limiter(allowance, blocks, offload, defer))
+    installed.install(root, Limiter(memory, blocks, offload, defer))
     return model
 
 

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fxstruct._config import UNKNOWN_SIZE as UNKNOWN_SIZE
+from fxstruct._config import UNKNOWN_SIZE
 
 Size = Any  # an int or a sympy expression
 Dims = Mapping[sympy.Symbol, int]

@@ -25,6 +25,7 @@ import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._deferred.mode import deferring
 from fxstruct._tape import memory
+from fxstruct._tiling.function import EagerLauncher
 from tests.cases.harness import Snapshot, differences, tensors
 from tests.cases.models import Pair
 from tests.cases.subclass import Boxed, GainedProduct, tag
@@ -236,7 +237,7 @@ def enter(model, inputs, entry, budget):
     if entry in COMPILERS:
         return torch.compile(model, backend=fxstruct.backend(budget=budget, compiler=entry))
     if entry == "deferred":
-        return deferring(wide_bytes=WIDENING * SIZE**2)(model)
+        return deferring(WIDENING * SIZE**2, EagerLauncher(2))(model)
     return fxstruct.limit(model, budget or "1GiB") if entry in LIMITS else model
 
 

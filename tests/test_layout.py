@@ -1,9 +1,10 @@
-"""The floors of the package, and the one home of torch's private names."""
+"""The layers of the package, and the one home of torch's private names."""
 
 import ast
 import graphlib
 import importlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -12,12 +13,24 @@ from fxstruct._compat import lookup, torch_inductor
 from tests.helpers import Stack, rows
 from tests.test_docs import ROOT
 
-# Lowest first. Whatever is not named is an entry point, on the top floor.
-FLOORS = (
-    {"_errors", "_budget", "_compat", "_structure", "_regions", "_planner", "_config", "_sizes"},
-    {"_ir", "_tiling", "_report", "_runtime"},
-    {"_tape", "_call", "_deferred", "passes", "_trace", "_eager"},
+# Lowest first. A folder or module imports only from earlier layers, and every one must be listed.
+LAYERS = (
+    "_config",
+    "_errors _sizes _planner",
+    "_budget _compat",
+    "_structure _regions",
+    "_tiling _tape",
+    "_ir _call _deferred",
+    "_report passes",
+    "_runtime _trace",
+    "_eager _function _keep _parallel _verify",
+    "_limit _marking",
+    "_compile _region",
+    "_explain",
+    "_transform _released",
+    "__init__",
 )
+LAYER_OF = {folder: number for number, layer in enumerate(LAYERS) for folder in layer.split()}
 SOURCES = {
     ".".join(("fxstruct", *path.relative_to(base).with_suffix("").parts)).removesuffix(".__init__"): path
     for base, folder in ((ROOT / "fxstruct", "fxstruct"), (ROOT, "passes"))
@@ -36,19 +49,31 @@ def imports_of(name):
     return found
 
 
-def floor_of(name):
-    part = f"{name}.".split(".")[1]
-    return next((index for index, floor in enumerate(FLOORS) if part in floor), len(FLOORS))
+def folder_of(name):
+    return f"{name}.__init__".split(".")[1]
 
 
-def test_nothing_imports_from_a_higher_floor():
-    upward = [
-        (name, target)
+def test_each_folder_imports_only_from_lower_layers():
+    pairs = {
+        (folder_of(name), folder_of(target))
         for name in SOURCES
         for target in imports_of(name) & SOURCES.keys()
-        if floor_of(target) > floor_of(name)
-    ]
-    assert upward == []
+    }
+    assert {folder_of(name) for name in SOURCES} == LAYER_OF.keys()
+    assert [(own, other) for own, other in pairs if own != other and LAYER_OF[other] >= LAYER_OF[own]] == []
+
+
+def test_nothing_goes_around_the_layers():
+    """By an import at run time, or by an untyped attribute for a higher layer to fill."""
+    back_door = re.compile(r"import_module|__import__|self\.\w+: object = None")
+    found = {name for name, path in SOURCES.items() if back_door.search(path.read_text())}
+    assert found <= {"fxstruct._released", "fxstruct._compat.lookup"}  # old pickles' names, and torch's
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in SOURCES.values())
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_there_are_no_import_cycles():
@@ -56,12 +81,9 @@ def test_there_are_no_import_cycles():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
 
 
-def test_the_solver_is_free_of_torch():
-    imported = {target for name in SOURCES if "._planner" in name for target in imports_of(name)}
-    foreign = [
-        name for name in imported if name.startswith(("torch", "fxstruct")) and "._planner" not in name
-    ]
-    assert imported and foreign == []
+def test_the_planner_is_free_of_torch():
+    names = [name for name in SOURCES if folder_of(name) in ("_planner", "_config")]
+    assert names and not any(target.startswith("torch") for name in names for target in imports_of(name))
 
 
 def test_private_torch_names_live_in_one_folder():

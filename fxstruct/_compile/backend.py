@@ -11,15 +11,16 @@ from torch import fx
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
 from fxstruct._compile.candidates import Tiling
+from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph, run_without_backward
 from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.ledger import Ledger
 from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
-from fxstruct._compile.owners import ledger_for, ledger_of_limit
+from fxstruct._compile.owners import runtime_for
 from fxstruct._compile.variants import Variants
+from fxstruct._eager.executor import EagerExecutor
 from fxstruct._errors import Error, OptionError, reject_unknown
 from fxstruct._report.plan import Plan
-from fxstruct._runtime import step as running
 from fxstruct._runtime.budget import MemoryBudget
+from fxstruct._runtime.step import Runtime, limited_step
 
 OPTIONS = ("budget", "total", "compiler", "tile", "defer")
 
@@ -41,7 +42,7 @@ class Backend:
         self._budget, self._compiler, self._total = budget, compiler, total
         self._tiling = Tiling(tile, defer)
         self.plans: list[Plan] = []
-        self._ledger = Ledger(MemoryBudget(budget, total))
+        self._runtime = Runtime(MemoryBudget(budget, total))
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies
@@ -68,39 +69,40 @@ class Backend:
             return functools.partial(_raise, error)
 
     def _compile(self, graph: DynamoGraph, compiler: Compiler, inputs: Sequence[object]) -> Run:
-        ledger, tiling = self._ledger_for(inputs), self._tiling
-        if (step := running.limited_step()) and tiling.defer is None:
-            tiling = dataclasses.replace(tiling, defer=step.may_defer and tiling.tile)
-        variants = Variants(
-            graph, compiler, self.plans, dataclasses.replace(tiling, budget=ledger.budget_now(inputs))
-        )
-        variant = variants.fit(ledger.first_goal(graph, inputs))
+        runtime, tiling, step = self._runtime_for(inputs), self._tiling, limited_step()
+        if step and (limited := step.executor(EagerExecutor)) and tiling.defer is None:
+            tiling = dataclasses.replace(tiling, defer=limited.options.defers and tiling.tile)
+        tiling = dataclasses.replace(tiling, budget=budget_now(runtime, inputs))
+        variants = Variants(graph, compiler, self.plans, tiling)
+        variant = variants.fit(goal_of_unknown_call(runtime, graph, inputs))
         if not isinstance(variant, Variant):
             return functools.partial(self._run_without_backward, variant)
         graph.leave_dynamo()
         return functools.partial(self._run, variants)
 
     def _run(self, variants: Variants, *args: object) -> object:
-        return self._ledger_for(args).run(variants, *args)
+        return run_graph(self._runtime_for(args), variants, args)
 
     def _run_without_backward(self, run: Run, *args: object) -> object:
         return (
-            self._ledger_for(args).run_without_backward(run, *args) if torch.is_grad_enabled() else run(*args)
+            run_without_backward(self._runtime_for(args), run, args)
+            if torch.is_grad_enabled()
+            else run(*args)
         )
 
-    def _ledger_for(self, args: Sequence[object]) -> Ledger:
-        step = running.limited_step()
-        return ledger_of_limit(step.allowance) if step else self._own_ledger(args)
+    def _runtime_for(self, args: Sequence[object]) -> Runtime:
+        """All the graphs of a limited model draw on its one budget."""
+        return step.runtime if (step := limited_step()) else self._own_runtime(args)
 
-    def _own_ledger(self, args: Sequence[object]) -> Ledger:
-        return self._ledger
+    def _own_runtime(self, args: Sequence[object]) -> Runtime:
+        return self._runtime
 
 
 class _BackendByName(Backend):
     """Made anew for each graph, so the budget belongs to the model that is running."""
 
-    def _own_ledger(self, args: Sequence[object]) -> Ledger:
-        return ledger_for(self._ledger.allowance, args)
+    def _own_runtime(self, args: Sequence[object]) -> Runtime:
+        return runtime_for(self._runtime.budget, args)
 
 
 def backend(

@@ -17,7 +17,7 @@ from fxstruct._compat import torch_caches
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._errors import logger
 from fxstruct._ir import cost
-from fxstruct._ir.planning import Decision, Goal, decide
+from fxstruct._ir.planning import Decision, Goal, TileScopes, decide
 from fxstruct._ir.step import StepModel
 from fxstruct._regions.label import calls_of
 from fxstruct._report.progress import progress
@@ -26,14 +26,14 @@ from fxstruct._structure import subclass
 _PACKAGE = Path(__file__).parents[1]
 
 
-def decided(model: StepModel, goal: Goal, headroom: int = 0) -> Decision:
-    """`decide`, which is pure, remembered by its problem."""
-    problem, dims = model.graph(goal.dims), model.all_dims(goal.dims)
-    facts = (problem, sorted(model.outputs), model.device.type, model.fuses, goal._replace(dims={}), headroom)
-    key = key_of("decision", *facts)
+def decided(model: StepModel, goal: Goal, headroom: int = 0, scopes: TileScopes | None = None) -> Decision:
+    """`decide`, which is pure, remembered by its graph."""
+    graph, dims = model.graph(goal.dims), model.all_dims(goal.dims)
+    facts = (graph, sorted(model.outputs), model.device.type, model.fuses, goal._replace(dims={}), headroom)
+    key = key_of("decision", *facts, scopes)
     if not isinstance(decision := load(key), Decision):
         with progress("searching for a plan"):
-            decision = decide(model, goal, headroom)
+            decision = decide(model, goal, headroom, scopes)
         store(key, decision)
     return decision._replace(dims=dims)
 

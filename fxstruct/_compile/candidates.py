@@ -21,6 +21,7 @@ from fxstruct._config import (
 )
 from fxstruct._deferred.outputs import with_deferred_outputs
 from fxstruct._errors import OptionError, logger
+from fxstruct._ir.cost import ample_tile
 from fxstruct._ir.origin import origin_of
 from fxstruct._ir.step import StepModel
 from fxstruct._sizes import Dims, evaluator
@@ -77,7 +78,8 @@ class TilingCandidate:
     def build(self, tiles: Mapping[str, int], fuses: bool, budget: Parsed | None) -> Build:
         rewritten = rewrite(self.reading, self.chains, OperatorLauncher(dict(tiles), fuses))
         tile_bytes = budget // OUTSIDE_TILE_DIVISOR if isinstance(budget, int) else None
-        outside = EagerLauncher(2 if tile_bytes else OUTSIDE_TILES, tile_bytes)
+        ample = ample_tile(next(iter(self.loops.values())).outputs[0].device) if self.loops else None
+        outside = EagerLauncher(2 if tile_bytes else OUTSIDE_TILES, tile_bytes, ample)
         wrap = functools.partial(with_deferred_outputs, outputs=rewritten.deferred, launcher=outside)
         return Build(as_module(self.reading.owner, rewritten), wrap)
 

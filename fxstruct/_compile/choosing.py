@@ -9,16 +9,11 @@ from fxstruct._compile.cache import decided
 from fxstruct._compile.candidates import Tiling, TilingCandidate, TilingCandidates
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, study
-from fxstruct._compile.tile_counts import COUNTS, choose_counts, total_seconds
-from fxstruct._ir.loops import retiled
+from fxstruct._config import COSTLY_RECOMPUTATION, TILE_COUNTS, TILING_GAIN
+from fxstruct._ir.loops import retiled, tile_scopes
 from fxstruct._ir.planning import Decision, Goal
 from fxstruct._ir.step import StepModel
 from fxstruct._sizes import Dims
-
-# Recomputing a whole forward adds a third to a step. A plan that adds more may gain from another level.
-COSTLY = 0.4
-# A further level must lower the peak, or the time, by this much.
-WORTHWHILE = 0.02
 
 
 class Choice(NamedTuple):
@@ -30,7 +25,7 @@ class Choice(NamedTuple):
 
     @property
     def step_seconds(self) -> float:
-        return total_seconds(self.model, self.decision)
+        return sum(op.cost for op in self.model.graph(self.decision.dims).ops) + self.decision.plan.seconds
 
 
 class Chooser:
@@ -56,9 +51,11 @@ class Chooser:
         search = functools.partial(self._lowest if goal.budget == "min" else self._cheapest, goal, headroom)
         choice = search(bool(tiling.defer))
         budget = goal.budget if isinstance(goal.budget, int) else tiling.budget
-        is_refused = isinstance(budget, int) and choice.decision.peak > budget and not _fits(choice, goal)
+        is_refused = (
+            isinstance(budget, int) and choice.decision.plan.peak > budget and not _fits(choice, goal)
+        )
         if tiling.defer is None and is_refused and self._levels(True, goal) != self._levels(False, goal):
-            choice = min(choice, search(True), key=lambda found: found.decision.peak)
+            choice = min(choice, search(True), key=lambda found: found.decision.plan.peak)
         return choice._replace(seconds=time.perf_counter() - start)
 
     def obstacle(self, goal: Goal) -> str | None:
@@ -79,7 +76,9 @@ class Chooser:
             module = self._graph.module
             if form is not None:
                 self._forms.prepare(form)
-                module = form.build(dict.fromkeys(form.loops, COUNTS[-1]), self._compiler.fuses, None).module
+                module = form.build(
+                    dict.fromkeys(form.loops, TILE_COUNTS[-1]), self._compiler.fuses, None
+                ).module
             found = study(self._graph, module, self._compiler, Goal(None, dims))
             self._models[key] = found and found.model
         return self._models[key]
@@ -90,13 +89,13 @@ class Chooser:
         """None if some operator alone takes more than `under`, which saves a search."""
         if (model := self.model_of(form, goal.dims)) is None:
             return None
-        most = dict.fromkeys(form.loops if form else (), COUNTS[-1])
+        most = dict.fromkeys(form.loops if form else (), TILE_COUNTS[-1])
         if under is not None and _largest_operator(retiled(model, most), goal.dims) > under:
             return None
         if form is None:
             return Choice(None, {}, model, decided(model, goal, headroom))
-        tiles, model, decision = choose_counts(model, goal, headroom)
-        return Choice(form, {**most, **tiles}, model, decision)
+        decision = decided(model, goal, headroom, tile_scopes(model, goal.dims))
+        return Choice(form, {**most, **decision.plan.tiles}, retiled(model, decision.plan.tiles), decision)
 
     def _cheapest(self, goal: Goal, headroom: int, defer: bool) -> Choice:
         assert isinstance(goal.budget, int)
@@ -112,9 +111,9 @@ class Chooser:
     def _lowest(self, goal: Goal, headroom: int, defer: bool) -> Choice:
         best: Choice | None = None
         for form in reversed([None, *self._levels(defer, goal)]):
-            bar = int(best.decision.peak * (1 + WORTHWHILE)) if best else None
+            bar = int(best.decision.plan.peak * (1 + TILING_GAIN)) if best else None
             found = self._plan(form, goal, headroom, bar)
-            if bar is not None and (found is None or found.decision.peak > bar):
+            if bar is not None and (found is None or found.decision.plan.peak > bar):
                 break
             best = found
         return best or self._plain(goal, headroom)
@@ -131,17 +130,19 @@ def _fits(choice: Choice, goal: Goal) -> bool:
 
 def _largest_operator(model: StepModel, dims: Dims) -> int:
     """No schedule peaks below this."""
-    problem = model.graph(dims)
-    own = ((op.reads if op.in_place else op.reads + op.writes, op.workspace) for op in problem.ops)
-    return max(sum(problem.sizes[buffer] for buffer in buffers) + workspace for buffers, workspace in own)
+    graph = model.graph(dims)
+    own = ((op.reads if op.in_place else op.reads + op.writes, op.workspace) for op in graph.ops)
+    return max(sum(graph.sizes[buffer] for buffer in buffers) + workspace for buffers, workspace in own)
 
 
 def _may_gain(best: Choice, form: TilingCandidate | None) -> bool:
-    extra = best.decision.extra_seconds
-    return extra > (0 if form and form.costs_nothing else COSTLY * (best.step_seconds - extra))
+    extra = best.decision.plan.seconds
+    return extra > (0 if form and form.costs_nothing else COSTLY_RECOMPUTATION * (best.step_seconds - extra))
 
 
 def _is_better(found: Choice, best: Choice) -> bool:
     if found.decision.fits and best.decision.fits:
-        return found.step_seconds < (1 - WORTHWHILE) * best.step_seconds
-    return found.decision.fits or (not best.decision.fits and found.decision.peak < best.decision.peak)
+        return found.step_seconds < (1 - TILING_GAIN) * best.step_seconds
+    return found.decision.fits or (
+        not best.decision.fits and found.decision.plan.peak < best.decision.plan.peak
+    )

@@ -11,12 +11,11 @@ from fxstruct._compat import torch_dynamo
 from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, Run
-from fxstruct._compile.sharing import GraphCall, budget_of, first_goal, plan_step
+from fxstruct._compile.sharing import GraphCall, baseline_peak, first_goal, plan_step
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import Error
 from fxstruct._ir.depth import Irregular, Shortened
 from fxstruct._ir.nodes import outputs_of
-from fxstruct._ir.planning import lowest_budget
 from fxstruct._ir.step import StepModel
 from fxstruct._report.formula import largest_size
 from fxstruct._report.plan import Plan, combined, infeasible
@@ -96,12 +95,13 @@ class DryRun:
         chosen = {call.key: call.variants.compiled[0] for call in calls}
         budget = chosen[calls[0].key].plan.budget_bytes
         if self._tiling.budget not in (None, "min") and (len(calls) > 1 or budget is None):
-            budget = budget_of(self._tiling.budget, calls)
+            given = self._tiling.budget
+            budget = given if isinstance(given, int) else int(given * baseline_peak(calls))
             chosen = plan_step(calls, budget)
         plan = self._joined([chosen[call.key].plan for call in calls], budget)
         lowest = dataclasses.replace(plan, holds_outputs=False).peak_bytes
         if budget is not None and lowest > budget:
-            raise infeasible(plan, budget, lowest_budget(calls[0].variants.model, lowest))
+            raise infeasible(plan, budget, lowest, calls[0].variants.model.device)
         return plan
 
     def lowest(self, fitted: Plan) -> Plan:

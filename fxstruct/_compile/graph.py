@@ -9,10 +9,11 @@ from torch import Tensor, fx
 
 from fxstruct._call.calling import run_subgraph
 from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
+from fxstruct._config import UNKNOWN_SIZE
 from fxstruct._ir.depth import Shortened
 from fxstruct._ir.nodes import outputs_of
 from fxstruct._regions.label import CALLS_KEY, RegionCall
-from fxstruct._sizes import UNKNOWN_SIZE, expression
+from fxstruct._sizes import expression
 from fxstruct._structure import subclass
 from fxstruct.passes._mark import label_regions
 

@@ -21,6 +21,7 @@ from fxstruct._compile.double_backward import refusing_double_backward
 from fxstruct._compile.eager import EagerCompiler
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.inductor.compiler import InductorCompiler, PartlyCached
+from fxstruct._config import UNKNOWN_SIZE
 from fxstruct._errors import OptionError, near_matches
 from fxstruct._ir.depth import deepened
 from fxstruct._ir.from_joint import model_of_joint
@@ -32,7 +33,7 @@ from fxstruct._ir.timeline import Footprint, Timeline
 from fxstruct._planner.graph import RestOfStep
 from fxstruct._report.plan import Plan, plan_for
 from fxstruct._report.progress import progress
-from fxstruct._sizes import UNKNOWN_SIZE, Dims, evaluator
+from fxstruct._sizes import Dims, evaluator
 from fxstruct.passes._partition import partition
 from fxstruct.passes._prepare import copy_waiting_slices, simplify
 
@@ -144,7 +145,7 @@ def lower(
         if studied is None and (studied := study(graph, module, compiler, goal)) is None:
             return module
         return Variant(module, goal, studied.model, studied.decision, _report(graph, studied, None), [])
-    facts = (compiler.name, headroom, studied and studied.decision.schedule)
+    facts = (compiler.name, headroom, studied and studied.decision.plan.schedule)
     key = cache.module_key(graph, module, goal, *facts) if graph.runs and compiler.fuses else None
     known, known_guards = cache.load(key), len(graph.shape_env.guards)
 
@@ -202,7 +203,7 @@ def _compile(
             record = _Record(known.token, found)
         elif not _plans_alike(known.study, found):
             record = _Record.blank()._replace(study=found)
-        return partition(joint, order, found.decision.schedule)
+        return partition(joint, order, found.decision.plan.schedule)
 
     partitioner, key = torch_aot.as_partitioner(split), (lambda: record.token) if cached else None
     run, scheduled = compiler.compile(module, graph.inputs, partitioner, graph.runs, key)

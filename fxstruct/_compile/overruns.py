@@ -8,7 +8,6 @@ from fxstruct._compile.lowering import Variant
 from fxstruct._compile.sharing import GraphCall, step_peak
 from fxstruct._compile.variants import Variants
 from fxstruct._errors import BudgetError, warn_once
-from fxstruct._ir.planning import lowest_budget
 from fxstruct._report.plan import infeasible
 from fxstruct._sizes import Dims
 
@@ -24,19 +23,15 @@ def check_call(variants: Variants, variant: Variant, dims: Dims, budget: int) ->
         warn_once(variants.warned, "doubt", message)
 
 
-def refusal(
-    calls: Sequence[GraphCall], ran: Sequence[tuple[Variant, Dims]], budget: int
-) -> BudgetError | None:
-    """The error for a step whose graphs are over the budget by themselves, even on cautious plans."""
-    if not all(variant.goal.rest_is_unknown for variant, _ in ran):
-        return None
-    released = [variant.footprint(dims, False) for variant, dims in ran]
-    if (lowest := step_peak(calls, released)) <= budget:
-        return None
-    variant, dims = max(ran, key=lambda pair: pair[0].footprint(pair[1], False).peak)
-    return _infeasible(variant, dims, budget, lowest)
+def check_step(calls: Sequence[GraphCall], ran: Sequence[Variant], budget: int) -> None:
+    """Raise if a step's graphs are over the budget by themselves, even on their minimum-memory variants."""
+    if all(variant.goal.rest_is_unknown for variant in ran):
+        released = [variant.footprint(call.dims, False) for call, variant in zip(calls, ran, strict=True)]
+        if (lowest := step_peak(calls, released)) > budget:
+            largest = max(range(len(ran)), key=lambda position: released[position].peak)
+            raise _infeasible(ran[largest], calls[largest].dims, budget, lowest)
 
 
 def _infeasible(variant: Variant, dims: Dims, budget: int, peak: int) -> BudgetError:
     plan = dataclasses.replace(variant.plan, dims=variant.model.all_dims(dims))
-    return infeasible(plan, budget, lowest_budget(variant.model, peak))
+    return infeasible(plan, budget, peak, variant.model.device)

@@ -5,19 +5,22 @@ The backend and `explain` both plan through `first_goal` and `plan_step`.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+
+import sympy
 
 from fxstruct._budget import Parsed
 from fxstruct._compile.lowering import Variant
 from fxstruct._compile.variants import Variants
-from fxstruct._ir.planning import Goal, margin
+from fxstruct._config import SHARING_ROUNDS
+from fxstruct._ir.cost import machine_of
+from fxstruct._ir.planning import Goal
 from fxstruct._ir.timeline import Footprint
 from fxstruct._planner.graph import RestOfStep
 from fxstruct._sizes import Dims
 
-SHARES = 6  # halvings in the search for how much the earlier graphs may hold
-
-CallKey = tuple[Variants, Hashable]  # calls with one key run one variant
+CallSize = frozenset[tuple[sympy.Symbol, int]]
+CallKey = tuple[Variants, CallSize]  # calls with one key run one variant
 
 
 @dataclasses.dataclass
@@ -32,14 +35,18 @@ class GraphCall:
     surroundings: RestOfStep | None = None
 
     @property
+    def size(self) -> CallSize:
+        return frozenset(self.dims.items())
+
+    @property
     def key(self) -> CallKey:
-        return self.variants, frozenset(self.dims.items())
+        return self.variants, self.size
 
 
 def first_goal(budget: Parsed | None, dims: Dims, is_whole_step: bool) -> Goal:
     """The goal for a call in a step that has not been seen to its end."""
     if budget is not None and not is_whole_step:
-        return Goal.cautious(dims)
+        return Goal.fallback(dims)
     return Goal(budget, dims, holds_outputs=False if budget == "min" else None)
 
 
@@ -50,7 +57,7 @@ def plan_step(calls: Sequence[GraphCall], budget: int) -> dict[CallKey, Variant]
         footprints = [chosen[call.key].footprint(call.dims, call.holds_outputs) for call in calls]
         return step_peak(calls, footprints)
 
-    chosen = {call.key: call.variants.for_goal(Goal.cautious(call.dims)) for call in calls}
+    chosen = {call.key: call.variants.for_goal(Goal.fallback(call.dims)) for call in calls}
     lowest = [chosen[call.key].footprint(call.dims, False) for call in calls]
     for key, goal in _share(calls, lowest, budget).items():
         shared = chosen | {key: key[0].for_goal(goal)}
@@ -69,12 +76,9 @@ def step_peak(calls: Sequence[GraphCall], footprints: Sequence[Footprint]) -> in
     return max(phases)
 
 
-def budget_of(budget: Parsed | None, calls: Sequence[GraphCall]) -> int:
-    """The budget in bytes. A share is of the whole step's peak with nothing recomputed."""
-    if isinstance(budget, float):
-        return int(budget * step_peak(calls, [_baseline_footprint(call) for call in calls]))
-    assert isinstance(budget, int)
-    return budget
+def baseline_peak(calls: Sequence[GraphCall]) -> int:
+    """The step's peak with nothing recomputed."""
+    return step_peak(calls, [_baseline_footprint(call) for call in calls])
 
 
 def _rests_of_step(calls: Sequence[GraphCall], held: Sequence[int]) -> list[RestOfStep]:
@@ -96,7 +100,7 @@ def _baseline_footprint(call: GraphCall) -> Footprint:
 
 
 def _share(calls: Sequence[GraphCall], lowest: Sequence[Footprint], budget: int) -> dict[CallKey, Goal]:
-    """A goal for each distinct call, so that the step fits `budget`. Empty if only cautious plans may.
+    """A goal for each distinct call, so that the step fits `budget`. Empty if only the fallbacks may.
 
     Every graph but the last may hold the same share of what it would hold with no recomputation.
     A larger share saves their time and leaves the last less room, so several are tried.
@@ -105,14 +109,14 @@ def _share(calls: Sequence[GraphCall], lowest: Sequence[Footprint], budget: int)
     most = {key: _baseline_footprint(call).boundary for key, call in distinct.items()}
     best: dict[CallKey, Goal] = {}
     best_cost, low, high = math.inf, 0.0, 1.0
-    for attempt in range(SHARES if len(calls) > 1 else 1):
+    for attempt in range(SHARING_ROUNDS if len(calls) > 1 else 1):
         fraction = (low + high) / 2 if attempt else 1.0
         held = [
             int(least.boundary + fraction * max(0, most[call.key] - least.boundary))
             for call, least in zip(calls, lowest, strict=True)
         ]
         goals = _goals(calls, held, budget)
-        # The compiler has shown what the cautious plans take, and the model may promise less.
+        # The compiler has shown what the fallbacks take, and the model may promise less.
         room = zip(lowest, _rests_of_step(calls, held), strict=True)
         possible = all(own.backward + rest.backward <= budget for own, rest in room)
         cost = _cost(calls, goals) if possible else math.inf
@@ -129,7 +133,7 @@ def _goals(calls: Sequence[GraphCall], held: Sequence[int], budget: int) -> dict
     goals: dict[CallKey, Goal] = {}
     for index, (call, rest) in enumerate(zip(calls, _rests_of_step(calls, held), strict=True)):
         if index < len(calls) - 1:  # later calls count on it holding no more than its share
-            room = budget - 2 * margin(call.variants.model, budget)
+            room = machine_of(call.variants.model.device).limit_of(budget)
             rest = rest._replace(boundary=max(rest.boundary, room - held[index]))
         earlier = goals.get(call.key, Goal(budget, call.dims, rest, False))
         strictest = RestOfStep(*map(max, rest, earlier.rest_of_step))
@@ -143,5 +147,5 @@ def _cost(calls: Sequence[GraphCall], goals: Mapping[CallKey, Goal]) -> float:
         decision = key[0].decision_for(goal)
         if not decision.fits:
             return math.inf
-        total += decision.extra_seconds * sum(call.key == key for call in calls)
+        total += decision.plan.seconds * sum(call.key == key for call in calls)
     return total

@@ -1,21 +1,22 @@
 """The choice of variants: which compiles one Dynamo graph needs, and which of them serves a goal."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
+
+import sympy
 
 from fxstruct._compile.cache import decided
 from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.choosing import Chooser
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, PlanningResult, Run, Variant, lower
+from fxstruct._config import COMPILE_ATTEMPTS, OVERRUN_HEADROOM, UNKNOWN_SIZE
 from fxstruct._errors import logger
+from fxstruct._ir.cost import machine_of
 from fxstruct._ir.planning import Decision, Goal
 from fxstruct._ir.step import StepModel
 from fxstruct._report.plan import Plan
-from fxstruct._sizes import UNKNOWN_SIZE
-
-MAX_ATTEMPTS = 4
-RETRY_HEADROOM = 0.005  # of the limit, on top of what the last attempt missed by
 
 
 class Variants:
@@ -29,7 +30,13 @@ class Variants:
         self._chooser = Chooser(graph, compiler, self._tiling)
         self._plain: StepModel | None = None
         self.compiled: list[Variant] = []
+        self.latest: dict[Hashable, Variant] = {}  # that ran, by the sizes of its call
         self.warned: set[Hashable] = set()
+        self.baseline_peak = functools.cache(self._baseline_peak)
+
+    def _baseline_peak(self, size: frozenset[tuple[sympy.Symbol, int]]) -> int:
+        first = self.compiled[0]
+        return max(1, first.plan.baseline.footprint(first.model.all_dims(dict(size))).peak)
 
     @property
     def model(self) -> StepModel:
@@ -40,9 +47,8 @@ class Variants:
         """What `fit` would decide, without compiling. Its extra seconds include those of tiling."""
         if (choice := self._chooser.choose(goal)) is None:
             return decided(self.model, goal)
-        return choice.decision._replace(
-            extra_seconds=max(0.0, choice.step_seconds - self._plain_seconds(goal))
-        )
+        seconds = max(0.0, choice.step_seconds - self._plain_seconds(goal))
+        return choice.decision._replace(plan=dataclasses.replace(choice.decision.plan, seconds=seconds))
 
     def _plain_seconds(self, goal: Goal) -> float:
         plain = self._chooser.model_of(None, goal.dims)
@@ -63,19 +69,19 @@ class Variants:
         """Compile for `goal`. If the compiler allocates more than the model said, aim lower and retry."""
         tried: list[Variant] = []
         headroom = 0
-        for _ in range(MAX_ATTEMPTS):
+        for _ in range(COMPILE_ATTEMPTS):
             variant = self._lower(goal, headroom)
             if not isinstance(variant, Variant):  # it needs no backward
                 return variant
             tried.append(variant)
             decision = variant.decision
             peak = variant.peak(goal.dims, decision.holds_outputs, goal.rest_of_step)
-            logger.debug("modelled peak %d, scheduled peak %d, limit %s", decision.peak, peak, decision.limit)
-            if decision.limit is None or peak <= decision.limit:
+            logger.debug("modelled peak %d, scheduled peak %d", decision.plan.peak, peak)
+            if decision.budget is None or peak <= machine_of(variant.model.device).limit_of(decision.budget):
                 return self._add(variant)
             if not decision.fits:
                 break
-            headroom = max(peak - decision.peak, 2 * headroom) + int(decision.limit * RETRY_HEADROOM)
+            headroom = max(peak - decision.plan.peak, 2 * headroom) + int(OVERRUN_HEADROOM * decision.budget)
         return self._add(min(tried, key=lambda variant: variant.peak(goal.dims, False, goal.rest_of_step)))
 
     def _lower(self, goal: Goal, headroom: int) -> Variant | Run:

@@ -31,6 +31,7 @@ class Policy:
     wide_bytes: int
     launcher: EagerLauncher
     widths: list[int] = dataclasses.field(default_factory=list)  # the bytes of each chain that it started
+    declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results that were too small
     is_active: bool = False  # the forward is still running, and its writes are seen
 
 

@@ -22,12 +22,9 @@ _WRITING_METHODS = frozenset(
 
 
 @contextlib.contextmanager
-def deferring(*, wide_bytes: int, tile_bytes: int | None = None, tiles: int = 2) -> Iterator[Policy]:
-    """Defer each widening result of at least `wide_bytes`.
-
-    Whatever narrows one, here or later, runs in `tiles` tiles, or more if each would exceed `tile_bytes`.
-    """
-    policy = Policy(wide_bytes, EagerLauncher(tiles, tile_bytes), is_active=True)
+def deferring(wide_bytes: int, launcher: EagerLauncher) -> Iterator[Policy]:
+    """Defer each widening result of at least `wide_bytes`. `launcher` tiles whatever narrows one."""
+    policy = Policy(wide_bytes, launcher, is_active=True)
     try:
         with _Deferring(policy):
             yield policy
@@ -59,8 +56,10 @@ class _Deferring(TorchFunctionMode):
             count = elements(*args)
         except (TypeError, AttributeError, IndexError, ZeroDivisionError):  # the call itself will say why
             return False
-        sizes = (arg.element_size() for arg in args if isinstance(arg, Tensor))
-        return count > 0 and count * max(sizes, default=8) >= self.policy.wide_bytes
+        width = count * max((arg.element_size() for arg in args if isinstance(arg, Tensor)), default=8)
+        if 0 < width < self.policy.wide_bytes:
+            self.policy.declined.add(width)
+        return width > 0 and width >= self.policy.wide_bytes
 
 
 _defer = torch_dynamo.never_compiled(defer)

@@ -1,7 +1,8 @@
-"""What one careful step did: its operators, their results, and when backward asked for them."""
+"""What a profiling step did: its operators, their results, and when backward asked for them."""
 
 import dataclasses
-import math
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_engine
-from fxstruct._ir import cost
-from fxstruct._ir.step import OperatorCost
-from fxstruct._regions.operators import MATMULS, is_attention
+from fxstruct._config import SMALLEST_OFFLOAD
+from fxstruct._eager.costs import LoopCost, loop_cost, name_of, seconds_of
+from fxstruct._ir.cost import rates_for
+from fxstruct._runtime.trace import now
+
+SaveKey = tuple[int, int]  # a saved tensor's section, and its place among those saved there
 
 
 class Entry(NamedTuple):
@@ -24,16 +28,19 @@ class Entry(NamedTuple):
     writes: tuple[int, ...]
     places: tuple[int, ...]  # of each write, among the results and then the written arguments
     overwrites: tuple[int, ...]
-    cost: OperatorCost
+    seconds: float  # as modelled
     repeatable: bool
     end: float
     nbytes: int  # of its results
+    loop: LoopCost | None
 
 
 class Request(NamedTuple):
-    """Backward's call for one saved buffer, which may have had to be recomputed."""
+    """Backward's call for one saved tensor, which may have had to be recomputed."""
 
+    key: SaveKey
     buffer: int | None  # None for a tensor from outside the step
+    position: int  # the number of operators before it was saved
     node: int
     start: float
     end: float
@@ -42,47 +49,133 @@ class Request(NamedTuple):
 @dataclasses.dataclass
 class OperatorTrace:
     start: float
-    offloads: bool  # what it keeps at a cut goes to the host
     entries: list[Entry] = dataclasses.field(default_factory=list)
-    sizes: list[int] = dataclasses.field(default_factory=list)
+    sizes: list[int] = dataclasses.field(default_factory=list)  # by buffer
     sections: list[str] = dataclasses.field(default_factory=list)  # the block that each is, or ""
+    segment_starts: set[int] = dataclasses.field(default_factory=set)  # entries
+    boundaries: list[frozenset[int]] = dataclasses.field(default_factory=list)  # alive after each block
     requests: list[Request] = dataclasses.field(default_factory=list)
     released: dict[int, int] = dataclasses.field(default_factory=dict)  # after how many entries
     saved: set[int] = dataclasses.field(default_factory=set)
     kept: set[int] = dataclasses.field(default_factory=set)  # in this step
+    offloaded: set[int] = dataclasses.field(default_factory=set)  # of those kept
     fixed: set[int] = dataclasses.field(default_factory=set)  # kept in every step
     constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
-    edges: list[set[int]] = dataclasses.field(default_factory=list)  # what is alive at the end of each block
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
+    declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
 
-def name_of(op: Any) -> str:
-    return str(getattr(getattr(op, "overloadpacket", op), "__name__", "function"))
+def identity_of(op: Any) -> object:
+    """What a plan matches an operator by. A custom Function's class may be made anew for each call."""
+    return op if hasattr(op, "overloadpacket") else None
 
 
-def compares_all_pairs(name: str, results: Sequence[Tensor]) -> bool:
-    return name in ("bmm", "baddbmm") and results[0].shape[-1] == results[0].shape[-2]
+class OperatorTracer:
+    """Writes an `OperatorTrace`, following which buffer each live storage holds."""
 
+    def __init__(self, device: torch.device) -> None:
+        self.trace = OperatorTrace(now())
+        self.droppable: dict[int, int] = {}  # the bytes of each live buffer that a checkpoint would keep
+        self.droppable_bytes = 0
+        self.stored_bytes = 0  # in this section, by operators that cannot be repeated
+        self._device, self._rates = device, rates_for(device)
+        self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by storage
+        self._tensors: list[tuple[int, weakref.ref[Tensor]]] = []  # each with its buffer
 
-def effort_of(
-    op: Any, args: Sequence[Any], reads: Sequence[Tensor], results: Sequence[Tensor]
-) -> OperatorCost:
-    """What running `op` again would cost, in the terms that price a graph's kernels."""
-    if not results:
-        return OperatorCost()
-    name, result = name_of(op), results[0]
-    flops = 0
-    if name in MATMULS:
-        flops = 2 * result.numel() * args[1 if "add" in name else 0].shape[-1]
-    elif name == "convolution":
-        source, weight, transposed = args[0], args[1], args[6]
-        flops = 2 * (source if transposed else result).numel() * math.prod(weight.shape[1:])
-    elif is_attention(name) and len(reads) > 1 and reads[1].dim() > 1:
-        flops = 4 * reads[0].numel() * reads[1].shape[-2]
-    elif isinstance(op, type) and result.dim() > 1:  # a Function: each row is taken to meet each weight
-        weights = sum(t.numel() for t in reads if t.dim() > 1 and torch_engine.is_weight(t))
-        flops = 2 * math.prod(result.shape[:-1]) * weights
-    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    work = cost.work_of(name, getattr(op, "namespace", "function"), is_random, result.device)
-    return OperatorCost(flops, result.element_size() < 4, (work * result.numel(),))
+    def begin_section(self, block: str) -> None:
+        self.trace.sections.append(block)
+        self.trace.segment_starts.add(len(self.trace.entries))
+        self.stored_bytes = 0
+
+    def checkpoint(self, offloads: bool) -> None:
+        trace = self.trace
+        trace.kept.update(self.droppable)
+        trace.offloaded.update(
+            b for b, size in self.droppable.items() if offloads and size >= SMALLEST_OFFLOAD
+        )
+        if trace.sections and not trace.sections[-1]:
+            trace.segment_starts.add(len(trace.entries))
+        self.droppable, self.droppable_bytes = {}, 0
+
+    def end_call(self) -> None:
+        """No plan can free what the model's Python still holds, as in a cache."""
+        self.trace.fixed.update(buffer for buffer, tensor in self._tensors if tensor() is not None)
+        self._tensors.clear()
+
+    def buffer_of(self, tensor: Tensor) -> int | None:
+        found = self._live.get(id(tensor.untyped_storage()))
+        return None if found is None else found[0]
+
+    def add(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        reads: list[Tensor],
+        results: list[Tensor],
+        written: list[Tensor],
+        repeatable: bool,
+    ) -> None:
+        """Append an operator's entry, with a new buffer for each new result and each written buffer."""
+        trace, end, name = self.trace, now(), name_of(op)
+        sources = [self.buffer_of(tensor) for tensor in reads]
+        overwrites = tuple({buffer for tensor in written if (buffer := self.buffer_of(tensor)) is not None})
+        # The recording stores what is written into a tensor that it has already been told to keep.
+        is_stored = not repeatable or any(buffer not in self.droppable for buffer in overwrites)
+        old, tensors = {id(tensor.untyped_storage()) for tensor in reads}, (*results, *written)
+        places = {
+            key: place
+            for place, key in enumerate(id(tensor.untyped_storage()) for tensor in tensors)
+            if (key not in old if place < len(results) else key in self._live)
+        }
+        made = {self._new_buffer(tensors[place], is_stored): tensors[place] for place in places.values()}
+        seen = (*zip(sources, reads, strict=True), *made.items())
+        self._tensors += [(buffer, weakref.ref(tensor)) for buffer, tensor in seen if buffer is not None]
+        weights = [
+            tensor
+            for tensor, source in zip(reads, sources, strict=True)
+            if (torch_engine.is_weight(tensor) if source is None else source in trace.constant)
+        ]
+        if reads and len(weights) == len(reads):
+            trace.constant.update(made)
+        elif identity_of(op) is None and not repeatable:  # a fused loss makes its weights' gradients early
+            shapes = {weight.shape for weight in weights}
+            trace.constant.update(buffer for buffer, tensor in made.items() if tensor.shape in shapes)
+        trace.is_quadratic |= name in ("bmm", "baddbmm") and tensors[0].shape[-1] == tensors[0].shape[-2]
+        trace.entries.append(
+            Entry(
+                identity_of(op),
+                name,
+                len(trace.sections) - 1,
+                tuple({source for source in sources if source is not None}),
+                tuple(made),
+                tuple(places.values()),
+                overwrites,
+                seconds_of(op, args, kwargs, reads, results or written, self._rates),
+                repeatable,
+                end,
+                sum(tensor.nbytes for tensor in results),
+                loop_cost(args, self._rates),
+            )
+        )
+
+    def _new_buffer(self, tensor: Tensor, is_stored: bool) -> int:
+        storage, sizes = tensor.untyped_storage(), self.trace.sizes
+        buffer, key = len(sizes), id(storage)
+        sizes.append(storage.nbytes() if tensor.device.type == self._device.type else 0)
+        self._release(key)
+        self._live[key] = buffer, weakref.ref(storage, functools.partial(self._release, key))
+        if is_stored:
+            self.trace.kept.add(buffer)
+            self.stored_bytes += sizes[buffer]
+        else:
+            self.droppable[buffer] = sizes[buffer]
+            self.droppable_bytes += sizes[buffer]
+        return buffer
+
+    def _release(self, key: int, _: object = None) -> None:
+        buffer, _ = self._live.pop(key, (-1, None))
+        if buffer in self.droppable or buffer in self.trace.offloaded:
+            self.droppable_bytes -= self.droppable.pop(buffer, 0)
+            self.trace.released[buffer] = len(self.trace.entries)

@@ -1,206 +1,186 @@
-"""The model of an eager step, from the journal and the measured trace of one careful run of it.
-
-Forward is modelled operator by operator. Backward is modelled by what it asks for. Whatever else the
-trace shows, no plan can change: gradients, backward's temporaries, hidden scratch, an outside loss.
-That enters the model as measured, at the place where it was seen.
-"""
+"""An eager step's profile and plans, as the controller sees them."""
 
 import dataclasses
-import itertools
+import functools
+import logging
 import math
-from collections import defaultdict
+import time
+from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from fxstruct._eager.demand import Choices, on_demand
-from fxstruct._eager.executor import Order, Orders
+from fxstruct._budget import format_bytes
+from fxstruct._config import WIDE_COPIES
 from fxstruct._eager.operator_trace import OperatorTrace
-from fxstruct._eager.transfers import offload_costs
+from fxstruct._eager.orders import Orders, orders_of
+from fxstruct._eager.shapes import Shapes, growth
+from fxstruct._eager.step_model import TracedStep
+from fxstruct._eager.thresholds import Outlook, Thresholds
+from fxstruct._errors import logger
+from fxstruct._ir.cost import machine_of
 from fxstruct._ir.origin import Origin
-from fxstruct._ir.step import Buffer, StepModel, StepOp
-from fxstruct._planner.graph import Lifetimes
-from fxstruct._regions.policy import SavePolicy
-from fxstruct._runtime.trace import Trace
-
-_GRADIENTS = Origin("gradients, and what else backward holds")
-_TEMPORARIES = Origin("backward's own")
-_OUTSIDE = Origin("the loss and other code outside the model")
-_UNRECORDED = Origin("tensors from outside the recording")
-UNSEEN = 3  # times its results: what a node of backward is allowed where its scratch cannot be seen
-NEGLIGIBLE = 500  # a buffer this many times smaller than the largest is taken to die at its last read
+from fxstruct._ir.planning import Decision, Goal, decide
+from fxstruct._ir.timeline import Allocation, Use
+from fxstruct._planner import tape_search
+from fxstruct._planner.actions import MemoryPlan
+from fxstruct._report.plan import Plan, plan_for
+from fxstruct._report.progress import progress
+from fxstruct._runtime.controller import CachedPlan
+from fxstruct._runtime.monitor import Measurement
 
 
-class Profile:
-    def __init__(
-        self, journal: OperatorTrace, trace: Trace, device: torch.device, retains_graph: bool
-    ) -> None:
-        self.journal, self._trace, self._device = journal, trace, device
-        self._end_of_forward = journal.entries[-1].end if journal.entries else journal.start
-        # A gradient penalty asks for saved tensors during forward, and its graph holds on to them.
-        early = {request.buffer for request in journal.requests if request.start < self._end_of_forward}
-        self._fixed = journal.fixed | {buffer for buffer in early if buffer is not None}
-        late = [request for request in journal.requests if request.start >= self._end_of_forward]
-        self._nodes = [list(group) for _, group in itertools.groupby(late, lambda request: request.node)]
-        asked = {request.buffer for request in late}
-        self._lasting = frozenset(b for b in journal.saved if retains_graph or b not in asked)
-        self._ops: list[StepOp] = []
-        self._buffers = [
-            Buffer(journal.sizes[buffer], Origin(entry.name, journal.sections[entry.section]))
-            for entry in journal.entries
-            for buffer in entry.writes
-        ]
-        self._steady = {buffer: journal.sizes[buffer] for buffer in journal.constant}  # bytes at any size
-        self._positions: list[int] = []  # of each entry among the operators
-        self._fetches: set[int] = set()  # the operators whose results come back from the host
-        self._unrecorded = self._new_buffer(_UNRECORDED)
-        self._add_forward()
-        self._boundary = len(self._ops)
-        self._add_backward()
-        self._add_measurements()
+@dataclasses.dataclass(eq=False)
+class EagerProfile:
+    """A profiling step: what it did, what it took, and the shapes of each of its calls."""
 
-    def _new_buffer(self, origin: Origin) -> int:
-        self._buffers.append(Buffer(0, origin))
-        return len(self._buffers) - 1
+    trace: OperatorTrace
+    measured: Measurement
+    calls: Sequence[Shapes]
+    device: torch.device
+    thresholds: Thresholds
+    host_bytes: int
+    planning_steps = 1
 
-    def _add_forward(self) -> None:
-        journal, ops = self.journal, self._ops
-        last_use = {b: count for count, e in enumerate(journal.entries, 1) for b in (*e.writes, *e.reads)}
-        small = max(journal.sizes, default=0) // NEGLIGIBLE
-        overwritten = {buffer for entry in journal.entries for buffer in entry.overwrites}
-        held_until = defaultdict(list)  # Python's variables outlast their last use
-        for buffer, count in journal.released.items():
-            if count > last_use[buffer] and journal.sizes[buffer] > small and buffer not in overwritten:
-                held_until[count].append(buffer)
-        ops.append(StepOp((), (self._unrecorded,)))
-        start, stored, moves = (
-            journal.start,
-            set(self._fixed),
-            offload_costs(journal, self._fixed, self._device),
+    def __post_init__(self) -> None:
+        self._revised = self.thresholds  # for the next profiling step
+        self._plain: dict[bool, EagerPlan] = {}  # by whether it defers
+
+    @functools.cached_property
+    def traced(self) -> TracedStep:
+        assert self.measured.trace is not None
+        return TracedStep(self.trace, self.measured.trace, self.device, self.measured.retains_graph)
+
+    @property
+    def size(self) -> Shapes:
+        return self.calls[0]
+
+    def scale_of(self, size: Shapes, call: int = 0) -> float:
+        return growth(size, self.calls[call], self.trace.is_quadratic) if call < len(self.calls) else math.inf
+
+    @functools.cached_property
+    def _plain_memory(self) -> tuple[np.ndarray, np.ndarray]:
+        """With nothing recomputed: the bytes at each operator that stay as they are, and those that scale."""
+        steady, whole = (tape_search.replayed(self.traced.model(s).graph({}), set()).memory for s in (0, 1))
+        return steady, np.maximum(whole - steady, 1)
+
+    @property
+    def deferred_bytes(self) -> int:
+        """An estimate of what deferring saved: each wide result is saved, with one like it made from it."""
+        return 2 * sum(self.trace.deferred) + max(self.trace.deferred, default=0)
+
+    @property
+    def baseline_peak(self) -> int:
+        return int(np.add(*self._plain_memory).max()) + self.deferred_bytes
+
+    def plain_plan(self, size: Shapes, budget: int) -> "EagerPlan | None":
+        steady, scaling = self._plain_memory
+        scale, limit = self.scale_of(size), machine_of(self.device).limit_of(budget)
+        whole = 2 * sum(self.trace.deferred) + WIDE_COPIES * max(self.trace.deferred, default=0)
+        loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
+        for defers in (False,) if loops_cost_time else (False, True):
+            scaled = scaling if defers else scaling + whole
+            largest = float(((limit - steady) / scaled).min())
+            if largest >= 1:  # beyond what was measured, any part may grow as fast as the square
+                largest = math.sqrt(limit / (steady + scaled).max())
+            if scale <= largest:
+                known = self._plain.get(defers)
+                if known is None or not scale <= known.scale <= largest:
+                    known = self._plain[defers] = self._dropping(
+                        frozenset(), max(scale, min(largest, 1)), budget
+                    )
+                    known.defers = defers
+                return known
+        return None
+
+    def plan(self, scale: float, budget: int | None) -> "EagerPlan | None":
+        start, model = time.perf_counter(), self.traced.model(scale)
+        options = self.traced.tile_options(model)
+        goal = Goal(budget or "min", {}, holds_outputs=False, host_bytes=self.host_bytes)
+        with progress("planning a step"):
+            decision = decide(model, goal, scopes={"loops": list(options.values())} if options else None)
+        found = decision.plan
+        price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
+        outlook = Outlook(
+            int((budget or found.peak) / scale), decision.fits and bool(budget), self._peak, price
         )
-        for count, entry in enumerate(journal.entries, 1):
-            recomputable = (
-                entry.repeatable
-                and stored.isdisjoint(entry.overwrites)
-                and not stored.issuperset(entry.writes)
-            )
-            stored.update(() if recomputable else entry.writes)
-            origin = Origin(entry.name, journal.sections[entry.section])
-            scratch = self._trace.scratch(start, entry.end) if self._trace.is_exact else entry.nbytes
-            in_place = len(entry.overwrites) == len(entry.writes) == 1
-            self._positions.append(len(ops))
-            op = StepOp(entry.reads, entry.writes, entry.cost, recomputable, scratch, in_place, origin)
-            if count - 1 in moves:  # to the solver, a fetch is a recomputation from nothing
-                self._fetches.add(len(ops))
-                ops.append(StepOp((), entry.writes, moves[count - 1], True, origin=origin))
-                op = op._replace(
-                    reads=entry.reads + entry.writes, writes=(), recomputable=False, in_place=False
-                )
-            ops.append(op)
-            if count in held_until:
-                ops.append(StepOp(tuple(held_until[count]), (), origin=origin))
-            start = entry.end
-        ops.append(StepOp((self._unrecorded,), ()))
-
-    def _add_backward(self) -> None:
-        """Each autograd node is two operators: what is there when it starts, and its own work."""
-        self._ops.append(StepOp((), (), origin=_OUTSIDE))
-        for requests in self._nodes:
-            level = self._new_buffer(_GRADIENTS)
-            saved = {request.buffer for request in requests if request.buffer is not None}
-            self._ops += [StepOp((), (level,)), StepOp((level, *saved), (), origin=_TEMPORARIES)]
-
-    def _add_measurements(self) -> None:
-        """Enter what the trace holds beyond the buffers that the careful step is modelled to have had."""
-        journal, trace, ops, boundary = self.journal, self._trace, self._ops, self._boundary
-        problem = self.model(1).graph({})
-        dropped = self._dropped_with_care()
-        schedule = on_demand(problem, dropped, {buffer for edge in journal.edges for buffer in edge})
-        lives = Lifetimes(dataclasses.replace(problem, pinned=self._lasting - dropped), schedule)
-        memory = lives.memory.copy()
-        for copy, birth in enumerate(lives.birth if not trace.is_exact else ()):
-            if birth > boundary:
-                memory[birth : lives.death[copy] + 1] -= lives.size[copy]
-        known = {index: int(memory[step]) for step, index in reversed(list(enumerate(schedule)))}
-        beyond = (
-            trace.level(entry.end) - known[index] + problem.ops[index].workspace
-            for entry, index in zip(journal.entries, self._positions, strict=True)
+        self._revised = self.thresholds.revised(self.trace, outlook)
+        if self._revised != self.thresholds:
+            return None
+        plan = self._cached(found, scale, budget)
+        plan.tile_growth = next(
+            (n for n, option in options.items() if option.tiles == found.tiles["loops"]), 1
         )
-        self._buffers[self._unrecorded] = Buffer(max([0, *beyond]), _UNRECORDED)
-        starts = [*(requests[0].start for requests in self._nodes), math.inf]
-        outside = trace.highest(self._end_of_forward, starts[0]) - known[boundary]
-        ops[boundary] = ops[boundary]._replace(workspace=max(0, outside))
-        floor = trace.level(math.inf)
-        for number in reversed(range(len(self._nodes))):
-            index = boundary + 2 + 2 * number
-            level = max(0, trace.level(starts[number]) - known[index - 1])
-            highest = trace.highest(self._nodes[number][-1].end, starts[number + 1]) - known[index]
-            # Nothing is kept past the last node, so an allowance there could only pass for a floor.
-            is_seen = trace.is_exact or number == len(self._nodes) - 1
-            ops[index] = ops[index]._replace(workspace=max(0, highest - level) * (1 if is_seen else UNSEEN))
-            (buffer,) = ops[index - 1].writes
-            self._buffers[buffer] = Buffer(level, _GRADIENTS)
-            self._steady[buffer] = floor = max(0, min(floor, level))  # what stays to the end is gradients
+        plan.planning_seconds = time.perf_counter() - start
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("planned a step in %.1f s:\n%s", plan.planning_seconds, plan.report)
+        return plan
 
-    def model(self, scale: float) -> StepModel:
-        """The step on `scale` times as much data. Scratch may not depend on that, so it only grows."""
-        steady, growth = self._steady, max(scale, 1)
-        buffers = [
-            Buffer(math.ceil(steady.get(number, 0) * (1 - scale) + size * scale), origin)
-            for number, (size, origin) in enumerate(self._buffers)
-        ]
-        ops = [op._replace(workspace=int(op.workspace * growth)) for op in self._ops]
-        nothing: frozenset[int] = frozenset()
-        return StepModel(
-            ops, buffers, self._boundary, nothing, nothing, [None] * self._boundary, self._device
+    @property
+    def _peak(self) -> int:
+        return self.measured.trace.peak if self.measured.trace else 0
+
+    def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
+        """For a profiling step of `size`. A larger step also defers whatever a first step would."""
+        scale = growth(size, self.size)
+        found = self._revised.at(scale)
+        if budget and scale > 1:
+            return found._replace(wide=min(found.wide, Thresholds.first(budget).wide))
+        return found
+
+    def as_profiled(self) -> "EagerPlan":
+        """What the profiling step itself did, as a plan."""
+        return self._dropping(self.traced.tape.profiled, 1, None)
+
+    def _dropping(self, dropped: frozenset[int], scale: float, budget: int | None) -> "EagerPlan":
+        machine = machine_of(self.device)._replace(host_bytes=self.host_bytes if dropped else 0)
+        return self._cached(
+            tape_search.evaluate(self.traced.model(scale).graph({}), dropped, 0, machine), scale, budget
         )
 
-    def _dropped_with_care(self) -> frozenset[int]:
-        ops = self._ops
-        recomputable = {buffer for op in ops if op.recomputable for buffer in op.writes}
-        return frozenset(
-            (recomputable - self.journal.kept - self._fixed).union(
-                *(ops[index].writes for index in self._fetches)
-            )
+    def _cached(self, found: MemoryPlan, scale: float, budget: int | None) -> "EagerPlan":
+        return EagerPlan(
+            profile=self,
+            scale=scale,
+            budget=budget,
+            peak=found.peak,
+            needs=machine_of(self.device).budget_for(found.peak),
+            is_free=not (found.seconds or self.trace.deferred),
+            memory_plan=found,
         )
 
-    def choices(self, model: StepModel) -> Choices:
-        overwritten = {
-            buffer: entry.overwrites
-            for index, entry in zip(self._positions, self.journal.entries, strict=True)
-            if entry.overwrites and index not in self._fetches
-            for buffer in entry.writes
-        }
-        fetches = frozenset(self._fetches)
-        return Choices(
-            model.graph({}),
-            overwritten,
-            fetches,
-            frozenset(self._fixed),
-            self._lasting,
-            self._dropped_with_care(),
-            self.journal.edges,
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class EagerPlan(CachedPlan):
+    profile: EagerProfile
+    memory_plan: MemoryPlan
+    defers: bool = True
+    tile_growth: int = 1  # times the profile's tiles
+    planning_seconds: float = 0.0
+
+    @property
+    def needs_recording(self) -> bool:
+        return bool(self.memory_plan.dropped or self.memory_plan.transfers)
+
+    @functools.cached_property
+    def orders(self) -> Orders:
+        return orders_of(self.profile.traced, self.memory_plan, self.scale)
+
+    @functools.cached_property
+    def report(self) -> Plan:
+        profile = self.profile
+        plan = plan_for(profile.traced.model(self.scale), Decision(self.memory_plan, {}, False, None, True))
+        deferred = Counter(profile.trace.deferred if self.defers else ())
+        lines = tuple(
+            f"{count} x {format_bytes(size * self.scale)}" for size, count in deferred.most_common()
         )
-
-    def _growth_of(self, buffers: Sequence[int], scale: float) -> float:
-        sizes, constant = self.journal.sizes, self.journal.constant
-        if constant.issuperset(buffers):
-            return 1
-        steady = sum(sizes[buffer] for buffer in buffers if buffer in constant)
-        return scale + (1 - scale) * steady / max(1, sum(sizes[buffer] for buffer in buffers))
-
-    def orders(self, dropped: frozenset[int], scale: float) -> Orders:
-        sections: list[list[Order]] = [[] for _ in self.journal.sections]
-        for index, entry in zip(self._positions, self.journal.entries, strict=True):
-            nbytes = math.ceil(entry.nbytes * self._growth_of(entry.writes, scale))
-            if dropped.isdisjoint(entry.writes):
-                order = Order(entry.op, nbytes, SavePolicy.SAVE)
-            elif index in self._fetches:
-                order = Order(entry.op, nbytes, SavePolicy.OFFLOAD)
-            else:
-                places = zip(entry.places, entry.writes, strict=True)
-                order = Order(
-                    entry.op, nbytes, SavePolicy.RECOMPUTE, tuple(p for p, b in places if b not in dropped)
-                )
-            sections[entry.section].append(order)
-        return sections
+        baseline = plan.baseline
+        if whole := int(profile.deferred_bytes * self.scale):
+            origin = Origin("wide results, as estimated")
+            estimate = Allocation(whole, baseline.boundary, baseline.steps - 1, Use.ACTIVATION, origin)
+            baseline = dataclasses.replace(baseline, allocations=[*baseline.allocations, estimate])
+        timeline = plan.timeline if self.defers else baseline
+        return dataclasses.replace(
+            plan, timeline=timeline, baseline=baseline, planning_seconds=self.planning_seconds, deferred=lines
+        )

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_ops
+from fxstruct._config import CPU_MARGIN, GPU_MARGIN
+from fxstruct._planner.actions import Machine
 from fxstruct._regions.operators import MATMULS, is_attention
 from fxstruct._sizes import Size, elements, expression
 from fxstruct._structure import tensors_in
+from fxstruct._tiling.loop import AmpleTile
 
 
 class Rates(NamedTuple):
@@ -22,13 +25,16 @@ class Rates(NamedTuple):
     bandwidth: float  # bytes per second
     arithmetic: float  # element-wise operations per second
     launch: float  # seconds for each kernel
+    attention_share: float = 1.0  # of the rate of matrix products, that fused attention reaches
+    link: float = math.inf  # bytes per second between the device and pinned host memory
 
 
 _CPU = Rates(1.4e11, 2.8e11, 2.5e10, 4e10, 5e-6)
-_GPUS = {  # by compute capability
-    7: Rates(1.4e13, 9e13, 8e11, 7e12, 5e-6),
-    8: Rates(1.8e13, 2.4e14, 1.4e12, 1e13, 4e-6),
-    9: Rates(5e13, 6.5e14, 2.8e12, 3e13, 3e-6),
+_GPUS = {  # from this compute capability on: V100, A100, RTX 4090, H100
+    (7, 0): Rates(1.4e13, 9e13, 8e11, 7e12, 5e-6, 0.4, 1.2e10),
+    (8, 0): Rates(1.8e13, 2.4e14, 1.4e12, 1e13, 4e-6, 0.8, 2.4e10),
+    (8, 9): Rates(5.5e13, 1.55e14, 8.8e11, 3e13, 3e-6, 0.9, 2.4e10),
+    (9, 0): Rates(5e13, 6.8e14, 2.6e12, 3e13, 3e-6, 0.5, 4.8e10),
 }
 # Element-wise work, in additions.
 _WORK = {
@@ -44,18 +50,21 @@ def rates_for(device: torch.device) -> Rates:
     if device.type == "cpu":
         return _CPU
     if device.type != "cuda" or not torch.cuda.is_available():
-        return _GPUS[8]
-    rates = _GPUS[min(max(torch.cuda.get_device_capability(device)[0], min(_GPUS)), max(_GPUS))]
+        return _GPUS[8, 0]
+    capability = torch.cuda.get_device_capability(device)
+    rates = _GPUS[max((known for known in _GPUS if known <= capability), default=min(_GPUS))]
     return rates._replace(flops=rates.half_flops / 2) if _uses_tf32() else rates
 
 
-def ample_tiles(rows: int, widest_bytes: int, device: torch.device) -> int:
-    """The count at which a tile already runs at full speed, so that larger ones only take more memory."""
+def machine_of(device: torch.device) -> Machine:
+    return Machine(CPU_MARGIN if device.type == "cpu" else GPU_MARGIN, rates_for(device).link)
+
+
+def ample_tile(device: torch.device) -> AmpleTile:
+    """The tile whose products far outlast the reading of their weights, and its kernels their launch."""
     rates = rates_for(device)
     flops = rates.flops if device.type == "cpu" else rates.half_flops
-    ample_rows = 24 * flops / rates.bandwidth  # its products then far outlast the reading of their weights
-    ample_bytes = 64 * rates.launch * rates.bandwidth  # and each kernel far outlasts its launch
-    return int(min(rows / ample_rows, widest_bytes / ample_bytes))
+    return AmpleTile(24 * flops / rates.bandwidth, 64 * rates.launch * rates.bandwidth)
 
 
 def _uses_tf32() -> bool:
@@ -124,6 +133,7 @@ def work_of(name: str, namespace: str, is_random: bool, device: torch.device) ->
     return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
 
 
-def seconds(rates: Rates, flop_count: int, half: bool, operations: int, moved: int) -> float:
+def seconds(rates: Rates, flop_count: float, half: bool, operations: int, moved: int) -> float:
+    """A kernel overlaps its arithmetic with its memory traffic, and takes the longer of the two."""
     compute = flop_count / (rates.half_flops if half else rates.flops) + operations / rates.arithmetic
-    return rates.launch + compute + moved / rates.bandwidth / (2 if flop_count else 1)
+    return rates.launch + max(compute, moved / rates.bandwidth)

@@ -10,11 +10,13 @@ import sympy
 import torch
 from torch import fx
 
+from fxstruct._config import TILE_COUNTS
 from fxstruct._ir import cost
 from fxstruct._ir.nodes import Role, outputs_of, roles_of
 from fxstruct._ir.scratch import scratch
 from fxstruct._ir.step import OperatorCost, StepModel, StepOp
-from fxstruct._sizes import Size, bytes_of, elements, evaluator
+from fxstruct._planner.graph import TileOption
+from fxstruct._sizes import Dims, Size, bytes_of, elements, evaluator
 from fxstruct._tiling.decompositions import summing_dtype
 from fxstruct._tiling.gradients import factored_uses
 from fxstruct._tiling.operator import TILED, TILES, Phase
@@ -56,8 +58,24 @@ def retiled(model: StepModel, tiles: Mapping[str, int]) -> StepModel:
     return dataclasses.replace(model, ops=ops)
 
 
-def tile_workspace(phase: Phase, tiles: int) -> Size:
-    return _at(_tile_cost(phase, False).workspace, _rows(phase, tiles))
+def tile_scopes(model: StepModel, dims: Dims) -> dict[str, list[TileOption]]:
+    """For each loop's key, the numbers of tiles that are worth trying, and what each would take."""
+    evaluate, rates = evaluator(model.all_dims(dims)), cost.rates_for(model.device)
+    sizes, scopes = model.graph(dims).sizes, {}
+    for key, phase in {op.loop[0]: op.loop for op in model.ops if op.loop}.items():
+        loop, own = (
+            TILES[phase].loop,
+            {i: op for i, op in enumerate(model.ops) if op.loop and op.loop[0] == key},
+        )
+        rows = evaluate(loop.length)
+        ample = cost.ample_tile(model.device).tiles_in(rows, evaluate(loop.widest_bytes))
+        fewest = max((count for count in TILE_COUNTS if count <= ample), default=0)
+        scopes[key] = options = list[TileOption]()
+        for count in (count for count in reversed(TILE_COUNTS) if fewest <= count <= max(2, rows)):
+            ops = {index: _in_tiles(op, count, model.fuses) for index, op in own.items()}
+            found = {i: (evaluate(op.workspace), op.seconds(rates, sizes, evaluate)) for i, op in ops.items()}
+            options.append(TileOption(count, found))
+    return scopes
 
 
 def _in_tiles(op: StepOp, tiles: int, fuses: bool) -> StepOp:
@@ -70,7 +88,7 @@ def _in_tiles(op: StepOp, tiles: int, fuses: bool) -> StepOp:
         (_at(tiles * tile.moved, rows),),
         tiles * tile.kernels,
     )
-    return op._replace(cost=effort, workspace=tile_workspace(op.loop, tiles))
+    return op._replace(cost=effort, workspace=_at(_tile_cost(op.loop, False).workspace, rows))
 
 
 def _rows(phase: Phase, tiles: int) -> Size:
@@ -78,6 +96,7 @@ def _rows(phase: Phase, tiles: int) -> Size:
     return -(-length // tiles) if isinstance(length, int) else (length + tiles - 1) / tiles
 
 
+@functools.lru_cache(4096)
 def _at(size: Size, rows: Size) -> Size:
     found = sympy.expand(sympy.sympify(size).xreplace({ROWS: rows}))
     return int(found) if found.is_number else found

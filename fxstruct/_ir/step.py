@@ -3,16 +3,17 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from fxstruct._ir.cost import rates_for
+from fxstruct._ir.cost import Rates, rates_for
 from fxstruct._ir.cost import seconds as kernel_seconds
 from fxstruct._ir.origin import Origin
 from fxstruct._ir.timeline import Allocation, Timeline, Use
-from fxstruct._planner.graph import Labels, Lifetimes, Op, Schedule, StepGraph
-from fxstruct._planner.segments import interior
+from fxstruct._planner.actions import MemoryPlan
+from fxstruct._planner.checkpoints import interior
+from fxstruct._planner.graph import Labels, Lifetimes, Op, StepGraph, Tape
 from fxstruct._sizes import Dims, Size, evaluator
 
 _BLOCK_INDEX = re.compile(r"\.\d+\b|^\d+\b")
@@ -31,12 +32,20 @@ class OperatorCost(NamedTuple):
 class StepOp(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    cost: OperatorCost | None = None  # None takes no time
+    cost: Any = None  # an `OperatorCost`, or seconds where they are known; None takes no time
     recomputable: bool = False
     workspace: Size = 0
     in_place: bool = False
     origin: Origin = Origin("")
     loop: tuple[str, bool] | None = None  # the key and phase of a loop over tiles
+
+    def seconds(self, rates: Rates, sizes: Sequence[int], evaluate: Callable[[Size], int]) -> float:
+        if not isinstance(self.cost, OperatorCost):
+            return self.cost or 0.0
+        flops, half, arithmetic, input_bytes, launches = self.cost
+        moved = sum(sizes[buffer] for buffer in self.reads + self.writes) + sum(map(evaluate, input_bytes))
+        running = kernel_seconds(rates, evaluate(flops), half, sum(map(evaluate, arithmetic)), moved)
+        return running + (launches - 1) * rates.launch
 
 
 class Buffer(NamedTuple):
@@ -62,6 +71,7 @@ class StepModel:
     fuses: bool = False  # a compiler will schedule it, and may allocate a little differently
     hidden_dims: Dims = dataclasses.field(default_factory=dict)  # sizes that no input shows
     has_unbounded_sizes: bool = False
+    tape: Tape | None = None  # of an eager step
     _latest: dict[object, StepGraph] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def all_dims(self, dims: Dims) -> Dims:
@@ -78,19 +88,19 @@ class StepModel:
     def _graph(self, evaluate: Callable[[Size], int]) -> StepGraph:
         sizes = [evaluate(buffer.size) for buffer in self.buffers]
         rates = rates_for(self.device)
-
-        def seconds(op: StepOp) -> float:
-            if op.cost is None:
-                return 0.0
-            flops, half, arithmetic, input_bytes, launches = op.cost
-            moved = sum(sizes[buffer] for buffer in op.reads + op.writes) + sum(map(evaluate, input_bytes))
-            running = kernel_seconds(rates, evaluate(flops), half, sum(map(evaluate, arithmetic)), moved)
-            return running + (launches - 1) * rates.launch
-
         ops = [
-            Op(op.reads, op.writes, seconds(op), op.recomputable, evaluate(op.workspace), op.in_place)
+            Op(
+                op.reads,
+                op.writes,
+                op.seconds(rates, sizes, evaluate),
+                op.recomputable,
+                evaluate(op.workspace),
+                op.in_place,
+            )
             for op in self.ops
         ]
+        if self.tape:
+            return StepGraph(ops, sizes, self.boundary, tape=self.tape)
         outermost = [calls[0] if calls else None for calls in self.regions]
         inside = frozenset(interior(StepGraph(ops, sizes, self.boundary), outermost))
         segmentations = [self.regions, *self._blocks()]
@@ -112,9 +122,10 @@ class StepModel:
 
     def baseline(self, dims: Dims) -> Timeline:
         """The timeline with nothing recomputed."""
-        return self.timeline(dims, list(range(len(self.ops))))
+        return self.timeline(dims, MemoryPlan(list(range(len(self.ops))), 0, 0))
 
-    def timeline(self, dims: Dims, schedule: Schedule) -> Timeline:
+    def timeline(self, dims: Dims, plan: MemoryPlan) -> Timeline:
+        schedule, absences = plan.schedule, plan.absences()
         lives = Lifetimes(self.graph(dims), schedule)
         overwritten = set(lives.overwritten.values())
         allocations = []
@@ -128,6 +139,9 @@ class StepModel:
                 use = Use.GRADIENT if buffer in self.gradients else Use.TEMPORARY
             if size != 0:
                 end = lives.death[copy] - (copy in overwritten)
+                if (away := absences.pop(buffer, None)) is not None:
+                    allocations.append(Allocation(size, birth, away.start - 1, use, origin))
+                    birth = away.stop
                 allocations.append(Allocation(size, birth, end, use, origin))
         for step, index in enumerate(schedule):
             if (op := self.ops[index]).workspace != 0:

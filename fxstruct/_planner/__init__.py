@@ -1,1 +1,1 @@
-"""The solver, free of torch: a graph in, a schedule out."""
+"""The planner, free of torch. `planner.plan` takes a `StepGraph` and a budget, and gives a `MemoryPlan`."""

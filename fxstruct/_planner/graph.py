@@ -6,7 +6,7 @@ freed after its last read, so a schedule alone settles what is kept and what is 
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +32,32 @@ class RestOfStep(NamedTuple):
     backward: int = 0
 
 
+class TileOption(NamedTuple):
+    """One number of tiles for a scope, with the workspace and the cost that it gives each operator."""
+
+    tiles: int
+    ops: Mapping[int, tuple[int, float]]
+
+    @property
+    def workspace(self) -> int:
+        return max(workspace for workspace, _ in self.ops.values())
+
+
+class Tape(NamedTuple):
+    """What limits the plans of an eager step, whose tape replays a dropped buffer when backward reads it."""
+
+    segment_starts: Sequence[int]  # operators; buffers that pass between segments are checkpoints
+    block_boundaries: Sequence[frozenset[int]]  # the buffers that are alive at the end of each block
+    overwrites: Mapping[int, Collection[int]]  # by operator, the buffers that it writes over
+    fixed: frozenset[int]  # buffers that always stay on the device
+    lasting: frozenset[int]  # buffers that autograd never lets go of, if they are kept
+    profiled: frozenset[int]  # the buffers that the profiling step dropped
+
+
 @dataclasses.dataclass(frozen=True)
 class StepGraph:
+    """One step. Backward may be empty, and `boundary` is then the last operator."""
+
     ops: Sequence[Op]
     sizes: Sequence[int]
     boundary: int  # the operator between forward and backward; it reads the forward's outputs
@@ -41,6 +65,18 @@ class StepGraph:
     must_recompute: frozenset[int] = frozenset()  # buffers in regions: none may cross the boundary
     segmentations: Sequence[Labels] = ()  # ways to cut the forward into blocks; the first is the regions
     rest_of_step: RestOfStep = RestOfStep()  # noqa: RUF009
+    rest_is_unknown: bool = False  # so the lowest peak also holds little between forward and backward
+    scopes: Mapping[str, Sequence[TileOption]] = dataclasses.field(default_factory=dict)  # most tiles first
+    tape: Tape | None = None  # None for a compiled graph, which can run any schedule
+
+    def with_tiles(self, tiles: Mapping[str, int]) -> "StepGraph":
+        """The graph with this number of tiles in each scope."""
+        ops = list(self.ops)
+        for key, count in tiles.items():
+            option = next(option for option in self.scopes[key] if option.tiles == count)
+            for index, (workspace, cost) in option.ops.items():
+                ops[index] = ops[index]._replace(workspace=workspace, cost=cost)
+        return dataclasses.replace(self, ops=ops)
 
     def producers(self) -> list[int]:
         found = [0] * len(self.sizes)

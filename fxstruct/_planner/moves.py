@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fxstruct._config import HOIST_WINDOW, PRICE_BAND
 from fxstruct._planner.graph import Lifetimes, Schedule, StepGraph, without_dead_steps
-
-PRICE_BAND = 1.2  # one pass takes the evictions that cost up to this multiple of the cheapest
-HOIST_WINDOW = 48  # a repeat this few steps ahead is moved up, and not paid for twice
 
 
 class Eviction(NamedTuple):

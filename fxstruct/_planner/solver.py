@@ -1,21 +1,15 @@
-"""Searching for the cheapest schedule under a limit on the true peak.
+"""The search for a compiled graph: the cheapest schedule under a limit on the true peak.
 
 The search starts from keeping everything and from checkpointing each kind of block, evicts until the
-schedule fits, and then restores whatever there is room for. Its effort is counted in passes and not
-in seconds, so a graph has the same answer on every run and on every rank.
+schedule fits, and then restores whatever there is room for.
 """
 
 from collections.abc import Iterator
 
+from fxstruct._config import MAX_FORWARD_REPEATS, MAX_PASSES, POLISH_DEPTHS, POLISH_WORK, STALE_PASSES
+from fxstruct._planner.checkpoints import checkpointed, narrow_cuts
 from fxstruct._planner.graph import Lifetimes, Schedule, StepGraph
 from fxstruct._planner.moves import evict, restore
-from fxstruct._planner.segments import checkpointed, narrow_cuts
-
-MAX_FORWARD_REPEATS = 4  # no schedule recomputes more than this many forwards
-MAX_PASSES = 150
-PATIENCE = 24  # passes of eviction without a new lowest peak
-POLISH_WORK = 6000  # operators times rounds: small problems get more rounds
-POLISH_DEPTHS = (0.9, 0.97, 0.8, 0.94, 0.7, 0.85, 0.6, 0.5)
 
 
 def regions_only(graph: StepGraph) -> Schedule:
@@ -72,7 +66,7 @@ def _shrink(graph: StepGraph, lives: Lifetimes, limit: int) -> Lifetimes:
     allowance = MAX_FORWARD_REPEATS * sum(op.cost for op in graph.ops[: graph.boundary])
     best, stale = lives, 0
     for _ in range(MAX_PASSES):
-        if best.peak <= limit or stale > PATIENCE or (schedule := evict(graph, lives, limit)) is None:
+        if best.peak <= limit or stale > STALE_PASSES or (schedule := evict(graph, lives, limit)) is None:
             break
         repeats = len(schedule) - len(graph.ops)
         if graph.extra_cost(schedule) > allowance or repeats > MAX_FORWARD_REPEATS * graph.boundary:

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
+import torch
 
 from fxstruct._budget import format_bytes, parse_bytes
 from fxstruct._errors import BudgetError, OptionError, near_matches
-from fxstruct._ir.planning import GPU_MARGIN, Decision
+from fxstruct._ir.cost import machine_of
+from fxstruct._ir.planning import Decision
 from fxstruct._ir.resident import Resident
 from fxstruct._ir.step import StepModel
 from fxstruct._ir.timeline import Timeline, nested
@@ -103,8 +105,7 @@ class Plan:
     def _room_in(self, total: int) -> int:
         if not self.resident.between_steps:
             raise OptionError("This plan does not know the model's weights. Ask fxstruct.explain for one.")
-        room = self.resident.left_of(total)
-        return room if self.device_type == "cpu" else int(room * (1 - GPU_MARGIN))
+        return machine_of(torch.device(self.device_type)).limit_of(self.resident.left_of(total))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory over the step, before and after, against the budget. Needs matplotlib."""
@@ -142,16 +143,16 @@ class Plan:
 
 
 def plan_for(model: StepModel, decision: Decision) -> Plan:
-    schedule, dims = decision.schedule, decision.dims
+    schedule, dims = decision.plan.schedule, decision.dims
     graph = model.graph(dims)
     recomputed: Counter[str] = Counter()
     for index in dict.fromkeys(schedule[model.boundary :]):
         if index < model.boundary:
             op = model.ops[index]
             recomputed[op.origin.module] += sum(graph.sizes[buffer] for buffer in op.writes)
-    work = Work(sum(op.cost for op in graph.ops), decision.extra_seconds, recomputed)
+    work = Work(sum(op.cost for op in graph.ops), decision.plan.seconds, recomputed)
     return Plan(
-        model.timeline(dims, schedule),
+        model.timeline(dims, decision.plan),
         model.baseline(dims),
         dims,
         work,
@@ -190,7 +191,9 @@ def combined(
     )
 
 
-def infeasible(plan: Plan, budget: int, lowest: int) -> BudgetError:
+def infeasible(plan: Plan, budget: int, peak: int, device: torch.device) -> BudgetError:
+    """The error for a budget below `peak`. It names a budget that would do."""
+    lowest = machine_of(device).budget_for(peak)
     lines = [
         f"A budget of {format_bytes(budget)} cannot be met. The lowest peak found is {format_bytes(lowest)} "
         f'({lowest} bytes). Raise the budget, use budget="min", or use a smaller batch.',

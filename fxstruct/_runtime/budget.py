@@ -29,7 +29,6 @@ class MemoryBudget:
         self.fills_card = fills_card
         self.warned: set[Hashable] = set()
         self._optimizers: weakref.WeakSet[Optimizer] | None = None
-        self.ledger: object = None  # the backend's, if the model is compiled too
         self._record = 0
         self._device: torch.device | None = None
 
@@ -90,6 +89,6 @@ class MemoryBudget:
 
 
 @torch_dynamo.never_compiled
-def _after_update(allowance: "weakref.ref[MemoryBudget]", optimizer: Optimizer, *call: object) -> None:
-    if found := allowance():
+def _after_update(budget: "weakref.ref[MemoryBudget]", optimizer: Optimizer, *call: object) -> None:
+    if found := budget():
         found._note_update(optimizer)

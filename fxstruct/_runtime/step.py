@@ -1,4 +1,4 @@
-"""The step that is under way: its one budget, whoever spends it, and the word on how it went."""
+"""The step that is under way: its budget, its executor, and its way back to the controller."""
 
 import contextlib
 import dataclasses
@@ -7,112 +7,203 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._budget import format_bytes
-from fxstruct._errors import warn_once
+from fxstruct._config import WORSE_OVERRUN
+from fxstruct._errors import warn
 from fxstruct._report.plan import Plan
 from fxstruct._runtime.budget import MemoryBudget
+from fxstruct._runtime.controller import (
+    CachedPlan,
+    Controller,
+    OutOfMemory,
+    OverBudget,
+    Result,
+    StepSignature,
+)
 from fxstruct._runtime.monitor import Measurement, MemoryMonitor, in_forward
 from fxstruct._runtime.trace import now
 
-_thread = threading.local()
+Weights = Callable[[], Iterable[Tensor]]
+
+
+class StepExecutor(Protocol):
+    """Carries out one step's plan: eagerly, or by compiled graphs."""
+
+    @property
+    def needs_trace(self) -> bool:
+        """Whether it will make a profile from the allocator's reports."""
+
+    @property
+    def known_peak(self) -> int | None:
+        """What the latest step that ran in the same way was measured at."""
+
+    def report(self) -> Plan | None: ...
+
+    def result(self, measurement: Measurement) -> Result: ...
+
+    def explain_peak(self, moment: float) -> str | None:
+        """A sentence about a peak at `moment`, if the executor knows better than the step."""
+
+    def refuse_if_infeasible(self, measurement: Measurement) -> None: ...
+
+
+E = TypeVar("E", bound=StepExecutor)
+
+
+class Runtime:
+    """What lasts from one step to the next, for one limited model or one backend."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self.budget, self.controller = budget, Controller()
+        self.lock = threading.RLock()  # replicas plan one at a time
+        self.worst_overrun = 0  # of those that were reported, in bytes over the budget
+        self._latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
+        self._thread = threading.local()
+
+    def open_step(self) -> "Step | None":
+        """This thread's step, if it has not had its backward yet."""
+        step: Step | None = getattr(self._thread, "step", None)
+        return step if step and step.executors and step.monitor.takes_more_calls else None
+
+    def new_step(self, device: torch.device, weights: Weights) -> "Step":
+        if (previous := getattr(self._thread, "step", None)) and previous.executors:
+            previous.monitor.close()
+        self._latest = self._thread.step = step = Step(self, device, weights)
+        return step
 
 
 class Step:
-    """A limited model and the backend's graphs each add a listener, and say what the plan is."""
+    """The calls of a model up to the end of their backward. The latest executor to join holds the plan."""
 
-    def __init__(
-        self, allowance: MemoryBudget, device: torch.device, weights: Callable[[], Iterable[Tensor]]
-    ) -> None:
-        self.allowance, self.device = allowance, device
-        self.budget, self.resident = allowance.for_step(device, weights)
-        self.budget_bytes = self.budget if isinstance(self.budget, int) else None
-        self.listeners: list[Callable[[Measurement], None]] = []
-        self.planned: Callable[[], Plan] | None = None
-        self.is_careful = False  # nothing is known of it, so it keeps as little as is simple
-        self.is_lowest = False  # no plan for it has a lower peak
-        self.is_limited = False  # a limit began it, and not a graph
-        self.may_defer = False
-        self.has_graphs = False
-        self.spans_in_graphs: list[tuple[float, float]] = []
+    monitor: MemoryMonitor  # these three are set when an executor joins
+    budget_bytes: int | None
+    _signature: StepSignature
+
+    def __init__(self, runtime: Runtime, device: torch.device, weights: Weights) -> None:
+        self.runtime, self.device = runtime, device
+        self.budget, self.resident = runtime.budget.for_step(device, weights)
+        self.executors: list[StepExecutor] = []
+        self.cached_plan: CachedPlan | None = None
         self.measured_peak: int | None = None  # or that of the latest step with its plan that had one
         self._calls: list[tuple[float, float]] = []
 
-    def begin(self, needs_trace: bool) -> None:
-        enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
-        self.watch = MemoryMonitor(self.device, self._finish, needs_trace, enough)
+    def join(self, signature: StepSignature, make_executor: Callable[["Step"], E]) -> E:
+        """Get a plan from the controller, make the executor for it, and start measuring."""
+        controller, self._signature = self.runtime.controller, signature
+        with self.runtime.lock:
+            self.budget_bytes = controller.budget_bytes(signature, self.budget)
+            self.cached_plan = controller.begin(signature, self.budget_bytes)
+            executor = make_executor(self)
+        self.measured_peak = executor.known_peak
+        if not self.executors:
+            enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
+            self.monitor = MemoryMonitor(self.device, self._finish, executor.needs_trace, enough)
+        self.executors.append(executor)
+        return executor
+
+    def executor(self, kind: type[E]) -> E | None:
+        return next((executor for executor in self.executors if isinstance(executor, kind)), None)
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around each call of the model, or of a graph."""
+    def calling(self, *, is_limited: bool = False) -> Iterator[None]:
+        """Around each call of a limited model, or of a graph."""
         outer, start = limited_step(), now()
         try:
-            _thread.step = self if self.is_limited else outer
+            _thread.step = self if is_limited else outer
             with in_forward():
                 yield
-        except BaseException:
-            self.watch.close()
+        except BaseException as error:
+            self.monitor.close()
+            if isinstance(error, torch.OutOfMemoryError) and self.budget_bytes and outer is not self:
+                self._end(OutOfMemory(self.budget_bytes))
             raise
         finally:
             _thread.step = outer
             self._calls.append((start, now()))
-            self.watch.note_busy(start)
+            self.monitor.note_busy(start)
 
     def plan(self) -> Plan | None:
-        if self.planned is None:
+        if not self.executors or (report := self.executors[-1].report()) is None:
             return None
         return dataclasses.replace(
-            self.planned(),
-            budget_bytes=self.budget_bytes,
+            report,
+            budget_bytes=self.budget_bytes or report.budget_bytes,
             measured_peak_bytes=self.measured_peak,
             resident=self.resident,
         )
 
+    def overrun(self, measurement: Measurement) -> OverBudget | None:
+        """The result of a step that went over, although a plan with more headroom could have fitted."""
+        plan, peak, budget = self.cached_plan, measurement.peak, self.budget_bytes
+        return (
+            OverBudget(peak, budget)
+            if plan and peak and budget and peak > budget and not plan.is_lowest
+            else None
+        )
+
     def _finish(self, measurement: Measurement) -> None:
+        executor = self.executors[-1]
         self.measured_peak = measurement.peak or self.measured_peak
-        self.allowance.note_end_of_step()
-        for listener in self.listeners:
-            listener(measurement)
+        if self.cached_plan:
+            self.cached_plan.measured_peak = self.measured_peak
+        self.runtime.budget.note_end_of_step()
+        self._end(executor.result(measurement))
+        executor.refuse_if_infeasible(measurement)
         self.check(measurement)
 
-    def check(self, measurement: Measurement) -> None:
-        peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
-        if self.budget_bytes is not None and peak > self.budget_bytes:
-            warn_once(self.allowance.warned, "over", self._overrun(peak, self.budget_bytes, measurement))
+    def _end(self, result: Result) -> None:
+        with self.runtime.lock:
+            self.runtime.controller.end(self._signature, self.cached_plan, result)
 
-    def _overrun(self, peak: int, budget: int, measurement: Measurement) -> str:
-        text = f"a step peaked at {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
-        if self.resident.between_steps:
-            text += f" that was left beside {format_bytes(self.resident.between_steps)} of weights and state"
-        trace = measurement.trace
-        if trace is not None:
-            moment = trace.moment_of_peak
-            in_graph = any(start <= moment <= end for start, end in self.spans_in_graphs)
-            if self.has_graphs and not (in_graph or self.is_limited):
-                text += ". The peak was outside the compiled graphs, where only fxstruct.limit can recompute"
-            elif any(start <= moment <= end for start, end in self._calls):
-                text += ". The peak was in forward"
-            elif moment > measurement.start_of_backward:
-                text += f". The peak was in backward, which leaves {format_bytes(trace.level(now()))} behind"
-                text += " and retains the graph" * measurement.retains_graph
-            else:
-                added = peak - trace.level(max((end for _, end in self._calls if end < moment), default=0))
-                text += f". Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
-        if self.is_lowest:
-            return f"{text}. No plan found needs less. Use a smaller batch, or raise the budget."
+    def check(self, measurement: Measurement) -> None:
+        """Warn of the first step that goes over, and of any that goes much further over."""
+        peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
+        runtime, budget = self.runtime, self.budget_bytes
+        if budget is not None and peak - budget > WORSE_OVERRUN * runtime.worst_overrun:
+            runtime.worst_overrun = peak - budget
+            text = f"a step peaked at {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
+            if self.resident.between_steps:
+                text += (
+                    f" that was left beside {format_bytes(self.resident.between_steps)} of weights and state"
+                )
+            sentences = (text, self._place_of_peak(peak, measurement), self._advice())
+            warn(". ".join(filter(None, sentences)))
+
+    def _place_of_peak(self, peak: int, measurement: Measurement) -> str | None:
+        if (trace := measurement.trace) is None:
+            return None
+        moment = trace.moment_of_peak
+        if known := self.executors[0].explain_peak(moment):
+            return known
+        if any(start <= moment <= end for start, end in self._calls):
+            return "The peak was in forward"
+        if moment > measurement.start_of_backward:
+            retained = " and retains the graph" if measurement.retains_graph else ""
+            return (
+                f"The peak was in backward, which leaves {format_bytes(trace.level(now()))} behind{retained}"
+            )
+        added = peak - trace.level(max((end for _, end in self._calls if end < moment), default=0))
+        return f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
+
+    def _advice(self) -> str:
+        if self.cached_plan and self.cached_plan.is_lowest:
+            return "No plan found needs less. Use a smaller batch, or raise the budget."
         cause = (
-            "It was the first of its kind"
-            if self.is_careful
-            else "It took more than those that it was planned from"
+            "took more than those that it was planned from" if self.cached_plan else "was a profiling step"
         )
         return (
-            f"{text}. {cause}, and the next is planned from what it took. If fxstruct.plan_of(model) "
+            f"It {cause}, and the next is planned from what it took. If fxstruct.plan_of(model) "
             "stays over, use a smaller batch, or raise the budget."
         )
+
+
+_thread = threading.local()
 
 
 def limited_step() -> Step | None:

@@ -24,8 +24,11 @@ class Executor(Protocol):
     ) -> SavePolicy:
         """After each operator that touches data, and each custom Function that becomes one operation.
 
-        Results that are not `repeatable` are stored whatever the answer, but can still be offloaded.
+        Results that are not `repeatable` are stored whatever the answer.
         """
+
+    def recorded(self) -> None:
+        """After each `ran`, once the recording knows the results, so that they can be kept or offloaded."""
 
     def saved(self, tensor: Tensor) -> object:
         """Autograd has saved `tensor`. The token that is returned lives as long as that saved tensor."""

@@ -209,7 +209,7 @@ class Memory:
         if buffer.marked and not torch_storage.is_copy_on_write(stand_in):
             self.find(stand_in)
         elif link is not None:
-            self._stand_in(buffer, stand_in, value, offload.HostCopy(storage, link))
+            self._stand_in(buffer, stand_in, value, offload.HostCopy(storage, link, self.segment.on_demand))
         else:
             buffer.forget()
             held = self._hold(buffer, value, stand_in)
@@ -231,12 +231,12 @@ class Memory:
         if link is None:
             message = f"offloading changes nothing on {storage.device.type}, whose memory is the host's."
             self.segment.call.region.warn("offload", message)
-        return link if storage.nbytes() >= offload.WORTH_MOVING_BYTES else None
+        return link if storage.nbytes() >= offload.SMALLEST_OFFLOAD else None
 
     def _stand_in(self, buffer: StorageState, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
         """Make `value` recomputable by fetching `copy` from the host."""
         self._leaving.append(copy)
-        if len(self._leaving) > MAX_PENDING_OFFLOADS:
+        if len(self._leaving) > MAX_PENDING_OFFLOADS and not self.segment.on_demand:
             self._leaving.popleft().let_go()
         if torch_storage.mark(tensor):
             fetch = Operation(copy, copy.fetch, [value.geometry], {}, [])

@@ -14,9 +14,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
-
-WORTH_MOVING_BYTES = 2**16
 
 _serials = itertools.count()
 _on_host: weakref.WeakValueDictionary[int, "HostCopy"] = weakref.WeakValueDictionary()  # not yet sent for
@@ -49,9 +48,11 @@ def link_to(device: torch.device) -> Link | None:
 
 
 class HostCopy:
-    """The contents that a storage had at one moment."""
+    """The contents that a storage had at one moment. Unless it `is_planned`, the next fetch prefetches it."""
 
-    def __init__(self, storage: torch.UntypedStorage, link: Link, version: int | None = None) -> None:
+    def __init__(
+        self, storage: torch.UntypedStorage, link: Link, is_planned: bool, version: int | None = None
+    ) -> None:
         self.home, self.version, self._link = weakref.ref(storage), version, link
         self._arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
         source = bytes_of(storage)
@@ -59,7 +60,8 @@ class HostCopy:
         self._leaving: tuple[Tensor, torch.Event, torch.Stream] | None
         self._leaving = source, link.copy(self._host, source), link.computing()
         self._serial = next(_serials)
-        _on_host[self._serial] = self
+        if not is_planned:
+            _on_host[self._serial] = self
 
     def let_go(self) -> None:
         """From here on, the computation may overwrite or free the storage."""
@@ -68,20 +70,21 @@ class HostCopy:
             stream.wait_event(done)
             self._leaving = None
 
-    def _start_fetching(self) -> tuple[Tensor, torch.Event, torch.Stream]:
-        target = torch.empty_like(self._host, device=self._link.device, pin_memory=False)
-        return target, self._link.copy(target, self._host), self._link.computing()
+    def prefetch(self) -> tuple[Tensor, torch.Event, torch.Stream]:
+        if self._arriving is None:
+            target = torch.empty_like(self._host, device=self._link.device, pin_memory=False)
+            self._arriving = target, self._link.copy(target, self._host), self._link.computing()
+        return self._arriving
 
     def fetch(self, geometry: Geometry) -> Tensor:
-        """A new tensor with the contents. It also sends for the copy that backward will want next."""
-        target, done, stream = self._arriving or self._start_fetching()
-        self._arriving = None
+        """A new tensor with the contents."""
+        (target, done, stream), self._arriving = self.prefetch(), None
         _on_host.pop(self._serial, None)
         earlier = [
             serial for serial, copy in _on_host.items() if serial < self._serial and copy._link is self._link
         ]
         if (following := _on_host.pop(max(earlier, default=-1), None)) is not None:
-            following._arriving = following._start_fetching()
+            following.prefetch()
         computing = self._link.computing()
         computing.wait_event(done)
         if computing != stream:
@@ -101,5 +104,5 @@ def shared_copy(storage: torch.UntypedStorage, link: Link, version: int) -> Host
     """One copy serves all the regions that read the same activation, as a decoder's blocks do."""
     known = _shared.get(id(storage))
     if known is None or known.home() is not storage or known.version != version:
-        known = _shared[id(storage)] = HostCopy(storage, link, version)
+        known = _shared[id(storage)] = HostCopy(storage, link, False, version)
     return known

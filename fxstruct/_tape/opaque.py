@@ -197,6 +197,8 @@ class FunctionCall:
             self._ask_executor(results, [], repeatable=False)
         else:
             self._add_operation(results, found)
+        if self.recorder.executor is not None:
+            self.recorder.executor.recorded()
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
         """Return why the Function cannot be run again, or None if it can."""

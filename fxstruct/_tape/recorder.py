@@ -131,6 +131,7 @@ class Recorder(torch_modes.QuietMode):
         result = facts.run(*args, **kwargs)
         if self.executor is not None and not self.paused:
             self.executor.ran(op, args, kwargs, reads, _ordinary(result), written, False)
+            self.executor.recorded()
         return result
 
     def _record_simple(self, op: Operator, facts: Facts, args: Any, kwargs: dict[str, object]) -> object:
@@ -264,6 +265,8 @@ class Recorder(torch_modes.QuietMode):
                 buffer.forget()
                 if save_policy is SavePolicy.OFFLOAD and recomputable:
                     memory.store(buffer, save_policy, tensor)
+        if self.executor is not None:
+            self.executor.recorded()
 
     def _prepare_writes(
         self, op: Operator, args: Sequence[object], written: Sequence[Tensor], operands: list[Operand]

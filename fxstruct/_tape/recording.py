@@ -20,8 +20,9 @@ from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.memory import Memory, is_parameter
+from fxstruct._tape.offload import HostCopy
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import TapeSegment
+from fxstruct._tape.values import TapeSegment, referent
 
 _thread = threading.local()
 
@@ -122,12 +123,20 @@ class Recording:
                 if is_ordinary(part) and (buffer := self.memory.find(part)) is not None:
                     self.memory.store(buffer, save_policy, part)
 
+    def offload(self, tensor: Tensor) -> HostCopy | None:
+        """Start copying a result to the host. The caller says when to wait for that, and when to prefetch."""
+        self.keep(tensor, SavePolicy.OFFLOAD)
+        buffer = self.memory.buffers.get(id(tensor.untyped_storage()))
+        return None if buffer is None else referent(buffer.leaving)
+
     def checkpoint(self, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
         """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
         with _bookkeeping():
             for buffer in list(self.memory.buffers.values()):
                 if buffer.value is not None:
                     self.memory.store(buffer, save_policy)
+            if save_policy is SavePolicy.OFFLOAD:
+                self.memory.finish_offloads()
 
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""

@@ -15,6 +15,7 @@ from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.geometry import copy_storage, geometry_of, view_beside
 from fxstruct._tape.held import Held, drop_defensive_copies
+from fxstruct._tape.memory import is_offloaded
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.undo import undone
 from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, referent, value_of
@@ -91,7 +92,7 @@ class _Replay:
                         self._deliver(value, wanted[value], data)
                     elif is_near:
                         self._deliver(value, referent(value.slot), data)
-                    if value in exports:
+                    if value in exports or (on_demand and not self.again and is_offloaded(value)):
                         value.held = Held(data, value.geometry, is_copy=True)
                         value.operation = value.operation if self.again else None
                         self.borrowed.add(value)

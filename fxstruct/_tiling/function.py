@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
+from fxstruct._config import LIVE_TILES
 from fxstruct._errors import Error
-from fxstruct._ir.cost import ample_tiles
-from fxstruct._tiling.loop import Loop
+from fxstruct._tiling.loop import AmpleTile, Loop
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.sweep import run_whole, sweep_forward, sweep_gradients
 from fxstruct._tiling.terms import Arguments
-
-LIVE_TILES = 4  # about how many of its widest value a tile's forward and backward hold at once
 
 
 class Launcher(Protocol):
@@ -31,25 +29,29 @@ class Launcher(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class EagerLauncher:
-    """Runs `tiles` tiles, or more if each would take over `tile_bytes`, or more than speed needs."""
+    """Runs `tiles` tiles, or more if each would take over `tile_bytes` or be larger than `ample`."""
 
     tiles: int = 1
     tile_bytes: int | None = None
+    ample: AmpleTile | None = None
 
-    def _count(self, loop: Loop, sizes: Sizes) -> int:
+    def fewest(self, loop: Loop, sizes: Sizes) -> int:
+        rows, widest = (int(torch_fakes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
+        return max(self.tiles, self.ample.tiles_in(rows, widest) if self.ample else 0)
+
+    def count(self, loop: Loop, sizes: Sizes) -> int:
         if not self.tile_bytes:
             return self.tiles
-        rows, widest = (int(torch_fakes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
-        fitting = -(-LIVE_TILES * widest // self.tile_bytes)
-        return max(self.tiles, fitting, ample_tiles(rows, widest, loop.outputs[0].device))
+        widest = int(torch_fakes.evaluate(loop.widest_bytes, sizes))
+        return max(self.fewest(loop, sizes), -(-LIVE_TILES * widest // self.tile_bytes))
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
-        return sweep_forward(loop, self._count(loop, sizes), inputs, sizes)
+        return sweep_forward(loop, self.count(loop, sizes), inputs, sizes)
 
     def gradients(
         self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
-        return sweep_gradients(loop, self._count(loop, sizes), inputs, cotangents, sizes)
+        return sweep_gradients(loop, self.count(loop, sizes), inputs, cotangents, sizes)
 
 
 def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launcher: Launcher) -> list[Tensor]:
@@ -58,7 +60,7 @@ def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launch
             return step.op(**arguments)
         tensors = arguments["inputs"]
         if any(
-            t.requires_grad and not port.requires_grad for t, port in zip(tensors, loop.inputs, strict=True)
+            t.requires_grad and not spec.requires_grad for t, spec in zip(tensors, loop.inputs, strict=True)
         ):
             raise Error(
                 "A tensor needs a gradient that did not when its graph was tiled. "
@@ -79,7 +81,7 @@ class _TiledLoop(torch.autograd.Function):
         loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor
     ) -> Callable[..., list[Tensor]] | None:
         """What gives the outputs again from the tensors. An integer is a decision, and is stored."""
-        if early or not all(port.dtype.is_floating_point for port in loop.outputs):
+        if early or not all(spec.dtype.is_floating_point for spec in loop.outputs):
             return None
         return lambda *tensors: _outputs(loop, launcher.forward(loop, tensors, sizes))
 
@@ -89,18 +91,18 @@ class _TiledLoop(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.call = loop, launcher, sizes
         if early:
-            (loss,) = (port for port in loop.outputs if port.requires_grad)
+            (loss,) = (spec for spec in loop.outputs if spec.requires_grad)
             results = launcher.gradients(
                 loop, inputs, [torch.ones((), dtype=loss.dtype, device=loss.device)], sizes
             )
         else:
             results = launcher.forward(loop, inputs, sizes)
         outputs = _outputs(loop, results)
-        trained = (port for port in loop.inputs if port.requires_grad)
-        found = [total.to(port.dtype) for total, port in zip(results[len(outputs) :], trained, strict=False)]
+        trained = (spec for spec in loop.inputs if spec.requires_grad)
+        found = [total.to(spec.dtype) for total, spec in zip(results[len(outputs) :], trained, strict=False)]
         ctx.save_for_backward(*inputs, *found)
         ctx.mark_non_differentiable(
-            *(t for t, p in zip(outputs, loop.outputs, strict=True) if not p.requires_grad)
+            *(t for t, s in zip(outputs, loop.outputs, strict=True) if not s.requires_grad)
         )
         return tuple(outputs)
 
@@ -110,7 +112,7 @@ class _TiledLoop(torch.autograd.Function):
         saved = ctx.saved_tensors
         inputs, early = saved[: len(loop.inputs)], saved[len(loop.inputs) :]
         cotangents = [
-            gradient for gradient, port in zip(given, loop.outputs, strict=True) if port.requires_grad
+            gradient for gradient, spec in zip(given, loop.outputs, strict=True) if spec.requires_grad
         ]
         with torch_modes.no_autocast():
             if torch.is_grad_enabled():
@@ -119,12 +121,12 @@ class _TiledLoop(torch.autograd.Function):
                 found = (gradient * cotangents[0] for gradient in early)
             else:
                 found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
-            gradients = [next(found).to(port.dtype) if port.requires_grad else None for port in loop.inputs]
+            gradients = [next(found).to(spec.dtype) if spec.requires_grad else None for spec in loop.inputs]
         return None, None, None, None, *gradients
 
 
 def _outputs(loop: Loop, totals: Sequence[Tensor]) -> list[Tensor]:
-    return [total.to(port.dtype) for total, port in zip(totals, loop.outputs, strict=False)]
+    return [total.to(spec.dtype) for total, spec in zip(totals, loop.outputs, strict=False)]
 
 
 def _differentiable_gradients(
@@ -133,11 +135,11 @@ def _differentiable_gradients(
     """For `create_graph`. A second backward would hold every tile, so there is only one."""
     # Views, so that an input which is made from another does not count twice.
     inputs = [
-        tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(port.requires_grad)
-        for tensor, port in zip(inputs, loop.inputs, strict=True)
+        tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(spec.requires_grad)
+        for tensor, spec in zip(inputs, loop.inputs, strict=True)
     ]
     outputs = (
-        t for t, port in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if port.requires_grad
+        t for t, spec in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if spec.requires_grad
     )
     wanted = [tensor for tensor in inputs if tensor.requires_grad]
     return iter(

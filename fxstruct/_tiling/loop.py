@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -10,6 +11,16 @@ import torch
 from fxstruct._sizes import Size
 from fxstruct._tiling.program import Program
 from fxstruct._tiling.splits import ROWS, Split
+
+
+class AmpleTile(NamedTuple):
+    """A tile that runs at full speed, so that a larger one only takes more memory."""
+
+    rows: float
+    widest_bytes: float
+
+    def tiles_in(self, rows: int, widest_bytes: int) -> int:
+        return int(min(rows / self.rows, widest_bytes / self.widest_bytes))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._deferred import DeferredTensor, deferring
+from fxstruct._tiling.function import EagerLauncher
 from tests.helpers import OpCounts
 from tests.tiling import jobs
 from tests.tiling.jobs import assert_same, outcome
@@ -30,7 +31,7 @@ class Scorer(nn.Module):
         return self.head(self.body(self.x))
 
     def deferred(self):
-        with deferring(wide_bytes=WIDE_BYTES, tiles=4):
+        with deferring(WIDE_BYTES, EagerLauncher(4)):
             logits = self()
         assert isinstance(logits, DeferredTensor)
         return logits
@@ -143,7 +144,7 @@ def test_an_eager_job_keeps_its_gradients_in_less_than_its_widest_tensor(job):
     widest = model.widest_bytes(*inputs)
 
     def run(*inputs):
-        with deferring(wide_bytes=widest // 10, tile_bytes=widest // 4):
+        with deferring(widest // 10, EagerLauncher(2, widest // 4)):
             return model(*inputs)
 
     assert_same(model, run, inputs)
@@ -174,7 +175,7 @@ def test_an_input_that_forward_goes_on_to_overwrite_is_copied():
     model = Scorer().requires_grad_(False)
     hidden = torch.randn(3, 20, 8)
     expected = model.head(hidden).sum(-1)
-    with deferring(wide_bytes=WIDE_BYTES):
+    with deferring(WIDE_BYTES, EagerLauncher(2)):
         logits = model.head(hidden)
         hidden[0] += 1
     torch.testing.assert_close(logits.sum(-1), expected, rtol=1e-4, atol=1e-4)
@@ -222,7 +223,7 @@ def test_a_residual_stream_that_starts_deferred_does_not_stay_so(stem):
         is_deferred = isinstance(stream, DeferredTensor)
         return is_deferred, torch.autograd.grad(stream.clone().square().mean(), first.weight)
 
-    with deferring(wide_bytes=4 * 4096 * 16, tiles=32):
+    with deferring(4 * 4096 * 16, EagerLauncher(32)):
         is_deferred, gradients = step()
         peak = peak_bytes(step)
     assert not is_deferred

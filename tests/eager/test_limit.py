@@ -15,7 +15,7 @@ from torch import nn
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._eager.demand import Choices
+from fxstruct._eager.profile import EagerProfile
 from tests.helpers import (
     Layer,
     Output,
@@ -229,8 +229,8 @@ def test_a_plan_scaled_down_to_fewer_rows_counts_the_whole_gradient_of_the_head(
 
 @pytest.mark.long
 def test_a_hundred_shapes_need_few_plans(monkeypatch):
-    searches, search = [], Choices.cheapest
-    monkeypatch.setattr(Choices, "cheapest", lambda *call: searches.append(call) or search(*call))
+    searches, search = [], EagerProfile.plan
+    monkeypatch.setattr(EagerProfile, "plan", lambda *call: searches.append(call) or search(*call))
     model, sizes = fxstruct.limit(llama(3, attn_implementation="eager"), "5MiB"), random.Random(0)
     measured = []
     for _ in range(100):

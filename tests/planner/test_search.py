@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxstruct._planner import solver
+from fxstruct._planner.checkpoints import checkpointed, interior
 from fxstruct._planner.graph import Lifetimes, Op, StepGraph
-from fxstruct._planner.segments import checkpointed, interior
 
 optimize, sparse = pytest.importorskip("scipy.optimize"), pytest.importorskip("scipy.sparse")
 

@@ -39,5 +39,5 @@ class LateLink:
 @contextlib.contextmanager
 def offloading_on_cpu():
     link = LateLink()
-    with mock.patch.multiple(offload, link_to=lambda device: link, WORTH_MOVING_BYTES=1):
+    with mock.patch.multiple(offload, link_to=lambda device: link, SMALLEST_OFFLOAD=1):
         yield link

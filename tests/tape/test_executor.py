@@ -22,6 +22,9 @@ class Keeping:
         self.calls.append((op, repeatable))
         return SavePolicy(op in self.ops)
 
+    def recorded(self):
+        pass
+
     def saved(self, tensor):
         return tensor.shape
 

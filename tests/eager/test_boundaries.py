@@ -1,4 +1,4 @@
-"""A limit on a model so deep that the edges between its blocks would set the peak."""
+"""A limit on a model so deep that the boundaries between its blocks would set the peak."""
 
 import copy
 import itertools
@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._eager.edges import fewest_alive, kept_edges
+from fxstruct._planner.checkpoints import fewest_boundaries, kept_boundaries
 
 BLOCKS, ROWS, WIDTH = 28, 2048, 32
-EDGE = 4 * ROWS * WIDTH
+BOUNDARY = 4 * ROWS * WIDTH
 
 
 class Block(nn.Module):
@@ -42,9 +42,9 @@ def gradients(model, run, x, backwards=1):
 
 
 @pytest.mark.parametrize("blocks", range(1, 40))
-def test_no_more_edges_are_alive_than_allowed(blocks):
-    for alive in range(fewest_alive(blocks), blocks + 1):
-        kept = sorted(kept_edges(blocks, alive) | {0})
+def test_no_more_boundaries_are_alive_than_allowed(blocks):
+    for alive in range(fewest_boundaries(blocks), blocks + 1):
+        kept = sorted(kept_boundaries(blocks, alive) | {0})
         assert kept[-1] == blocks
         assert all(
             before + end - start <= alive for before, (start, end) in enumerate(itertools.pairwise(kept))
@@ -53,8 +53,8 @@ def test_no_more_edges_are_alive_than_allowed(blocks):
 
 
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
-@pytest.mark.parametrize(("hidden", "dropout", "edges"), [(WIDTH, 0.1, 22), (32 * WIDTH, 0.0, 60)])
-def test_every_step_takes_less_than_checkpointing_every_block(hidden, dropout, edges):
+@pytest.mark.parametrize(("hidden", "dropout", "boundaries"), [(WIDTH, 0.1, 22), (32 * WIDTH, 0.0, 60)])
+def test_every_step_takes_less_than_checkpointing_every_block(hidden, dropout, boundaries):
     plain, x = deep(hidden, dropout), torch.randn(ROWS, WIDTH)
 
     def every_block(x):
@@ -62,7 +62,7 @@ def test_every_step_takes_less_than_checkpointing_every_block(hidden, dropout, e
             x = checkpoint(block, x, use_reentrant=False)
         return x
 
-    budget = edges * EDGE
+    budget = boundaries * BOUNDARY
     assert peak_bytes(lambda: gradients(plain, every_block, x)) > 1.3 * budget
     model, expected = fxstruct.limit(copy.deepcopy(plain), budget), gradients(plain, plain, x)
     for _ in range(3):
@@ -79,11 +79,11 @@ def test_it_recomputes_no_more_blocks_than_the_budget_needs():
         return counter.get_total_flops()
 
     plain = flops("1GiB")
-    assert flops(30 * EDGE) < flops("min") <= 5 / 3 * plain
+    assert flops(30 * BOUNDARY) < flops("min") <= 5 / 3 * plain
 
 
 @pytest.mark.parametrize("hidden", [WIDTH, 32 * WIDTH])
-def test_a_retained_graph_passes_through_the_edges_again(hidden):
+def test_a_retained_graph_passes_through_the_boundaries_again(hidden):
     plain, x = deep(hidden, 0.1), torch.randn(ROWS, WIDTH)
     model, expected = fxstruct.limit(copy.deepcopy(plain), "min"), gradients(plain, plain, x, backwards=2)
     with FlopCounterMode(display=False):

@@ -1,0 +1,185 @@
+"""Carrying out a plan's actions on a recording, for as long as the operators match the plan's.
+
+With no plan, and for the rest of a section that has left its plan, it falls back on minimum memory: it
+drops everything but checkpoints. Those are at the boundaries between blocks, and at narrow places where
+no block is known. It also traces the operators, which is all that a profiling step does besides.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fxstruct._compat import torch_autograd, torch_engine
+from fxstruct._config import BOUNDARY_SHARE, SURPLUS_SHARE
+from fxstruct._eager.operator_trace import OperatorTracer, Request, SaveKey, identity_of
+from fxstruct._eager.orders import Order, Orders
+from fxstruct._planner.checkpoints import OnlineCheckpoints, kept_boundaries
+from fxstruct._regions.policy import SavePolicy
+from fxstruct._runtime.step import Step
+from fxstruct._runtime.trace import now
+from fxstruct._tape.offload import HostCopy
+from fxstruct._tape.recording import Recording
+
+_NOTHING = contextlib.nullcontext()
+
+
+class _Token(NamedTuple):
+    """Lives as long as one saved tensor."""
+
+    key: SaveKey
+    buffer: int | None
+    position: int  # the number of operators traced before it
+    reached: Callable[[], None]  # tells the monitor that backward has come
+
+
+class ActionRunner:
+    """The tape's executor for every call of the model in one step."""
+
+    _recording: Recording  # of the current call
+
+    def __init__(
+        self, step: Step, orders: Orders | None, blocks: int, host_bytes: int, growth: float
+    ) -> None:
+        self._step, self._budget, self._growth = step, step.budget_bytes or math.inf, growth
+        self._tracer = OperatorTracer(step.device)
+        self.trace = self._tracer.trace
+        self.unplanned_bytes = 0  # saved by operators that the plan did not expect
+        self._is_profiling = orders is None
+        self._sections = orders.sections if orders else ()
+        self._prefetches = dict(orders.prefetches) if orders else {}
+        self._upcoming: Iterator[Order] | None = None  # None while falling back
+        self._pending: tuple[Order, Sequence[Tensor]] | None = None
+        self._copies: weakref.WeakValueDictionary[int, HostCopy] = weakref.WeakValueDictionary()
+        self._saves = self._surplus = 0
+        self._blocks, self._host_bytes = blocks, host_bytes if orders is None else 0
+        self._checkpoints = OnlineCheckpoints(self._budget)
+        self._kept_boundaries: set[int] = set()
+        self._skips_boundary = False  # the latest
+
+    @contextlib.contextmanager
+    def running(self, recording: Recording) -> Iterator[None]:
+        self._recording = recording
+        self.begin_section("")
+        try:
+            yield
+        finally:
+            self._tracer.end_call()
+            self.begin_section("", is_fixed=True)
+            del self._recording
+
+    def abandon_plan(self) -> None:
+        self._sections = self._sections[: len(self.trace.sections)]
+
+    def begin_section(self, block: str, *, is_fixed: bool = False) -> None:
+        """Enter a block, or with "" the code between two. No replay may cross a start that `is_fixed`."""
+        trace = self.trace
+        index = len(trace.sections)
+        is_planned = index < len(self._sections)
+        if is_fixed:
+            trace.fixed.update(self._tracer.droppable)
+        elif index and trace.sections[-1]:
+            self._end_block()
+        if is_fixed or not (self._skips_boundary or (is_planned and self._upcoming is not None)):
+            self._checkpoint(may_offload=not is_fixed)
+        self._tracer.begin_section(block)
+        self._saves = 0
+        self._upcoming = iter(self._sections[index]) if is_planned else None
+
+    def _end_block(self) -> None:
+        """Decide whether to keep this boundary. If they would take too much, only some are kept."""
+        tracer = self._tracer
+        self._recording.note_boundary()
+        self.trace.boundaries.append(frozenset(tracer.droppable))
+        number, width = len(self.trace.boundaries), tracer.droppable_bytes
+        # To replay a block is to hold what it stored, which a checkpoint after it would have let go.
+        may_skip = self._is_profiling and number < self._blocks and 2 * tracer.stored_bytes < width
+        self._skips_boundary = may_skip and not self._can_offload()
+        if self._skips_boundary:
+            alive = int(BOUNDARY_SHARE * self._budget / width) if self._budget < math.inf else 0
+            if not self._kept_boundaries:
+                offloaded = number - 1 if self.trace.offloaded else 0
+                self._kept_boundaries = {
+                    offloaded + n for n in kept_boundaries(self._blocks - offloaded, alive)
+                }
+            self._skips_boundary = number not in self._kept_boundaries
+        self._checkpoints.dropped_bytes = 0
+
+    def _can_offload(self) -> bool:
+        return 0 < self._host_bytes >= self._tracer.droppable_bytes
+
+    def _checkpoint(self, may_offload: bool = True) -> None:
+        width, offloads = self._tracer.droppable_bytes, may_offload and self._can_offload()
+        self._recording.checkpoint(SavePolicy.OFFLOAD if offloads else SavePolicy.SAVE)
+        self._tracer.checkpoint(offloads)
+        self._checkpoints.placed(width)
+        self._host_bytes -= width if offloads else 0
+
+    # Called by the recording
+
+    def ran(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        reads: list[Tensor],
+        results: list[Tensor],
+        written: list[Tensor],
+        repeatable: bool,
+    ) -> SavePolicy:
+        if self._upcoming is not None:
+            order = next(self._upcoming, None)
+            if order is not None and order.op is identity_of(op):
+                self._surplus += max(0, sum(t.nbytes for t in results) - int(order.nbytes * self._growth))
+                if self._surplus <= SURPLUS_SHARE * self._budget:
+                    if order.keeps or order.offloads or order.waits:
+                        self._pending = order, (*results, *written)
+                    return order.policy
+            self._upcoming = None
+            self._checkpoint()
+        else:
+            in_block = bool(self.trace.sections[-1])
+            repeats = self._blocks if in_block and not self._can_offload() else 1
+            if self._checkpoints.is_due(self._tracer.droppable_bytes, in_block, repeats):
+                self._checkpoint()
+        self._tracer.add(op, args, kwargs, reads, results, written, repeatable)
+        return SavePolicy.RECOMPUTE if repeatable else SavePolicy.SAVE
+
+    def recorded(self) -> None:
+        if self._pending is not None:
+            (order, tensors), self._pending = self._pending, None
+            for place in order.keeps:
+                self._recording.keep(tensors[place])
+            for place, buffer in order.offloads:
+                if copy := self._recording.offload(tensors[place]):
+                    self._copies[buffer] = copy
+            for copy in filter(None, map(self._copies.get, order.waits)):
+                copy.let_go()
+
+    def saved(self, tensor: Tensor) -> _Token:
+        trace, buffer = self.trace, self._tracer.buffer_of(tensor) if self._upcoming is None else None
+        if buffer is not None and buffer not in trace.saved:
+            trace.saved.add(buffer)
+            self._checkpoints.dropped_bytes += self._tracer.droppable.get(buffer, 0)
+            self.unplanned_bytes += trace.sizes[buffer]
+        self._saves += 1
+        return _Token(
+            (len(trace.sections), self._saves), buffer, len(trace.entries), self._step.monitor.link()
+        )
+
+    def unpacking(self, token: _Token) -> contextlib.AbstractContextManager[None]:
+        token.reached()
+        for copy in filter(None, map(self._copies.get, self._prefetches.pop(token.key, ()))):
+            copy.prefetch()
+        return self._noting_request(token) if self._is_profiling else _NOTHING
+
+    @contextlib.contextmanager
+    def _noting_request(self, token: _Token) -> Iterator[None]:
+        start = now()
+        yield
+        node = torch_autograd.current_autograd_node()
+        number = -1 if node is None else torch_engine.sequence_number(node)
+        self.trace.requests.append(Request(token.key, token.buffer, token.position, number, start, now()))

@@ -1,0 +1,58 @@
+"""Which results of an eager step are deferred, and how large their tiles start.
+
+Deferring changes the operators, so other thresholds need another profiling step. The planner's result for
+one profile says whether that is likely to pay.
+"""
+
+import math
+from typing import NamedTuple
+
+from fxstruct import _config
+from fxstruct._eager.operator_trace import OperatorTrace
+
+
+class Outlook(NamedTuple):
+    """What is known of a step that was profiled with certain thresholds."""
+
+    budget: int
+    fits: bool
+    profiled_peak: int
+    price: float  # the seconds that its plan pays for each byte that it saves
+
+
+class Thresholds(NamedTuple):
+    wide: int  # the bytes from which a result that widens is deferred
+    tile: int  # the bytes that one tile may take
+    changes: int = 0  # made so far for speed alone
+
+    @staticmethod
+    def first(budget: int) -> "Thresholds":
+        """For a step of which nothing is known."""
+        budget = max(budget, _config.LEAST_TILING_BUDGET)
+        tile = min(int(_config.TILE_SHARE * budget), _config.LARGEST_FIRST_TILE)
+        return Thresholds(int(_config.WIDE_SHARE * budget), tile)
+
+    def at(self, scale: float) -> "Thresholds":
+        """The thresholds that defer the same results in a step on `scale` times as much data."""
+        return self._replace(wide=int(self.wide * scale)) if math.isfinite(scale) else self
+
+    def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
+        """Defer the next narrower results too, or no longer the narrowest, or change nothing."""
+        budget, fits, profiled_peak, price = outlook
+        tile = Thresholds.first(budget).tile
+        if trace.deferred and not fits and 2 * tile <= self.tile:
+            return self._replace(tile=tile)
+        may_change = self.changes < _config.MAX_RETILINGS
+        # Tiles keep a chain's input and result whole, so only what is wider than those gains.
+        hidden = max((trace.sizes[buffer] for boundary in trace.boundaries for buffer in boundary), default=0)
+        least = max(2 * hidden, _config.NARROWEST_SHARE * max(budget, _config.LEAST_TILING_BUDGET))
+        if width := max((width for width in trace.declined if width >= least), default=0):
+            again = sum(entry.seconds for entry in trace.entries if entry.nbytes == width)
+            if not fits or (may_change and _config.WIDE_COPIES * width * price > again):
+                return Thresholds(width * 9 // 10, min(tile, self.tile), self.changes + (1 if fits else 0))
+        if fits and may_change and (width := min(trace.deferred, default=0)):
+            again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)
+            whole = _config.WIDE_COPIES * width
+            if profiled_peak + whole <= budget and whole * price < again:
+                return Thresholds(width * 11 // 10, tile, self.changes + 1)
+        return self

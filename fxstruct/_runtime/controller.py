@@ -1,0 +1,256 @@
+"""The controller: it takes the result of each step in, and gives the plan for the next one out.
+
+It runs nothing and reads no device, so it serves both executors and is tested on made-up results.
+"""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+from fxstruct import _config
+from fxstruct._budget import Parsed
+
+
+class StepSignature(NamedTuple):
+    """What is known of a step as it begins. Steps of one kind differ only in their size."""
+
+    kind: Hashable
+    size: Any  # hashable; only the executor's profiles look into it
+
+
+class Profile(Protocol):
+    """A measured step, from which plans can be made."""
+
+    @property
+    def size(self) -> Hashable: ...
+
+    @property
+    def baseline_peak(self) -> int:
+        """Its peak with nothing recomputed."""
+
+    @property
+    def planning_steps(self) -> int:
+        """About how many steps a plan must serve to be worth making."""
+
+    def scale_of(self, size: Any) -> float:
+        """A bound on how many times larger a step of `size` is."""
+
+    def plain_plan(self, size: Any, budget: int) -> "CachedPlan | None":
+        """A plan that needs no search, if a step of `size` fits as it is."""
+
+    def plan(self, scale: float, budget: int | None) -> "CachedPlan | None":
+        """A plan for a step `scale` times as large. None asks to be profiled again, with other tiling."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class CachedPlan:
+    """What the controller knows of a plan. Each executor's subclass holds the plan itself."""
+
+    profile: Profile
+    scale: float = 1.0  # of the step that it was made for
+    budget: int | None  # that it was made for; None asked for the lowest peak
+    peak: int
+    needs: int  # the lowest budget that it fits
+    is_free: bool  # it adds no time, so no other plan is faster
+    measured_peak: int | None = None
+
+    @property
+    def is_lowest(self) -> bool:
+        """Whether no plan was found to have a lower peak."""
+        return self.budget is None or self.needs > self.budget
+
+    def growth(self, size: Any) -> float:
+        """How many times larger a step of `size` is than the one that was planned for."""
+        return self.profile.scale_of(size) / self.scale
+
+    def needs_at(self, growth: float) -> float:
+        """Beyond what was measured, any part of a step may grow as fast as the square."""
+        return self.needs * max(growth, 1) ** 2
+
+    def serves(self, growth: float, budget: int | None) -> bool:
+        return (self.is_lowest and growth <= 1) or self.needs_at(growth) <= (budget or 0)
+
+    def fill(self, growth: float, budget: int | None) -> float:
+        """How well it suits a step: 1 if it was made for that size and budget, and less if it is slower."""
+        if self.is_free:
+            return math.inf
+        return growth * min(1, max(self.budget or 0, self.needs) / budget if budget else 1)
+
+
+class Finished(NamedTuple):
+    """The step stayed within its budget, or had no plan to blame."""
+
+    peak: int | None
+    profile: Profile | None = None
+    plan: CachedPlan | None = None  # made on the spot, and good for later steps
+
+
+class PlanMiss(NamedTuple):
+    """The step did other things than its plan expected."""
+
+    profile: Profile | None = None
+
+
+class OverBudget(NamedTuple):
+    """The step followed its plan, and still went over."""
+
+    peak: int
+    budget: int
+
+
+class OutOfMemory(NamedTuple):
+    budget: int
+
+
+Result = Finished | PlanMiss | OverBudget | OutOfMemory
+
+
+class Controller:
+    """One for each limited model or backend."""
+
+    def __init__(self) -> None:
+        self._caches: dict[Hashable, _PlanCache] = {}  # by kind, least recently used first
+        self._recent: deque[Hashable] = deque(maxlen=_config.RECENT_STEPS)  # sizes
+
+    @property
+    def has_profiles(self) -> bool:
+        return any(cache.profiles for cache in self._caches.values())
+
+    def budget_bytes(self, signature: StepSignature, budget: Parsed | None) -> int | None:
+        """The budget as a number. A share has none until a step has been profiled."""
+        if isinstance(budget, float) and (profile := self.nearest_profile(signature)):
+            return int(budget * profile.baseline_peak * profile.scale_of(signature.size))
+        return budget if isinstance(budget, int) else None
+
+    def nearest_profile(self, signature: StepSignature) -> Profile | None:
+        scales = {p: p.scale_of(signature.size) for p in reversed(self._cache(signature.kind).profiles)}
+        known = (profile for profile, scale in scales.items() if scale < math.inf)
+        return min(known, key=lambda profile: abs(1 - scales[profile]), default=None)
+
+    def begin(self, signature: StepSignature, budget: int | None) -> CachedPlan | None:
+        """The plan for a step, or None for a profiling step. With no `budget`, the peak is the lowest."""
+        self._recent.append(signature.size)
+        is_common = self._recent.count(signature.size) >= max(2, _config.COMMON_SHARE * len(self._recent))
+        return self._cache(signature.kind).plan_for(signature.size, is_common, budget)
+
+    def end(self, signature: StepSignature, plan: CachedPlan | None, result: Result) -> None:
+        """Learn from a step that was given `plan`."""
+        cache = self._cache(signature.kind)
+        match result:
+            case Finished(peak, profile, made):
+                if profile:
+                    cache.add_profile(profile)
+                if made:
+                    cache.plans.append(made)
+                if plan and peak:
+                    cache.headroom.note_step(needed=peak > plan.needs)
+            case PlanMiss(profile):
+                cache.note_miss(plan, profile)
+            case OverBudget(peak, budget):
+                cache.headroom.grow(
+                    int(_config.OVERRUN_HEADROOM * budget), peak - (plan.peak if plan else peak)
+                )
+            case OutOfMemory(budget):
+                cache.headroom.grow(int(_config.OUT_OF_MEMORY_HEADROOM * budget))
+
+    def _cache(self, kind: Hashable) -> "_PlanCache":
+        cache = self._caches[kind] = self._caches.pop(kind) if kind in self._caches else _PlanCache()
+        if len(self._caches) > _config.MAX_KINDS:
+            del self._caches[next(iter(self._caches))]
+        return cache
+
+
+class _Headroom:
+    """Bytes that plans leave free because steps went over. They are given back once no step needs them."""
+
+    def __init__(self) -> None:
+        self.size, self._unused_steps, self._wait = 0, 0, _config.HEADROOM_STEPS
+
+    def grow(self, by: int, at_least: int = 0) -> None:
+        self.size, self._unused_steps = max(self.size, at_least) + by, 0
+
+    def note_step(self, needed: bool) -> None:
+        self._unused_steps = 0 if needed else self._unused_steps + 1
+        if self.size and self._unused_steps >= self._wait:
+            self.size, self._wait = 0, 2 * self._wait
+
+
+class _PlanCache:
+    """The profiles and plans of one kind of step. A plan serves its own size and all smaller ones."""
+
+    def __init__(self) -> None:
+        self.profiles: list[Profile] = []
+        self.plans: deque[CachedPlan] = deque(maxlen=_config.MAX_PROFILES)
+        self.headroom = _Headroom()
+        self._outdated: Profile | None = None  # to be replaced by the next profile
+        self._poorly_served = self._misses = 0
+
+    def plan_for(self, size: Hashable, is_common: bool, budget: int | None) -> CachedPlan | None:
+        if budget is not None:
+            budget = max(1, budget - self.headroom.size)
+            plain = (profile.plain_plan(size, budget) for profile in reversed(self.profiles))
+            if found := next(filter(None, plain), None):
+                return found
+        growths = {plan: plan.growth(size) for plan in reversed(self.plans)}
+        fills = {plan: plan.fill(g, budget) for plan, g in growths.items() if plan.serves(g, budget)}
+        best = max(fills, key=fills.__getitem__, default=None)
+        if best and fills[best] >= (_config.COMMON_FILL if is_common else _config.SHAPE_BUCKET):
+            return best
+        if (profile := self._profile_for(size, is_common)) is None:
+            return None
+        # Each further plan waits twice as long, so n steps make about log2(n) plans.
+        if is_common:
+            wait = 2 ** sum(plan.profile is profile for plan in fills) if best else 0
+        else:  # a step that no plan serves is a profiling step, which costs about one more
+            usable = sum(plan.serves(1, budget) for plan in self.plans)
+            wait = (profile.planning_steps - (0 if best else 1)) * 2**usable
+        self._poorly_served += 1
+        if self._poorly_served < wait:
+            return best
+        self._poorly_served = 0
+        plan = profile.plan(1.0 if is_common else _bucket(profile.scale_of(size)), budget)
+        if plan is None:
+            self._outdated = profile
+            return None
+        self.plans.append(plan)
+        return plan if plan.serves(plan.growth(size), budget) else best
+
+    def _profile_for(self, size: Hashable, is_common: bool) -> Profile | None:
+        """A common size's own profile. For another, the largest in its bucket, or else the next larger."""
+        if is_common:
+            return next((profile for profile in self.profiles if profile.size == size), None)
+        scales = {profile: profile.scale_of(size) for profile in self.profiles}
+        larger = sorted((p for p in scales if scales[p] <= _config.SIZE_HEADROOM), key=scales.__getitem__)
+        return next((p for p in larger if scales[p] >= _config.SHAPE_BUCKET), larger[-1] if larger else None)
+
+    def add_profile(self, profile: Profile) -> None:
+        if self._outdated is not None:
+            self._discard(self._outdated)
+        self.profiles = [*(old for old in self.profiles if old.size != profile.size), profile]
+        self._outdated = None
+        if len(self.profiles) > _config.MAX_PROFILES:
+            largest = min(self.profiles, key=lambda old: old.scale_of(profile.size))
+            self.profiles.remove(next(old for old in self.profiles if old is not largest))
+
+    def note_miss(self, plan: CachedPlan | None, profile: Profile | None) -> None:
+        self._misses += 1
+        if profile is not None:
+            self._outdated = plan.profile if plan else None
+            self.add_profile(profile)
+        elif self._misses.bit_count() == 1:  # if steps differ all the time, starting afresh gets rarer
+            self.profiles.clear()
+            self.plans.clear()
+
+    def _discard(self, profile: Profile) -> None:
+        self.profiles = [other for other in self.profiles if other is not profile]
+        self.plans = deque((plan for plan in self.plans if plan.profile is not profile), self.plans.maxlen)
+
+
+def _bucket(scale: float) -> float:
+    """The scale to plan for, so that a few plans serve all sizes up to a profile's."""
+    share = min(max(scale / _config.SIZE_HEADROOM, 1e-9), 1)
+    return float(
+        _config.SIZE_HEADROOM * _config.SHAPE_BUCKET ** math.floor(math.log(share, _config.SHAPE_BUCKET))
+    )
