@@ -1,18 +1,17 @@
 """Starting chains in eager code: a call that would widen far enough gives a deferred tensor instead."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_pytree
 from fxstruct._deferred.expression import Policy
 from fxstruct._deferred.sources import before_write
+from fxstruct._deferred.starts import ELEMENTS
 from fxstruct._deferred.tensor import DeferredTensor, defer
 from fxstruct._tiling.function import EagerLauncher
 
@@ -44,7 +43,7 @@ class _Deferring(TorchFunctionMode):
             return function(*args, **kwargs)
         if self.policy.widths:
             _announce_writes(function, args, kwargs)
-        elements = None if DeferredTensor in types else _ELEMENTS.get(function)
+        elements = None if DeferredTensor in types else ELEMENTS.get(function)
         if elements and self._would_be_wide(elements, args) and _may_start():
             result = _defer(function, (args, kwargs), self.policy)
             if result is not NotImplemented:
@@ -83,64 +82,3 @@ def _announce_writes(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     for target in torch_pytree.tree_leaves(targets) if targets is not None else ():
         if isinstance(target, Tensor):
             before_write(target)
-
-
-# Upper bounds on the elements of a result, which spare almost every call a rehearsal.
-
-
-def _linear(rows: Tensor, weight: Tensor, *_: object) -> int:
-    widens = weight.shape[0] >= 2 * weight.shape[1]
-    return rows.numel() // rows.shape[-1] * weight.shape[0] * widens
-
-
-def _product(*args: Tensor) -> int:
-    left, right = args[-2:]
-    batch = _broadcast_elements(left.shape[:-2], right.shape[:-2])
-    return batch * left.shape[-2] * right.shape[-1]
-
-
-def _broadcast_elements(first: Sequence[int], second: Sequence[int]) -> int:
-    rank = max(len(first), len(second))
-    return math.prod(map(max, *((*[1] * (rank - len(shape)), *shape) for shape in (first, second))))
-
-
-def _broadcast(first: Tensor, second: object) -> int:
-    if not isinstance(second, Tensor) or first.shape == second.shape:
-        return 0
-    count = _broadcast_elements(first.shape, second.shape)
-    return count if count >= 2 * max(first.numel(), second.numel()) else 0
-
-
-def _einsum(equation: str, *operands: Any) -> int:
-    tensors = operands[0] if len(operands) == 1 else operands
-    terms, _, result = equation.replace(" ", "").partition("->")
-    if "." in equation or not result:
-        return math.prod(tensor.numel() for tensor in tensors)
-    sizes = {
-        k: n
-        for term, t in zip(terms.split(","), tensors, strict=False)
-        for k, n in zip(term, t.shape, strict=False)
-    }
-    return math.prod(sizes.get(label, 1) for label in result)
-
-
-def _rows(source: Tensor, index: object) -> int:
-    return index.numel() * (source.numel() // source.shape[0]) if isinstance(index, Tensor) else 0
-
-
-_ELEMENTS: dict[object, Callable[..., int]] = {
-    F.linear: _linear,
-    torch.einsum: _einsum,
-    Tensor.__getitem__: _rows,
-    F.embedding: lambda index, weight, *_: _rows(weight, index),
-    **dict.fromkeys(
-        (torch.index_select, Tensor.index_select), lambda t, d, i: i.numel() * t.numel() // t.shape[d]
-    ),
-    **{
-        getattr(owner, name): _product
-        for owner in (torch, Tensor)
-        for name in ("matmul", "mm", "bmm", "addmm")
-    },
-    **{getattr(owner, name): _broadcast for owner in (torch, Tensor) for name in ("add", "sub", "mul")},
-    Tensor.__matmul__: _product,
-}
