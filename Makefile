@@ -37,7 +37,7 @@ test-versions:
 	set -e; for torch in $(OTHER_TORCHES); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch; done
 
 test-cuda: $(CUDA_VENV)/.cuda
-	$(SIMULATED) -m pytest tests/cuda -m cuda_memory
+	$(SIMULATED) -m pytest -m "cuda or cuda_memory" --continue-on-collection-errors
 
 # This one installs nothing.
 gpu:

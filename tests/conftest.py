@@ -1,3 +1,5 @@
+import contextlib
+import importlib
 import os
 
 import pytest
@@ -7,6 +9,7 @@ import torch._inductor.config
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+IS_SIMULATED = torch.cuda.is_available() and torch.cuda.get_device_name().startswith("NULL")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 # Each takes from a quarter of a minute to two. `make test-long` runs them.
@@ -45,8 +48,21 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and "long" not in item.config.option.markexpr:
         pytest.skip("run it with -m long")
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+    if any(map(item.get_closest_marker, ("cuda", "cuda_memory"))) and not torch.cuda.is_available():
+        pytest.skip("needs a GPU or the null runtime: make test-cuda")
+    if item.get_closest_marker("cuda") and item.get_closest_marker("real_gpu") and IS_SIMULATED:
+        pytest.skip("the null runtime has no values for these kernels: make gpu")
+
+
+@pytest.fixture(autouse=True)
+def null_runtime(request):
+    """On the null runtime no Triton kernel is built, and the tests of values get them from the CPU."""
+    with contextlib.ExitStack() as modes:
+        if IS_SIMULATED:
+            modes.enter_context(importlib.import_module("null_clock").unbuilt())
+            if request.node.get_closest_marker("cuda"):
+                modes.enter_context(importlib.import_module("null_values").running())
+        yield
 
 
 @pytest.fixture(params=DEVICES)

@@ -1,4 +1,4 @@
-"""Values, which only a GPU computes. Tests elsewhere that take `device` run on it too."""
+"""Values on CUDA. Tests elsewhere that take `device` run there too."""
 
 import importlib.util
 
@@ -66,6 +66,7 @@ class Recurrent(nn.LSTM):
         return super().forward(x.view(16, -1, x.shape[-1]))[0].flatten(0, 1)
 
 
+@pytest.mark.real_gpu
 def test_cudnn_draws_recurrent_dropout_once():
     (model, plain), x = marked_twins(lambda: Recurrent(WIDTH, WIDTH, 2, dropout=0.3)), rows(device="cuda")
     assert_same_training(model, model, plain, x)
@@ -91,6 +92,7 @@ class Flash(nn.Module):
         return mixed.transpose(1, 2).reshape(x.shape).float()
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_flash_attention_with_dropout(entry):
     (model, plain), x = marked_twins(lambda: Layer(Flash())), rows(device="cuda")
@@ -108,6 +110,7 @@ def sine(source, target, count, BLOCK: tl.constexpr):
 """
 
 
+@pytest.mark.real_gpu
 def test_a_triton_kernel_in_a_region(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "kernel.py").write_text(TRITON_KERNEL)  # Triton reads a kernel's source from its file
@@ -130,6 +133,7 @@ def test_a_triton_kernel_in_a_region(tmp_path):
     assert_right_and_lean(lambda x: Sine.apply(x), "cuda")
 
 
+@pytest.mark.real_gpu
 def test_cuda_graphs_through_inductor():
     (model, plain), x = marked_twins(Layer), rows(device="cuda")
     run = torch.compile(model, backend="fxstruct", mode="reduce-overhead")
@@ -138,6 +142,7 @@ def test_cuda_graphs_through_inductor():
         assert_same_training(model, run, plain, x, tolerance=1e-3)
 
 
+@pytest.mark.real_gpu
 def test_a_captured_step_with_eager_regions():
     (model, plain), x = marked_twins(Layer), rows(device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -67,6 +67,7 @@ def test_a_cpp_extension(monkeypatch, tmp_path):
         assert_same_training(model, fxstruct.mark(model), plain, rows(8))
 
 
+@pytest.mark.real_gpu
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 def test_an_inductor_compiled_callee(device):
     if torch_autograd.owner_of_apply() is torch.autograd.Function:
