@@ -162,6 +162,19 @@ FLOOR_COPIES, FLOOR_SHARE = 5, 0.5
 
 # Bytes. A smaller copy costs more in launches than it frees. Judgement.
 SMALLEST_OFFLOAD = 64 * KIB
+# Bytes, a power of two. A slab's copy far outlasts its launch, and at most one is partly unused. Judgement.
+PINNED_SLAB = 32 * MIB
+# Share of the host's free memory that offload=True may pin, over all ranks. Pinned memory cannot be paged
+# out, so the rest is for data loaders and the page cache. Judgement.
+HOST_SHARE = 0.5
+
+# The device, when `limit` has no number
+
+# Shares of the memory that weights and optimizer state leave, kept free for the allocator's gaps: usually,
+# and with expandable segments. Chosen on the null CUDA runtime.
+GAP_RESERVE, EXPANDABLE_GAP_RESERVE = 0.12, 0.03
+# Bytes that libraries may yet take outside torch's allocator, as they load kernels. Judgement.
+LIBRARY_RESERVE = 256 * MIB
 
 # Measuring, tracing and compiling
 

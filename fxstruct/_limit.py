@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from fxstruct._budget import Budget
+from fxstruct._budget import Budget, parse_bytes
 from fxstruct._compat import torch_modules
 from fxstruct._eager import installed
 from fxstruct._eager.limiter import Limiter
@@ -27,7 +27,7 @@ def limit(
     *,
     total: int | str | None = None,
     regions: Selectors = "auto",
-    offload: bool = False,
+    offload: bool | int | str = False,
     defer: bool = True,
     **unknown: object,
 ) -> Model:
@@ -35,7 +35,7 @@ def limit(
 
         fxstruct.limit(model, "6GiB")          # what one forward and backward may add
         fxstruct.limit(model, total="22GiB")   # every tensor on the device
-        fxstruct.limit(model)                  # the whole card, less a reserve
+        fxstruct.limit(model)                  # the whole GPU, less a reserve
 
     A budget may also be a share of the peak without checkpointing, or "min". `regions` selects, as for
     `mark`, the modules at whose edges a step that has no plan yet is cut. `offload` lets a plan move
@@ -45,18 +45,18 @@ def limit(
     reject_unknown(unknown, ("budget", "total", "regions", "offload", "defer"), "limit")
     if not isinstance(model, nn.Module):
         raise OptionError(f"limit takes an nn.Module, not a {type(model).__name__}. Wrap a function in one.")
-    for name, value in (("offload", offload), ("defer", defer)):
-        if not isinstance(value, bool):
-            raise OptionError(f"{name}= is True or False, not {value!r}.")
+    if not isinstance(defer, bool):
+        raise OptionError(f"defer= is True or False, not {defer!r}.")
+    host_bytes = _parse_offload(offload)
     root = torch_modules.uncompiled(model)
     _check_installable(root)
-    memory = MemoryBudget(budget, total, fills_card=budget is None and total is None)
-    if memory.fills_card and not torch.cuda.is_available():  # otherwise the model may yet be moved
-        device_memory.require_card(torch.device("cpu"))
+    memory = MemoryBudget(budget, total, fills_device=budget is None and total is None)
+    if memory.fills_device and not torch.cuda.is_available():  # otherwise the model may yet be moved
+        device_memory.require_gpu(torch.device("cpu"))
     blocks = _blocks(root, regions)
     for module in root.modules():  # one step has one budget
         installed.remove(module)
-    installed.install(root, Limiter(memory, blocks, offload, defer))
+    installed.install(root, Limiter(memory, blocks, host_bytes, defer))
     return model
 
 
@@ -73,6 +73,15 @@ def plan_of(model: nn.Module) -> Plan:
     if plan.resident.between_steps:
         return plan
     return dataclasses.replace(plan, resident=resident_of(model, None, step.device))
+
+
+def _parse_offload(offload: object) -> bool | int:
+    try:
+        return offload if isinstance(offload, bool) else parse_bytes(offload)
+    except OptionError:
+        raise OptionError(
+            f'offload= is True or False, or the most host memory to pin, such as "48GiB", not {offload!r}.'
+        ) from None
 
 
 def _check_installable(model: nn.Module) -> None:

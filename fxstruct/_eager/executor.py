@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -35,7 +34,7 @@ class EagerOptions(NamedTuple):
 
     region: Region
     blocks: Sequence[str]
-    offload: bool
+    offload: bool | int
     defers: bool
 
 
@@ -71,7 +70,7 @@ class EagerExecutor:
             message = f"offloading changes nothing on {step.device.type}, whose memory is the host's."
             warn_once(step.runtime.budget.warned, "offload", message)
             return 0
-        return sys.maxsize if self.options.offload else 0
+        return offload.usable_host_bytes(self.options.offload)
 
     @property
     def needs_trace(self) -> bool:

@@ -26,7 +26,9 @@ from fxstruct._tape import recording
 class Limiter:
     """It holds no module, so that copies and replicas of one need no care."""
 
-    def __init__(self, budget: MemoryBudget, blocks: Sequence[str], offload: bool, defers: bool) -> None:
+    def __init__(
+        self, budget: MemoryBudget, blocks: Sequence[str], offload: bool | int, defers: bool
+    ) -> None:
         self.runtime, self.options = Runtime(budget), EagerOptions(Region("limit"), blocks, offload, defers)
         self.thread = threading.local()
 

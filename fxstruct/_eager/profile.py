@@ -103,7 +103,11 @@ class EagerProfile:
         found = decision.plan
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
         outlook = Outlook(
-            int((budget or found.peak) / scale), decision.fits and bool(budget), self._peak, price
+            int((budget or found.peak) / scale),
+            decision.fits and bool(budget),
+            self._peak,
+            price,
+            self.traced.untiled_bytes(),
         )
         self._revised = self.thresholds.revised(self.trace, outlook)
         if self._revised != self.thresholds:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 
 from fxstruct._config import TILE_GROWTHS, UNSEEN_SCRATCH
+from fxstruct._eager.costs import LoopCost
 from fxstruct._eager.operator_trace import OperatorTrace, SaveKey
 from fxstruct._ir.origin import Origin
 from fxstruct._ir.step import Buffer, StepModel, StepOp
@@ -171,26 +172,38 @@ class TracedStep:
         steady = sum(sizes[buffer] for buffer in buffers if buffer in constant)
         return scale + (1 - scale) * steady / max(1, sum(sizes[buffer] for buffer in buffers))
 
-    def tile_options(self, model: StepModel) -> dict[int, TileOption]:
-        """By how many times larger the tiles are. All of a loop's memory is taken to grow with them."""
+    def _loops(self) -> list[tuple[LoopCost, list[int]]]:
+        """Each loop over tiles, with its operator in forward and those that run it again in backward."""
         nodes = defaultdict(set)
         for number, requests in enumerate(self._nodes):
             for request in requests:
                 nodes[request.position - 1].add(self.boundary + 2 + 2 * number)
-        loops = {number: entry.loop for number, entry in enumerate(self.trace.entries) if entry.loop}
-        options: dict[int, TileOption] = {}
+        return [
+            (entry.loop, [self.positions[number], *(nodes[number] if entry.loop.recomputes else ())])
+            for number, entry in enumerate(self.trace.entries)
+            if entry.loop
+        ]
+
+    def untiled_bytes(self) -> int:
+        """What the loops that are run twice would add to the profiled peak if each were one tile."""
+        loops = ((loop, ops) for loop, ops in self._loops() if loop.recomputes)
+        return max(
+            ((loop.tiles - 1) * self._ops[op].workspace for loop, ops in loops for op in ops), default=0
+        )
+
+    def tile_options(self, model: StepModel) -> dict[int, TileOption]:
+        """By how many times larger the tiles are. All of a loop's memory is taken to grow with them."""
+        loops, options = self._loops(), dict[int, TileOption]()
         for growth in TILE_GROWTHS if loops else ():
-            counts = {
-                number: max(loop.fewest_tiles, -(-loop.tiles // growth)) for number, loop in loops.items()
-            }
-            ops = {}
-            for number, loop in loops.items():
-                own, larger = self.positions[number], loop.tiles / counts[number]
-                for index in (own, *(nodes[number] if loop.recomputes else ())):
+            ops, tiles = {}, 0
+            for loop, indices in loops:
+                count = max(loop.fewest_tiles, -(-loop.tiles // growth))
+                tiles += count
+                for index in indices:
                     op = model.ops[index]
                     results = sum(model.buffers[buffer].size for buffer in op.writes)
-                    seconds = op.cost + (counts[number] * loop.tile_seconds if index == own else 0)
-                    ops[index] = int((op.workspace + results) * larger) - results, seconds
-            if all(option.tiles != sum(counts.values()) for option in options.values()):
-                options[growth] = TileOption(sum(counts.values()), ops)
+                    seconds = op.cost + (count * loop.tile_seconds if index == indices[0] else 0)
+                    ops[index] = (op.workspace + results) * loop.tiles // count - results, seconds
+            if all(option.tiles != tiles for option in options.values()):
+                options[growth] = TileOption(tiles, ops)
         return options

@@ -18,6 +18,7 @@ class Outlook(NamedTuple):
     fits: bool
     profiled_peak: int
     price: float  # the seconds that its plan pays for each byte that it saves
+    untiled_bytes: int  # that the narrowest loops would add if they ran whole
 
 
 class Thresholds(NamedTuple):
@@ -38,7 +39,7 @@ class Thresholds(NamedTuple):
 
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
         """Defer the next narrower results too, or no longer the narrowest, or change nothing."""
-        budget, fits, profiled_peak, price = outlook
+        budget, fits, profiled_peak, price, whole = outlook
         tile = Thresholds.first(budget).tile
         if trace.deferred and not fits and 2 * tile <= self.tile:
             return self._replace(tile=tile)
@@ -52,7 +53,6 @@ class Thresholds(NamedTuple):
                 return Thresholds(width * 9 // 10, min(tile, self.tile), self.changes + (1 if fits else 0))
         if fits and may_change and (width := min(trace.deferred, default=0)):
             again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)
-            whole = _config.WIDE_COPIES * width
             if profiled_peak + whole <= budget and whole * price < again:
                 return Thresholds(width * 11 // 10, tile, self.changes + 1)
         return self

@@ -52,6 +52,7 @@ class Plan:
     input_bytes: Size = 0  # the batch, where `resident` does not count it
     device_type: str = "cpu"
     lowest: "Plan | None" = None  # the same step at the lowest peak, for `largest`
+    host_bytes: int = 0  # the host memory that offloaded activations take
 
     @property
     def _after(self) -> Timeline:
@@ -131,6 +132,10 @@ class Plan:
         lines = [
             f"Peak memory  {before} before, {peak} after{known}",
             f"Extra time   about {self.work.extra / max(self.work.base, 1e-12):.0%}",
+            *text.labelled(
+                "Offloaded",
+                [f"{format_bytes(self.host_bytes)} of pinned host memory"] if self.host_bytes else [],
+            ),
             *text.labelled("Tiled", self.tiled),
             *text.labelled("Deferred", self.deferred),
             *text.total_lines(self._bands(), self.peak_bytes, self.resident.update),
@@ -158,6 +163,7 @@ def plan_for(model: StepModel, decision: Decision) -> Plan:
         work,
         decision.budget,
         device_type=model.device.type,
+        host_bytes=decision.plan.host_bytes,
     )
 
 

@@ -1,4 +1,4 @@
-"""The bytes that the next step may add: given outright, or what is left of a total or of the card."""
+"""The bytes that the next step may add: given outright, or what is left of a total or of the device."""
 
 import functools
 import weakref
@@ -18,7 +18,7 @@ from fxstruct._runtime.live import bytes_on
 
 
 class MemoryBudget:
-    def __init__(self, budget: Budget | None, total: int | str | None, fills_card: bool = False) -> None:
+    def __init__(self, budget: Budget | None, total: int | str | None, fills_device: bool = False) -> None:
         if budget is not None and total is not None:
             raise OptionError(
                 "Give a budget or a total, not both. A budget is what one step adds, "
@@ -26,23 +26,23 @@ class MemoryBudget:
             )
         self.budget = None if budget is None else parse_budget(budget)
         self.total = None if total is None else parse_bytes(total)
-        self.fills_card = fills_card
+        self.fills_device = fills_device
         self.warned: set[Hashable] = set()
         self._optimizers: weakref.WeakSet[Optimizer] | None = None
         self._record = 0
         self._device: torch.device | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryBudget, (self.budget, self.total, self.fills_card)
+        return MemoryBudget, (self.budget, self.total, self.fills_device)
 
     @property
     def is_unlimited(self) -> bool:
-        return self.budget is None and self.total is None and not self.fills_card
+        return self.budget is None and self.total is None and not self.fills_device
 
     def for_step(
         self, device: torch.device, weights: Callable[[], Iterable[Tensor]]
     ) -> tuple[Parsed | None, Resident]:
-        if self.total is None and not self.fills_card:
+        if self.total is None and not self.fills_device:
             return self.budget, Resident()
         if self._optimizers is None:
             self._optimizers = weakref.WeakSet()

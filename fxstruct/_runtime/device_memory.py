@@ -1,13 +1,12 @@
-"""What an accelerator's allocator says of itself, and how much of the card tensors can have."""
+"""What an accelerator's allocator says of itself, and how much of the device tensors can have."""
 
+import os
 from typing import NamedTuple
 
 import torch
 
+from fxstruct._config import EXPANDABLE_GAP_RESERVE, GAP_RESERVE, LIBRARY_RESERVE
 from fxstruct._errors import OptionError
-
-# Of what the process may reserve: room for the allocator's unusable gaps and for the libraries' own memory.
-LEAST_RESERVE, MOST_RESERVE = 0.10, 0.20
 
 
 class Allocated(NamedTuple):
@@ -23,7 +22,7 @@ def allocated(device: torch.device) -> Allocated:
     return Allocated(figures["current"], figures["peak"])
 
 
-def require_card(device: torch.device) -> None:
+def require_gpu(device: torch.device) -> None:
     if device.type != "cuda":
         raise OptionError(
             f"With no number, limit fills a CUDA card, but the model is on {device}. "
@@ -32,15 +31,14 @@ def require_card(device: torch.device) -> None:
 
 
 def usable_bytes(device: torch.device) -> int:
-    """The card, or this process's share of it, less what others hold and less a reserve."""
-    require_card(device)
+    """The bytes that tensors may take: this process's share of the device, less a reserve.
+
+    Gaps in the allocator grow with what a step allocates and frees, so the reserve is a share of that.
+    """
+    require_gpu(device)
     free, size = torch.cuda.mem_get_info(device)
-    figures = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved = figures["reserved_bytes"]["all"]
-    capacity = min(free + reserved["current"], size * torch.cuda.get_per_process_memory_fraction(device))
-    reserve = MOST_RESERVE
-    # Only a card that has been nearly full, and has never had to empty its cache, shows what gaps cost.
-    if reserved["peak"] > (1 - 2 * MOST_RESERVE) * capacity and not figures["num_alloc_retries"]:
-        gaps = 1 - figures["allocated_bytes"]["all"]["peak"] / reserved["peak"]
-        reserve = min(LEAST_RESERVE + gaps, MOST_RESERVE)
-    return int(capacity * (1 - reserve))
+    share = size * torch.cuda.get_per_process_memory_fraction(device)
+    capacity = min(free + torch.cuda.memory_reserved(device) - LIBRARY_RESERVE, share)
+    settings = "".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    gaps = EXPANDABLE_GAP_RESERVE if "expandable_segments:True" in settings.replace(" ", "") else GAP_RESERVE
+    return int(capacity - gaps * max(0, capacity - allocated(device).now))

@@ -1,7 +1,8 @@
 """Moving a storage to pinned host memory on a side stream, and fetching it ahead of backward.
 
-To the tape, a fetch is one more way to recompute a value. Host buffers come from torch's caching host
-allocator, which hands one out again only after the copies that use it have finished.
+To the tape, a fetch is one more way to recompute a value. Host memory is cut from slabs of one size, which
+torch's caching host allocator neither rounds up nor keeps apart. So what is pinned is what is needed, at any
+mix of lengths. That allocator hands a slab out again only after the copies that use it have finished.
 
 Device memory is allocated and freed on the stream that computes, which always waits for a copy before
 it lets go. So nothing needs `record_stream`, and the peak does not depend on timing.
@@ -9,11 +10,15 @@ it lets go. So nothing needs `record_stream`, and the peak does not depend on ti
 
 import functools
 import itertools
+import os
 import weakref
+from collections.abc import Callable, Sequence
 
+import psutil
 import torch
 from torch import Tensor
 
+from fxstruct._config import HOST_SHARE, PINNED_SLAB
 from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
 
@@ -26,19 +31,46 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.side = device, torch.Stream(device)
+        self._slab: Callable[[], torch.UntypedStorage | None] = lambda: None  # lives as long as its pieces
+        self._used = 0
 
     def computing(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.device)
 
-    def host_buffer(self, nbytes: int) -> Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+    def host_pieces(self, nbytes: int) -> list[Tensor]:
+        """Pinned tensors of `nbytes` bytes in all."""
+        pieces = []
+        while nbytes:
+            if (storage := self._slab()) is None or self._used == PINNED_SLAB:
+                slab = torch.empty(PINNED_SLAB, dtype=torch.uint8, device="cpu", pin_memory=True)
+                self._slab, self._used = weakref.ref(slab.untyped_storage()), 0
+            else:
+                slab = bytes_of(storage)
+            pieces.append(piece := slab[self._used : self._used + nbytes])
+            self._used, nbytes = self._used + len(piece), nbytes - len(piece)
+        return pieces
 
-    def copy(self, target: Tensor, source: Tensor) -> torch.Event:
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> torch.Event:
         """Copy beside the computation, after all that it has been given so far."""
         self.side.wait_stream(self.computing())
         with self.side:
-            target.copy_(source, non_blocking=True)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
         return self.side.record_event()
+
+
+def usable_host_bytes(offload: bool | int) -> int:
+    """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
+    size = _default_host_bytes() if offload is True else offload
+    return size - size % PINNED_SLAB
+
+
+@functools.cache
+def _default_host_bytes() -> int:
+    """A share of the host's free memory, divided among the ranks on that host."""
+    world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", min(world, torch.accelerator.device_count())))
+    return int(HOST_SHARE * psutil.virtual_memory().available / max(ranks, 1))
 
 
 @functools.cache
@@ -53,12 +85,13 @@ class HostCopy:
     def __init__(
         self, storage: torch.UntypedStorage, link: Link, is_planned: bool, version: int | None = None
     ) -> None:
-        self.home, self.version, self._link = weakref.ref(storage), version, link
+        self.source, self.version, self._link = weakref.ref(storage), version, link
         self._arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
         source = bytes_of(storage)
-        self._host = link.host_buffer(source.numel())
+        self._host = link.host_pieces(len(source))
+        self._sizes = [len(piece) for piece in self._host]
         self._leaving: tuple[Tensor, torch.Event, torch.Stream] | None
-        self._leaving = source, link.copy(self._host, source), link.computing()
+        self._leaving = source, link.copy(self._host, source.split_with_sizes(self._sizes)), link.computing()
         self._serial = next(_serials)
         if not is_planned:
             _on_host[self._serial] = self
@@ -72,8 +105,9 @@ class HostCopy:
 
     def prefetch(self) -> tuple[Tensor, torch.Event, torch.Stream]:
         if self._arriving is None:
-            target = torch.empty_like(self._host, device=self._link.device, pin_memory=False)
-            self._arriving = target, self._link.copy(target, self._host), self._link.computing()
+            target = torch.empty(sum(self._sizes), dtype=torch.uint8, device=self._link.device)
+            done = self._link.copy(target.split_with_sizes(self._sizes), self._host)
+            self._arriving = target, done, self._link.computing()
         return self._arriving
 
     def fetch(self, geometry: Geometry) -> Tensor:
@@ -103,6 +137,6 @@ _shared: weakref.WeakValueDictionary[int, HostCopy] = weakref.WeakValueDictionar
 def shared_copy(storage: torch.UntypedStorage, link: Link, version: int) -> HostCopy:
     """One copy serves all the regions that read the same activation, as a decoder's blocks do."""
     known = _shared.get(id(storage))
-    if known is None or known.home() is not storage or known.version != version:
+    if known is None or known.source() is not storage or known.version != version:
         known = _shared[id(storage)] = HostCopy(storage, link, False, version)
     return known

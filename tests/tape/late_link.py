@@ -20,13 +20,13 @@ class LateLink:
     def computing(self):
         return self
 
-    def host_buffer(self, nbytes):
-        self.outward = torch.empty(nbytes, dtype=torch.uint8)
+    def host_pieces(self, nbytes):
+        self.outward = torch.empty(nbytes, dtype=torch.uint8).chunk(2)
         return self.outward
 
-    def copy(self, target, source):
-        self.log.append("out" if target is vars(self).pop("outward", None) else "in")
-        self.pending.append((target.fill_(255), source))
+    def copy(self, targets, sources):
+        self.log.append("out" if targets is vars(self).pop("outward", None) else "in")
+        self.pending += ((target.fill_(255), source) for target, source in zip(targets, sources, strict=True))
         return self.pending[-1]
 
     def wait_event(self, event):
