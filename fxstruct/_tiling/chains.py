@@ -72,12 +72,12 @@ class Survey(NamedTuple):
 
 def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMALLEST_TILED_BYTES) -> Survey:
     """The chains of a graph and of its regions. With `defer`, the graph's outputs may be wide."""
-    finder = _Finder(reading, defer, smallest_bytes)
+    finder = ChainFinder(reading, defer, smallest_bytes)
     parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions.values())]
     return Survey([c for part in parts for c in part.chains], [o for part in parts for o in part.obstacles])
 
 
-class _Finder:
+class ChainFinder:
     def __init__(self, reading: GraphReading, defer: bool, smallest_bytes: int) -> None:
         self.reading, self.smallest_bytes = reading, smallest_bytes
         self.maker = {term: call for call in reading.calls for term in call.makes}
