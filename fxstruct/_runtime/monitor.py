@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,15 @@ class Measurement(NamedTuple):
     trace: Trace | None
     retains_graph: bool
     start_of_backward: float
+
+
+class Listener(Protocol):
+    """The step that a monitor reports to."""
+
+    def finish(self, measurement: Measurement) -> None:
+        """A backward has ended the step."""
+
+    def run_out_of_memory(self) -> None: ...
 
 
 class _Thread(threading.local):
@@ -49,16 +58,14 @@ class BackwardHook:
 
 
 class MemoryMonitor:
-    """Measures one step on one thread, and calls `finish` after each backward that reaches it.
+    """Measures one step on one thread, and tells it the result after each backward that reaches it.
 
     Without `needs_trace`, the profiler stays off if the device's own statistics can show that the step
     took no more than `enough` bytes.
     """
 
-    def __init__(
-        self, device: torch.device, finish: Callable[[Measurement], None], needs_trace: bool, enough: float
-    ) -> None:
-        self.device, self._finish = device, finish
+    def __init__(self, device: torch.device, step: Listener, needs_trace: bool, enough: float) -> None:
+        self.device, self._step = device, step
         self.reached = False
         self.is_open = True
         self.has_ended = False
@@ -194,6 +201,12 @@ def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: boo
     with in_forward():
         try:
             result = run()
+        except torch.OutOfMemoryError:
+            # A step that backward has yet to reach holds its activations all the same.
+            for monitor in [m for m in _thread.monitors if m.reached or m.takes_more_calls]:
+                monitor.close()
+                monitor._step.run_out_of_memory()
+            raise
         finally:
             # The gradient that a penalty takes is part of forward.
             ended = [monitor for monitor in _thread.monitors if monitor.reached and not builds_graph]
@@ -207,7 +220,7 @@ def _run_backward(run: Callable[[], Any], retains_graph: bool, builds_graph: boo
                 if not retains_graph:
                     monitor.close()
     for monitor in ended:
-        monitor._finish(monitor.measurement(retains_graph, start))
+        monitor._step.finish(monitor.measurement(retains_graph, start))
     return result
 
 

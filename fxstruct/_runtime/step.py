@@ -103,7 +103,7 @@ class Step:
         self.measured_peak = executor.known_peak
         if not self.executors:
             enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
-            self.monitor = MemoryMonitor(self.device, self._finish, executor.needs_trace, enough)
+            self.monitor = MemoryMonitor(self.device, self, executor.needs_trace, enough)
         self.executors.append(executor)
         return executor
 
@@ -120,8 +120,8 @@ class Step:
                 yield
         except BaseException as error:
             self.monitor.close()
-            if isinstance(error, torch.OutOfMemoryError) and self.budget_bytes and outer is not self:
-                self._end(OutOfMemory(self.budget_bytes))
+            if isinstance(error, torch.OutOfMemoryError) and outer is not self:
+                self.run_out_of_memory()
             raise
         finally:
             _thread.step = outer
@@ -147,7 +147,7 @@ class Step:
             else None
         )
 
-    def _finish(self, measurement: Measurement) -> None:
+    def finish(self, measurement: Measurement) -> None:
         executor = self.executors[-1]
         self.measured_peak = measurement.peak or self.measured_peak
         if self.cached_plan:
@@ -156,6 +156,10 @@ class Step:
         self._end(executor.result(measurement))
         executor.refuse_if_infeasible(measurement)
         self.check(measurement)
+
+    def run_out_of_memory(self) -> None:
+        if self.budget_bytes:
+            self._end(OutOfMemory(self.budget_bytes))
 
     def _end(self, result: Result) -> None:
         with self.runtime.lock:

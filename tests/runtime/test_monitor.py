@@ -124,3 +124,21 @@ def test_the_backend_by_name_finds_a_wrapped_model():
     run = torch.compile(Stack(1), backend="fxstruct", options={"compiler": "eager"})
     step(run, rows(8))
     assert fxstruct.plan_of(run).measured_peak_bytes > 0
+
+
+@pytest.mark.parametrize("is_reached", [True, False])
+def test_running_out_of_memory_in_backward_lowers_the_next_plan(is_reached):
+    def run_out(gradient):
+        raise torch.OutOfMemoryError
+
+    model, x = fxstruct.limit(Stack(8), "16MiB"), rows().requires_grad_()
+    for _ in range(2):
+        step(model, x)
+        model.zero_grad()
+    before, loss = fxstruct.plan_of(model).peak_bytes, 2 * model(x).loss
+    with (x if is_reached else loss).register_hook(run_out), pytest.raises(torch.OutOfMemoryError):
+        loss.backward()
+    assert is_left_alone()
+    model.zero_grad()
+    step(model, x)
+    assert fxstruct.plan_of(model).peak_bytes <= 0.85 * 16 * MIB < before
