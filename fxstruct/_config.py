@@ -162,6 +162,8 @@ FLOOR_COPIES, FLOOR_SHARE = 5, 0.5
 
 # Bytes. A smaller copy costs more in launches than it frees. Judgement.
 SMALLEST_OFFLOAD = 64 * KIB
+# Share of the link's rate by which a copy is taken to be surely done. Judgement.
+CAUTIOUS_LINK_SHARE = 0.75
 # Bytes, a power of two. A slab's copy far outlasts its launch, and at most one is partly unused. Judgement.
 PINNED_SLAB = 32 * MIB
 # Share of the host's free memory that offload=True may pin, over all ranks. Pinned memory cannot be paged

@@ -1,17 +1,18 @@
 """Choosing what a schedule offloads, and when each copy starts and ends.
 
 The buffers that backward needs last leave first, as in Belady's rule, and only as many as the limit
-calls for. Each stays on the device for as long as there is room, and comes back as soon as there is, so
-its copies have the most computation to hide behind.
+calls for. Each stays on the device until its copy is surely done, and comes back early enough in the same
+way, as far as there is room. To stay longer would only leave gaps in the allocator.
 """
 
 import bisect
-from collections import defaultdict, deque
+import heapq
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fxstruct._config import SMALLEST_OFFLOAD
+from fxstruct._config import CAUTIOUS_LINK_SHARE, SMALLEST_OFFLOAD
 from fxstruct._planner.actions import Machine, MemoryPlan, Offload, Prefetch, Transfer, Wait
 from fxstruct._planner.graph import Lifetimes, StepGraph
 
@@ -27,19 +28,22 @@ def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) 
     if memory.max() > limit:
         chosen, memory = _choose(idle, sizes, lives.memory, int(memory.max()), machine.host_bytes)
     room = max(limit, int(memory.max())) - memory
-    freed = _evictions(room[:boundary], {buffer: span.start for buffer, span in chosen.items()}, sizes)
+    costs = np.array([graph.ops[index].cost for index in schedule])
+    births = {buffer: lives.birth[lives.copies[buffer][0]] for buffer in chosen}
+    rate = CAUTIOUS_LINK_SHARE * machine.link
+    forward = {buffer: (births[buffer] + 1, span.start) for buffer, span in chosen.items()}
+    freed = _departures(room[:boundary], costs[:boundary], forward, sizes, rate)
 
     # Backward is the same problem with time reversed. A copy cannot start inside a replay.
     starts = _replay_starts(graph, lives)
     from_end = {step: len(starts) - position for position, step in enumerate(starts)}
-    room_from_end = np.minimum.reduceat(room, starts)[::-1]
-    fetched = _evictions(
-        room_from_end, {buffer: from_end[span.stop] for buffer, span in chosen.items()}, sizes
-    )
+    backward = {buffer: (from_end[span.stop],) * 2 for buffer, span in chosen.items()}
+    room, costs = np.minimum.reduceat(room, starts)[::-1], np.add.reduceat(costs, starts)[::-1]
+    fetched = _departures(room, costs, backward, sizes, rate)
 
     moves: list[tuple[int, int, int, Transfer]] = []  # sorted by step, then kind, then urgency
     for buffer, span in chosen.items():
-        birth, back = lives.birth[lives.copies[buffer][0]], starts[len(starts) - fetched[buffer]]
+        birth, back = births[buffer], starts[len(starts) - fetched[buffer]]
         memory[span.start : freed[buffer]] += sizes[buffer]
         memory[back : span.stop] += sizes[buffer]
         moves += [
@@ -89,20 +93,27 @@ def _choose(
     return chosen, memory
 
 
-def _evictions(room: np.ndarray, idle_from: Mapping[int, int], sizes: Sequence[int]) -> dict[int, int]:
-    """The last step by which each idle buffer must be gone, if the one that is idle longest goes first."""
-    arrivals = defaultdict(list)
-    for buffer, step in idle_from.items():
-        arrivals[step].append(buffer)
-    found = dict.fromkeys(idle_from, len(room))
-    waiting: deque[int] = deque()
+def _departures(
+    room: np.ndarray, costs: np.ndarray, copies: Mapping[int, tuple[int, ...]], sizes: Sequence[int], rate: float
+) -> dict[int, int]:
+    """The step from which each buffer is gone: once its copy is done, or sooner if its room is needed.
+
+    `copies` gives the steps at which each copy starts and from which its buffer is idle.
+    """
+    elapsed, link_free, done, arrivals = np.cumsum([0.0, *costs]).tolist(), 0.0, {}, defaultdict(list)
+    for buffer, (start, idle) in sorted(copies.items(), key=lambda item: item[1]):
+        link_free = done[buffer] = max(link_free, elapsed[start]) + sizes[buffer] / rate
+        arrivals[idle].append(buffer)
+    found = dict.fromkeys(copies, len(room))
+    waiting: list[tuple[float, int]] = []
     held = 0
     for step, free in enumerate(room.tolist()):
         for buffer in arrivals.get(step, ()):
-            waiting.append(buffer)
+            heapq.heappush(waiting, (done[buffer], buffer))
             held += sizes[buffer]
-        while held > free:
-            found[buffer := waiting.popleft()] = step
+        while waiting and (held > free or waiting[0][0] <= elapsed[step]):
+            _, buffer = heapq.heappop(waiting)
+            found[buffer] = step
             held -= sizes[buffer]
     return found
 
