@@ -130,7 +130,15 @@ class EagerExecutor:
 
     def _profile(self) -> EagerProfile:
         trace, device = self._runner.trace, self._step.device
-        return EagerProfile(trace, self._measured, self._calls, device, self._thresholds, self._host_bytes)
+        return EagerProfile(
+            trace,
+            self._measured,
+            self._calls,
+            device,
+            self._thresholds,
+            self._host_bytes,
+            self._step.runtime.budget.fills_device,
+        )
 
     def report(self) -> Plan:
         return (self._plan or self._profile().as_profiled()).report

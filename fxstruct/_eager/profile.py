@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fxstruct._budget import format_bytes
-from fxstruct._config import WIDE_COPIES
+from fxstruct._config import SIZE_HEADROOM, WIDE_COPIES
 from fxstruct._eager.operator_trace import OperatorTrace
 from fxstruct._eager.orders import Orders, orders_of
 from fxstruct._eager.shapes import Shapes, growth
@@ -28,6 +28,7 @@ from fxstruct._planner.actions import MemoryPlan
 from fxstruct._report.plan import Plan, plan_for
 from fxstruct._report.progress import progress
 from fxstruct._runtime.controller import CachedPlan
+from fxstruct._runtime.device_memory import stranded_bytes
 from fxstruct._runtime.monitor import Measurement
 
 
@@ -41,6 +42,7 @@ class EagerProfile:
     device: torch.device
     thresholds: Thresholds
     host_bytes: int
+    fills_device: bool
     planning_steps = 1
 
     def __post_init__(self) -> None:
@@ -76,14 +78,17 @@ class EagerProfile:
 
     def plain_plan(self, size: Shapes, budget: int) -> "EagerPlan | None":
         steady, scaling = self._plain_memory
-        scale, limit = self.scale_of(size), machine_of(self.device).limit_of(budget)
+        scale, limit = (
+            self.scale_of(size),
+            machine_of(self.device).limit_of(budget - self._gaps(self.scale_of(size))),
+        )
         whole = 2 * sum(self.trace.deferred) + WIDE_COPIES * max(self.trace.deferred, default=0)
         loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
         for defers in (False,) if loops_cost_time else (False, True):
             scaled = scaling if defers else scaling + whole
             largest = float(((limit - steady) / scaled).min())
             if largest >= 1:  # beyond what was measured, any part may grow as fast as the square
-                largest = math.sqrt(limit / (steady + scaled).max())
+                largest = math.sqrt(max(limit, 0) / (steady + scaled).max())
             if scale <= largest:
                 known = self._plain.get(defers)
                 if known is None or not scale <= known.scale <= largest:
@@ -99,7 +104,9 @@ class EagerProfile:
         options = self.traced.tile_options(model)
         goal = Goal(budget or "min", {}, holds_outputs=False, host_bytes=self.host_bytes)
         with progress("planning a step"):
-            decision = decide(model, goal, scopes={"loops": list(options.values())} if options else None)
+            decision = decide(
+                model, goal, self._gaps(scale), scopes={"loops": list(options.values())} if options else None
+            )
         found = decision.plan
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
         outlook = Outlook(
@@ -125,6 +132,10 @@ class EagerProfile:
     def _peak(self) -> int:
         return self.measured.trace.peak if self.measured.trace else 0
 
+    def _gaps(self, scale: float) -> int:
+        largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
+        return stranded_bytes(int(largest * min(scale, SIZE_HEADROOM)))
+
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
         """For a profiling step of `size`. A larger step also defers whatever a first step would."""
         scale = growth(size, self.size)
@@ -149,7 +160,7 @@ class EagerProfile:
             scale=scale,
             budget=budget,
             peak=found.peak,
-            needs=machine_of(self.device).budget_for(found.peak),
+            needs=machine_of(self.device).budget_for(found.peak) + self._gaps(scale),
             is_free=not (found.seconds or self.trace.deferred),
             memory_plan=found,
         )

@@ -47,7 +47,8 @@ class Thresholds(NamedTuple):
         # Tiles keep a chain's input and result whole, so only what is wider than those gains.
         hidden = max((trace.sizes[buffer] for boundary in trace.boundaries for buffer in boundary), default=0)
         least = max(2 * hidden, _config.NARROWEST_SHARE * max(budget, _config.LEAST_TILING_BUDGET))
-        if width := max((width for width in trace.declined if width >= least), default=0):
+        sizes = {entry.nbytes for entry in trace.entries}
+        if width := max((width for width in trace.declined & sizes if width >= least), default=0):
             again = sum(entry.seconds for entry in trace.entries if entry.nbytes == width)
             if not fits or (may_change and _config.WIDE_COPIES * width * price > again):
                 return Thresholds(width * 9 // 10, min(tile, self.tile), self.changes + (1 if fits else 0))

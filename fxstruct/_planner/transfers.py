@@ -94,7 +94,11 @@ def _choose(
 
 
 def _departures(
-    room: np.ndarray, costs: np.ndarray, copies: Mapping[int, tuple[int, ...]], sizes: Sequence[int], rate: float
+    room: np.ndarray,
+    costs: np.ndarray,
+    copies: Mapping[int, tuple[int, ...]],
+    sizes: Sequence[int],
+    rate: float,
 ) -> dict[int, int]:
     """The step from which each buffer is gone: once its copy is done, or sooner if its room is needed.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxstruct._config import EXPANDABLE_GAP_RESERVE, GAP_RESERVE, LIBRARY_RESERVE
+from fxstruct._config import EXPANDABLE_GAP_RESERVE, GAP_RESERVE, LIBRARY_RESERVE, STRANDED_BLOCKS
 from fxstruct._errors import OptionError
 
 
@@ -39,6 +39,15 @@ def usable_bytes(device: torch.device) -> int:
     free, size = torch.cuda.mem_get_info(device)
     share = size * torch.cuda.get_per_process_memory_fraction(device)
     capacity = min(free + torch.cuda.memory_reserved(device) - LIBRARY_RESERVE, share)
-    settings = "".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-    gaps = EXPANDABLE_GAP_RESERVE if "expandable_segments:True" in settings.replace(" ", "") else GAP_RESERVE
+    gaps = EXPANDABLE_GAP_RESERVE if _has_expandable_segments() else GAP_RESERVE
     return int(capacity - gaps * max(0, capacity - allocated(device).now))
+
+
+def stranded_bytes(largest_allocation: int) -> int:
+    """What a full device needs free besides: gaps that are each too small for the step's largest tensor."""
+    return 0 if _has_expandable_segments() else STRANDED_BLOCKS * largest_allocation
+
+
+def _has_expandable_segments() -> bool:
+    settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    return "expandable_segments:True" in "".join(settings).replace(" ", "")

@@ -26,6 +26,7 @@ class Trace:
             table = table[(table[:, 0] < start) | (table[:, 0] > end)]
         table = table[table[:, 0].argsort(kind="stable")]
         self._moments, self._levels = table[:, 0], table[:, 1].astype(np.int64).cumsum()
+        self.largest_allocation = int(table[:, 1].max())
         self.peak = int(self._levels.max())
         self.moment_of_peak = float(self._moments[self._levels.argmax()])
 
