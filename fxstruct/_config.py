@@ -99,6 +99,10 @@ MAX_RETILINGS = 3
 # Bytes to tile by, or half the weights if more, until "min" or a share has a number. Judgement.
 GUESSED_BUDGET = 32 * MIB
 
+# Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
+# query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
+ATTENTION_GROUPS = 4
+
 # The tape. All by judgement.
 
 # Bytes. An input up to the first size is always copied, and so is a bias or a statistic up to the second,

@@ -14,7 +14,7 @@ from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
 from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
-from fxstruct._tiling.splits import SUM, Placement, Split, quotient
+from fxstruct._tiling.splits import SUM, Placement, Split, splits_in
 from fxstruct._tiling.terms import Term, ancestry, mapped
 
 Wanted = tuple[Term, Placement | None]
@@ -89,11 +89,7 @@ class _Propagation:
         return term.op is None or term in self._given
 
     def splits(self, length: Size, dim: int, size: Size) -> Iterator[Split]:
-        """The places where an axis of `length` may lie within a dimension of `size`."""
-        if (rest := quotient(size, length)) is not None:
-            for outer in dict.fromkeys((rest, *self._outers)):
-                if (inner := quotient(rest, outer)) is not None:
-                    yield Split(dim, outer, inner)
+        return splits_in(length, dim, size, self._outers)
 
     def placement_of(self, term: Term, length: Size) -> Placement | None:
         splits = (split for dim, size in enumerate(term.shape) for split in self.splits(length, dim, size))

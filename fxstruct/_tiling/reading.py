@@ -94,6 +94,9 @@ class GraphReading(fx.Interpreter):
                 self.locations.setdefault(self._terms[id(tensor)], (node, part))
         return call.value
 
+    def terms_of(self, value: object) -> list[Term]:
+        return [self._terms[id(tensor)] for tensor in tensors_in(value)]
+
     def _note_float(self, node: fx.Node) -> None:
         term = self._floats[node] = leaf(torch.empty((), dtype=torch.float64, device="cpu"))
         self._seen.add(term)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 import sympy
@@ -65,3 +65,11 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 
 def same(first: Size, second: Size) -> bool:
     return bool(first == second) or quotient(first, second) == 1
+
+
+def splits_in(length: Size, dim: int, size: Size, outers: Iterable[Size]) -> Iterator[Split]:
+    """The places where an axis of `length` may lie within a dimension of `size`: last, or after `outers`."""
+    if (rest := quotient(size, length)) is not None:
+        for outer in dict.fromkeys((rest, *outers)):
+            if (inner := quotient(rest, outer)) is not None:
+                yield Split(dim, outer, inner)

@@ -1,0 +1,92 @@
+"""Tiling a whole block: attention in groups of heads, and all between attentions in tiles of rows."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from fxstruct._compat import torch_fakes
+from fxstruct._config import ATTENTION_GROUPS
+from fxstruct._tiling.chains import Obstacle
+from fxstruct._tiling.function import Launcher
+from fxstruct._tiling.reading import read
+from fxstruct._tiling.rewriting import as_module, rewrite
+from fxstruct._tiling.stretches import stretches
+
+_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_BATCH, _HEADS = 0, 1
+
+
+def tile_block(
+    graph: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any, launcher: Launcher
+) -> tuple[fx.GraphModule, list[Obstacle]]:
+    """Return Dynamo's graph of a block with each row-wise stretch as one loop, and what stays whole.
+
+    The stretches cut attention's operands into groups and join its results, so no copy of either is made,
+    and each group is an ordinary operator that a plan may store, offload or recompute.
+    """
+    for node in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        split_attention(node)
+    graph.recompile()
+    read(graph, fakes, fake_mode)  # the first run finds out which sizes are equal
+    reading = read(graph, fakes, fake_mode)
+    inputs = [
+        term
+        for call, fake in zip((c for c in reading.calls if c.node.op == "placeholder"), fakes, strict=True)
+        if isinstance(fake, Tensor) and not isinstance(fake, nn.Parameter)
+        for term in reading.terms_of(call.value)
+    ]
+    if not inputs:
+        return graph, []
+    chains, obstacles = stretches(reading, inputs)
+    return as_module(graph, rewrite(reading, chains, launcher)), obstacles
+
+
+def split_attention(node: fx.Node) -> None:
+    """Replace one call of attention by a call for each group of heads, or else of the batch.
+
+    With dropout it stays whole, since the groups would draw other masks.
+    """
+    graph = node.graph
+    arguments: dict[str, Any] = dict(zip(_ATTENTION_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
+    operands = {name: arguments[name] for name in _ATTENTION_ARGUMENTS[:4] if arguments.get(name) is not None}
+    shapes = {name: operand.meta["example_value"].shape for name, operand in operands.items()}
+    if arguments.get("dropout_p") or any(len(shapes[name]) != 4 for name in _ATTENTION_ARGUMENTS[:3]):
+        return
+
+    def sizes_along(dim: int) -> dict[str, Any]:
+        """The sizes of the operands that are not broadcast along `dim`."""
+        sizes = {name: shape[dim - 4] for name, shape in shapes.items() if len(shape) >= 4 - dim}
+        return {name: size for name, size in sizes.items() if type(size) is not int or size > 1}
+
+    def groups_along(dim: int) -> int:
+        sizes = sizes_along(dim)
+        if "query" not in sizes or any(type(size) is not int for size in sizes.values()):
+            return 1
+        return max(n for n in range(1, ATTENTION_GROUPS + 1) if not any(size % n for size in sizes.values()))
+
+    dim = max((_HEADS, _BATCH), key=groups_along)
+    if (groups := groups_along(dim)) == 1:
+        return
+    with graph.inserting_before(node):
+        parts = {}
+        for name, size in sizes_along(dim).items():
+            split = graph.call_function(torch.split, (operands[name], size // groups, dim - 4))
+            parts[name] = [graph.call_function(operator.getitem, (split, group)) for group in range(groups)]
+        results = [
+            graph.call_function(
+                F.scaled_dot_product_attention, (), arguments | {name: parts[name][group] for name in parts}
+            )
+            for group in range(groups)
+        ]
+        # In the layout that the kernel would have chosen, so that a later `view` still works.
+        strides = node.meta["example_value"].stride()
+        order = sorted(range(4), key=lambda dim: -torch_fakes.hint(strides[dim]))
+        results = [graph.call_function(torch.permute, (result, order)) for result in results]
+        joined = graph.call_function(torch.cat, (results, order.index(dim)))
+        joined = graph.call_function(torch.permute, (joined, [order.index(dim) for dim in range(4)]))
+    node.replace_all_uses_with(joined, propagate_meta=True)
+    graph.erase_node(node)
