@@ -99,6 +99,11 @@ MAX_RETILINGS = 3
 # Bytes to tile by, or half the weights if more, until "min" or a share has a number. Judgement.
 GUESSED_BUDGET = 32 * MIB
 
+# Times its input: what a whole block holds in backward. A Llama's with adapters takes 24 with its MLP
+# deferred, on the null CUDA runtime. Blocks are tiled if that is over the budget.
+BLOCK_COPIES = 32
+# Bytes. A block with a smaller input is not worth the seconds that tracing it takes. Judgement.
+SMALLEST_TILED_BLOCK = 32 * MIB
 # Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
 # query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
 ATTENTION_GROUPS = 4

@@ -68,6 +68,13 @@ def restack(modes: list[Any]) -> None:
         _this.push_dispatch_mode(mode)
 
 
+def restack_function_modes(modes: list[Any]) -> None:
+    for _ in _this.function_modes():
+        _this.pop_function_mode()
+    for mode in modes:
+        _this.push_function_mode(mode)
+
+
 def is_in_custom_function() -> bool:
     """Only the forward of a custom Function, and inference mode, turn forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -31,6 +31,17 @@ def deferring(wide_bytes: int, launcher: EagerLauncher) -> Iterator[Policy]:
         policy.is_active = False
 
 
+@contextlib.contextmanager
+def not_deferring() -> Iterator[None]:
+    """Take the mode off the stack, where Dynamo would trace it and guard on it."""
+    modes = torch_modes.function_modes()
+    try:
+        torch_modes.restack_function_modes([mode for mode in modes if not isinstance(mode, _Deferring)])
+        yield
+    finally:
+        torch_modes.restack_function_modes(modes)
+
+
 class _Deferring(TorchFunctionMode):
     def __init__(self, policy: Policy) -> None:
         self.policy = policy

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_engine, torch_ops
+from fxstruct._compat import torch_engine, torch_fakes, torch_ops
 from fxstruct._ir import cost
 from fxstruct._regions.operators import MATMULS, is_attention
 from fxstruct._tiling.loop import Loop
@@ -36,6 +36,8 @@ def seconds_of(
 ) -> float:
     if not results:
         return rates.launch
+    if args and isinstance(args[0], Loop):
+        return _loop_seconds(args, rates)
     name, result, flops = name_of(op), results[0], 0.0
     if name in MATMULS:
         flops = 2 * result.numel() * args[1 if "add" in name else 0].shape[-1]
@@ -52,6 +54,13 @@ def seconds_of(
     work = cost.work_of(name, getattr(op, "namespace", ""), is_random, result.device)
     moved = sum(tensor.nbytes for tensor in (*reads, *results))
     return cost.seconds(rates, flops, result.element_size() < 4, work * result.numel(), moved)
+
+
+def _loop_seconds(args: Sequence[Any], rates: cost.Rates) -> float:
+    loop, _, sizes, *_ = args
+    flops, moved = (torch_fakes.evaluate(size, sizes) for size in (loop.flops, loop.moved_bytes))
+    is_half = any(spec.dtype in (torch.float16, torch.bfloat16) for spec in loop.inputs)
+    return cost.seconds(rates, flops, is_half, 0, 0) + cost.seconds(rates, 0, is_half, 0, moved)
 
 
 def _is_causal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from fxstruct._eager.profile import EagerPlan, EagerProfile
 from fxstruct._eager.runner import ActionRunner
 from fxstruct._eager.shapes import Shapes, growth
 from fxstruct._eager.thresholds import Thresholds
+from fxstruct._eager.tiled_blocks import BlockTiling
 from fxstruct._errors import warn_once
 from fxstruct._ir.cost import ample_tile
 from fxstruct._regions.label import Region, RegionCall
@@ -101,17 +102,27 @@ class EagerExecutor:
                     self._hook_blocks(model, stack)
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
                 stack.enter_context(self._deferring(followed.tile_growth if followed else 1))
+                if followed is None or followed.profile.trace.tiled:
+                    stack.enter_context(self._tiling_blocks(model, followed.tile_growth if followed else 1))
             yield
 
     @contextlib.contextmanager
     def _deferring(self, tile_growth: int) -> Iterator[None]:
-        wide, tile, _ = self._thresholds
+        wide, tile, *_ = self._thresholds
         ample, trace = ample_tile(self._step.device), self._runner.trace
         with deferring(wide, EagerLauncher(2, tile * tile_growth, ample)) as policy:
             yield
         policy.launcher = EagerLauncher(2, tile, ample)  # no plan models a loop outside the model
         trace.deferred += policy.widths
         trace.declined |= policy.declined
+
+    @contextlib.contextmanager
+    def _tiling_blocks(self, model: nn.Module, tile_growth: int) -> Iterator[None]:
+        launcher = EagerLauncher(2, self._thresholds.tile, ample_tile(self._step.device))
+        tiling = BlockTiling(self._thresholds.hidden, launcher, tile_growth)
+        with tiling.installed(model, self.options.blocks):
+            yield
+        self._runner.trace.tiled += tiling.inputs
 
     def _hook_blocks(self, model: nn.Module, stack: contextlib.ExitStack) -> None:
         runner, thread = self._runner, threading.get_ident()

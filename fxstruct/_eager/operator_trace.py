@@ -63,6 +63,7 @@ class OperatorTrace:
     constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer
+    tiled: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fxstruct._budget import format_bytes
-from fxstruct._config import SIZE_HEADROOM, WIDE_COPIES
+from fxstruct._config import BLOCK_COPIES, SIZE_HEADROOM, WIDE_COPIES
 from fxstruct._eager.operator_trace import OperatorTrace
 from fxstruct._eager.orders import Orders, orders_of
 from fxstruct._eager.shapes import Shapes, growth
@@ -69,8 +69,9 @@ class EagerProfile:
 
     @property
     def deferred_bytes(self) -> int:
-        """An estimate of what deferring saved: each wide result is saved, with one like it made from it."""
-        return 2 * sum(self.trace.deferred) + max(self.trace.deferred, default=0)
+        """An estimate of what tiling saved: each wide result is saved, with one like it made from it."""
+        blocks = BLOCK_COPIES * sum(self.trace.tiled)
+        return 2 * sum(self.trace.deferred) + max(self.trace.deferred, default=0) + blocks
 
     @property
     def baseline_peak(self) -> int:
@@ -82,7 +83,7 @@ class EagerProfile:
             self.scale_of(size),
             machine_of(self.device).limit_of(budget - self._gaps(self.scale_of(size))),
         )
-        whole = 2 * sum(self.trace.deferred) + WIDE_COPIES * max(self.trace.deferred, default=0)
+        whole = self.deferred_bytes + (WIDE_COPIES - 1) * max(self.trace.deferred, default=0)
         loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
         for defers in (False,) if loops_cost_time else (False, True):
             scaled = scaling if defers else scaling + whole
@@ -140,9 +141,7 @@ class EagerProfile:
         """For a profiling step of `size`. A larger step also defers whatever a first step would."""
         scale = growth(size, self.size)
         found = self._revised.at(scale)
-        if budget and scale > 1:
-            return found._replace(wide=min(found.wide, Thresholds.first(budget).wide))
-        return found
+        return found.tightened(Thresholds.first(budget)) if budget and scale > 1 else found
 
     def as_profiled(self) -> "EagerPlan":
         """What the profiling step itself did, as a plan."""
@@ -161,7 +160,7 @@ class EagerProfile:
             budget=budget,
             peak=found.peak,
             needs=machine_of(self.device).budget_for(found.peak) + self._gaps(scale),
-            is_free=not (found.seconds or self.trace.deferred),
+            is_free=not (found.seconds or self.deferred_bytes),
             memory_plan=found,
         )
 
@@ -189,6 +188,10 @@ class EagerPlan(CachedPlan):
         deferred = Counter(profile.trace.deferred if self.defers else ())
         lines = tuple(
             f"{count} x {format_bytes(size * self.scale)}" for size, count in deferred.most_common()
+        )
+        lines += tuple(
+            f"{count} whole blocks, on {format_bytes(size * self.scale)}"
+            for size, count in Counter(profile.trace.tiled if self.defers else ()).most_common()
         )
         baseline = plan.baseline
         if whole := int(profile.deferred_bytes * self.scale):

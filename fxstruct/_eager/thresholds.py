@@ -1,4 +1,4 @@
-"""Which results of an eager step are deferred, and how large their tiles start.
+"""Which results of an eager step are deferred, which blocks are tiled, and how large their tiles start.
 
 Deferring changes the operators, so other thresholds need another profiling step. The planner's result for
 one profile says whether that is likely to pay.
@@ -24,6 +24,7 @@ class Outlook(NamedTuple):
 class Thresholds(NamedTuple):
     wide: int  # the bytes from which a result that widens is deferred
     tile: int  # the bytes that one tile may take
+    hidden: int  # the bytes of its input from which a whole block is tiled
     changes: int = 0  # made so far for speed alone
 
     @staticmethod
@@ -31,14 +32,21 @@ class Thresholds(NamedTuple):
         """For a step of which nothing is known."""
         budget = max(budget, _config.LEAST_TILING_BUDGET)
         tile = min(int(_config.TILE_SHARE * budget), _config.LARGEST_FIRST_TILE)
-        return Thresholds(int(_config.WIDE_SHARE * budget), tile)
+        hidden = max(budget // _config.BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
+        return Thresholds(int(_config.WIDE_SHARE * budget), tile, hidden)
 
     def at(self, scale: float) -> "Thresholds":
-        """The thresholds that defer the same results in a step on `scale` times as much data."""
-        return self._replace(wide=int(self.wide * scale)) if math.isfinite(scale) else self
+        """The thresholds that tile the same results and blocks in a step on `scale` times as much data."""
+        if not math.isfinite(scale):
+            return self
+        return self._replace(wide=int(self.wide * scale), hidden=int(self.hidden * scale))
+
+    def tightened(self, other: "Thresholds") -> "Thresholds":
+        """Also tile whatever `other` does."""
+        return self._replace(wide=min(self.wide, other.wide), hidden=min(self.hidden, other.hidden))
 
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
-        """Defer the next narrower results too, or no longer the narrowest, or change nothing."""
+        """Defer the next narrower results too, and after those tile whole blocks. Or undo one of these."""
         budget, fits, profiled_peak, price, whole = outlook
         tile = Thresholds.first(budget).tile
         if trace.deferred and not fits and 2 * tile <= self.tile:
@@ -51,9 +59,14 @@ class Thresholds(NamedTuple):
         if width := max((width for width in trace.declined & sizes if width >= least), default=0):
             again = sum(entry.seconds for entry in trace.entries if entry.nbytes == width)
             if not fits or (may_change and _config.WIDE_COPIES * width * price > again):
-                return Thresholds(width * 9 // 10, min(tile, self.tile), self.changes + (1 if fits else 0))
+                changes = self.changes + (1 if fits else 0)
+                return self._replace(wide=width * 9 // 10, tile=min(tile, self.tile), changes=changes)
+        if not fits and _config.SMALLEST_TILED_BLOCK <= hidden * 9 // 10 < self.hidden and not trace.tiled:
+            return self._replace(hidden=hidden * 9 // 10)
+        if fits and may_change and 0 < (block := max(trace.tiled, default=0)) * _config.BLOCK_COPIES < budget:
+            return self._replace(hidden=block * 11 // 10, changes=self.changes + 1)
         if fits and may_change and (width := min(trace.deferred, default=0)):
             again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)
             if profiled_peak + whole <= budget and whole * price < again:
-                return Thresholds(width * 11 // 10, tile, self.changes + 1)
+                return self._replace(wide=width * 11 // 10, tile=tile, changes=self.changes + 1)
         return self

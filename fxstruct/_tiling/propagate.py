@@ -10,6 +10,7 @@ import torch
 
 from fxstruct._compat import torch_fakes
 from fxstruct._config import ENOUGH_ROWS, ROWS_GIVEN_UP
+from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -184,6 +185,8 @@ class _Draft:
                 written[term, placement] = writer.write(strategy.op or term.op, arguments, term.part)
         computed = [term for (term, _), strategy in values.items() if strategy]
         widest = max(computed, key=lambda term: 0 if term.is_view else term.bytes)
+        products = [term for term in computed if term.name in DENSE_MATMULS]
+        others = [term for term in computed if not term.is_view and term.name not in DENSE_MATMULS]
         # In float16, gradients underflow unless the loss scale comes first.
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         trained = [term for term in self.outputs if term.requires_grad]
@@ -194,8 +197,14 @@ class _Draft:
             inputs=tuple(_spec(*wanted) for wanted in inputs),
             outputs=tuple(_spec(*wanted) for wanted in self.outputs.items()),
             has_early_gradients=early,
-            widest_bytes=math.prod(widest.shape) * widest.example.element_size(),
+            widest_bytes=_bytes(widest),
+            flops=sum(2 * math.prod(t.shape) * t.operands[-2].shape[-1] for t in products),
+            moved_bytes=sum(_bytes(t) for term in others for t in (term, *term.operands)),
         )
+
+
+def _bytes(term: Term) -> Size:
+    return math.prod(term.shape) * term.example.element_size()
 
 
 def _spec(term: Term, placement: Placement | None) -> TensorSpec:
