@@ -1,4 +1,4 @@
-"""A budget with no compiler, and the plan of a model's latest step."""
+"""A budget on a model itself, and the plan of a model's latest step."""
 
 import dataclasses
 from typing import TypeVar
@@ -8,6 +8,8 @@ from torch import nn
 
 from fxstruct._budget import Budget, parse_bytes
 from fxstruct._compat import torch_modules
+from fxstruct._compile.backend import compile_by_name
+from fxstruct._compile.block import compile_block
 from fxstruct._eager import installed
 from fxstruct._eager.limiter import Limiter
 from fxstruct._errors import Error, OptionError, reject_unknown
@@ -29,6 +31,7 @@ def limit(
     regions: Selectors = "auto",
     offload: bool | int | str = False,
     defer: bool = True,
+    compile: bool = False,
     **unknown: object,
 ) -> Model:
     """Keep every training step of `model` within a number of bytes, in place. Returns `model`.
@@ -37,16 +40,23 @@ def limit(
         fxstruct.limit(model, total="22GiB")   # every tensor on the device
         fxstruct.limit(model)                  # the whole GPU, less a reserve
 
-    A budget may also be a share of the peak without checkpointing, or "min". `regions` selects, as for
-    `mark`, the modules at whose edges a step that has no plan yet is cut. `offload` lets a plan move
-    activations to host memory. With `defer`, a wide result such as the logits may be computed in tiles,
-    and whole only if it is read. `unmark` undoes all this.
+    Args:
+        budget: Bytes, a size, a share of the peak without checkpointing, or "min".
+        total: A bound on every tensor on the device, in place of `budget`.
+        regions: The model's blocks, selected as for `mark`. By default, its repeated modules.
+        offload: The most host memory to pin for activations, such as "48GiB". True is half of what is
+            free, divided among the ranks on the host.
+        defer: Whether a wide result such as the logits may be computed in tiles, and whole only if read.
+        compile: Whether to compile each kind of block with Inductor, or the whole model if it has none.
+
+    `unmark` undoes all this.
     """
-    reject_unknown(unknown, ("budget", "total", "regions", "offload", "defer"), "limit")
+    reject_unknown(unknown, ("budget", "total", "regions", "offload", "defer", "compile"), "limit")
     if not isinstance(model, nn.Module):
         raise OptionError(f"limit takes an nn.Module, not a {type(model).__name__}. Wrap a function in one.")
-    if not isinstance(defer, bool):
-        raise OptionError(f"defer= is True or False, not {defer!r}.")
+    for name, value in (("defer", defer), ("compile", compile)):
+        if not isinstance(value, bool):
+            raise OptionError(f"{name}= is True or False, not {value!r}.")
     host_bytes = _parse_offload(offload)
     root = torch_modules.uncompiled(model)
     _check_installable(root)
@@ -56,7 +66,8 @@ def limit(
     blocks = _blocks(root, regions)
     for module in root.modules():  # one step has one budget
         installed.remove(module)
-    installed.install(root, Limiter(memory, blocks, host_bytes, defer))
+    backend = (compile_block if blocks else compile_by_name) if compile else None
+    installed.install(root, Limiter(memory, blocks, host_bytes, defer, backend))
     return model
 
 

@@ -24,9 +24,9 @@ LAYERS = (
     "_report passes",
     "_runtime _trace",
     "_eager _function _keep _parallel _verify",
-    "_limit _marking",
+    "_marking",
     "_compile _region",
-    "_explain",
+    "_explain _limit",
     "_transform _released",
     "__init__",
 )

@@ -78,7 +78,7 @@ _APPLY = SharedPatch(torch_autograd.owner_of_apply, "apply", lambda _: classmeth
 
 
 @contextlib.contextmanager
-def intercepting_functions(interceptor: Interceptor) -> Iterator[None]:
+def intercepting_functions(interceptor: Interceptor | None) -> Iterator[None]:
     """Route this thread's calls of custom autograd Functions through `interceptor`."""
     torch_dynamo.hide_from_dynamo(_apply)
     outer = getattr(_thread, "interceptor", None)

@@ -31,6 +31,13 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
+def compiled_attribute(module: nn.Module) -> str | None:
+    """The attribute through which a call of `module` enters `torch.compile`, if there is one."""
+    if module._compiled_call_impl is not None:
+        return "_compiled_call_impl"
+    return "forward" if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable") else None
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made it, for one call on a thread of its own."""
     return hasattr(module, "_is_replica")

@@ -87,6 +87,16 @@ def report_output_strides(lowering: Any) -> None:
         reported.append(None if strides is None else tuple(int(sympy.S(s).xreplace(hints)) for s in strides))
 
 
+def compile_keeping_strides(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """Compile a part of a graph that is being compiled. Its results have the strides that were traced."""
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.all_input_nodes)))
+    inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    with torch_dynamo.TracingContext.report_output_strides():  # not to be taken for the whole graph's
+        compiled: Callable[[list[Any]], Any] = _this.compile_fx_inner(module, inputs, is_inference=True)
+    return compiled
+
+
 def is_tensor(value: Any) -> bool:
     """Whether a value of Inductor's IR is a tensor."""
     return isinstance(value, _this.inductor_ir.IRNode) and bool(value.has_tensor_output())

@@ -10,14 +10,16 @@ from torch import fx
 
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
+from fxstruct._compile.block import compile_block
 from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph, run_without_backward
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
 from fxstruct._compile.owners import runtime_for
 from fxstruct._compile.variants import Variants
+from fxstruct._eager.compiled_blocks import is_in_block
 from fxstruct._eager.executor import EagerExecutor
-from fxstruct._errors import Error, OptionError, reject_unknown
+from fxstruct._errors import Error, OptionError, reject_unknown, warn_once
 from fxstruct._report.plan import Plan
 from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.step import Runtime, limited_step
@@ -64,9 +66,23 @@ class Backend:
                 raise OptionError(
                     f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
                 )
+            if is_in_block():
+                return self._compile_block(module, inputs)
             return self._compile(DynamoGraph(module, inputs), make_compiler(self._compiler, mode), inputs)
         except Error as error:
             return functools.partial(_raise, error)
+
+    def _compile_block(self, module: fx.GraphModule, inputs: Sequence[object]) -> Run:
+        """The limit's own plan covers the block, so the backend makes none."""
+        run = module.forward if self._compiler == "eager" else compile_block(module, inputs)
+
+        def call(*args: object) -> object:
+            if not (is_in_block() or self._runtime.budget.is_unlimited) and torch.is_grad_enabled():
+                message = "a block compiled under a limit now runs without it, and outside any budget."
+                warn_once(self._runtime.budget.warned, "block", f"{message} Call torch.compiler.reset().")
+            return run(*args)
+
+        return call
 
     def _compile(self, graph: DynamoGraph, compiler: Compiler, inputs: Sequence[object]) -> Run:
         runtime, tiling, step = self._runtime_for(inputs), self._tiling, limited_step()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_callers, torch_engine
 from fxstruct._config import GUESSED_BUDGET, PLAN_MISS_SHARE
 from fxstruct._deferred import deferring
+from fxstruct._eager.compiled_blocks import DynamoBackend, compiling
 from fxstruct._eager.profile import EagerPlan, EagerProfile
 from fxstruct._eager.runner import ActionRunner
 from fxstruct._eager.shapes import Shapes, growth
@@ -37,6 +38,7 @@ class EagerOptions(NamedTuple):
     blocks: Sequence[str]
     offload: bool | int
     defers: bool
+    backend: DynamoBackend | None  # compiles each block, or the model if it has none
 
 
 class EagerExecutor:
@@ -95,11 +97,11 @@ class EagerExecutor:
         self._calls.append(shapes)
         followed = None if self._has_missed else plan
         with contextlib.ExitStack() as stack:
-            if followed is None or followed.needs_recording:
+            if records := followed is None or followed.needs_recording:
                 guided = recording.guided(RegionCall(self.options.region), runner, tensors_in(arguments))
                 stack.enter_context(runner.running(stack.enter_context(guided)))
-                if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
-                    self._hook_blocks(model, stack)
+            if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
+                self._hook_blocks(model, records, stack)
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
                 stack.enter_context(self._deferring(followed.tile_growth if followed else 1))
                 if followed is None or followed.profile.trace.tiled:
@@ -124,20 +126,22 @@ class EagerExecutor:
             yield
         self._runner.trace.tiled += tiling.inputs
 
-    def _hook_blocks(self, model: nn.Module, stack: contextlib.ExitStack) -> None:
-        runner, thread = self._runner, threading.get_ident()
+    def _hook_blocks(self, model: nn.Module, records: bool, stack: contextlib.ExitStack) -> None:
+        runner, thread, blocks = self._runner, threading.get_ident(), {}
         # A replay that crossed into another block would need weights that have been sharded again.
         is_fixed = torch_callers.shards_parameters()
 
         def begin(name: str, *call: object) -> None:
-            if threading.get_ident() == thread and not torch_engine.in_backward():
+            if records and threading.get_ident() == thread and not torch_engine.in_backward():
                 runner.begin_section(name, is_fixed=is_fixed)
 
         for name in self.options.blocks:
             with contextlib.suppress(AttributeError):  # the block has been taken out since
-                block = model.get_submodule(name)
-                stack.enter_context(block.register_forward_pre_hook(functools.partial(begin, name)))
-                stack.enter_context(block.register_forward_hook(functools.partial(begin, "")))
+                blocks[name] = model.get_submodule(name)
+        blocks = stack.enter_context(compiling(blocks, self.options.backend, begin))
+        for name, block in blocks.items() if records else ():
+            stack.enter_context(block.register_forward_pre_hook(functools.partial(begin, name)))
+            stack.enter_context(block.register_forward_hook(functools.partial(begin, "")))
 
     def _profile(self) -> EagerProfile:
         trace, device = self._runner.trace, self._step.device

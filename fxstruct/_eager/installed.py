@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fxstruct._compat import torch_callers, torch_checkpoint, torch_dynamo
+from fxstruct._eager.compiled_blocks import compiled, is_compiled_outside
 from fxstruct._eager.limiter import Limiter
 from fxstruct._structure.class_swap import new_swapped, restore_class, swap_class, wrapping
 
@@ -50,7 +51,7 @@ def remove(module: nn.Module) -> None:
 def _run(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function` under the limiter. Dynamo skips this frame, and may still compile `function`."""
     with contextlib.ExitStack() as stack:
-        follow = _enter(stack, module, (args, kwargs), torch_callers.dynamo_is_watching())
+        function, follow = _enter(stack, module, function, (args, kwargs), torch_callers.dynamo_is_watching())
         try:
             output = function(*args, **kwargs)
             follow(output)
@@ -62,12 +63,19 @@ def _run(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
 
 
 @torch_dynamo.never_compiled
-def _enter(stack: contextlib.ExitStack, module: nn.Module, arguments: Any, is_compiled: bool) -> Any:
+def _enter(
+    stack: contextlib.ExitStack, module: nn.Module, function: Any, arguments: Any, is_compiled: bool
+) -> Any:
+    """Begin a call. Returns what to call in place of `function`, and what to hand its output to."""
     limiter = vars(module)[_LIMITER]
     limiter.thread.is_inside = True
     stack.callback(setattr, limiter.thread, "is_inside", False)
-    is_compiled = is_compiled or any(map(torch_callers.is_compiled, module.modules()))
-    return torch_dynamo.never_compiled(stack.enter_context(limiter.calling(module, arguments, is_compiled)))
+    blocks, backend = limiter.options.blocks, limiter.options.backend
+    is_compiled = is_compiled or is_compiled_outside(module, blocks)
+    if backend is not None and not (blocks or is_compiled):
+        function, is_compiled = compiled(function, type(module), backend), True
+    follow = stack.enter_context(limiter.calling(module, arguments, is_compiled))
+    return function, torch_dynamo.never_compiled(follow)
 
 
 @torch_dynamo.never_compiled

@@ -12,6 +12,7 @@ from torch import nn
 
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_callers, torch_engine
+from fxstruct._eager.compiled_blocks import DynamoBackend
 from fxstruct._eager.executor import EagerExecutor, EagerOptions
 from fxstruct._eager.shapes import Shapes, shapes_of
 from fxstruct._errors import warn_once
@@ -27,9 +28,17 @@ class Limiter:
     """It holds no module, so that copies and replicas of one need no care."""
 
     def __init__(
-        self, budget: MemoryBudget, blocks: Sequence[str], offload: bool | int, defers: bool
+        self,
+        budget: MemoryBudget,
+        blocks: Sequence[str],
+        offload: bool | int,
+        defers: bool,
+        backend: DynamoBackend | None = None,
     ) -> None:
-        self.runtime, self.options = Runtime(budget), EagerOptions(Region("limit"), blocks, offload, defers)
+        self.runtime, self.options = (
+            Runtime(budget),
+            EagerOptions(Region("limit"), blocks, offload, defers, backend),
+        )
         self.thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -39,7 +39,7 @@ _GPUS = {  # from this compute capability on: V100, A100, RTX 4090, H100
 # Element-wise work, in additions.
 _WORK = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "sigmoid", "silu", "_softmax", "_log_softmax"), 12),
-    **dict.fromkeys(("tanh", "erf", "gelu", "sin", "cos", "var_mean", "native_layer_norm"), 20),
+    **dict.fromkeys(("tanh", "erf", "gelu", "sin", "cos", "var_mean", "native_layer_norm", "fused"), 20),
 }
 _FUSED_RANDOM_WORK = {"inductor_random": 120, "inductor_randint": 120}
 _SERIAL_RANDOM_WORK = 250  # on CPU every generator draws one number at a time, Inductor's included

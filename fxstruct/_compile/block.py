@@ -1,0 +1,46 @@
+"""Compiling one block of a limited model, so that the model's own plan decides what the block stores.
+
+Forward runs as library calls and fused groups under the limit's recording. Backward is compiled whole, and
+recomputes element-wise results itself. So one compile serves every partition that a plan may choose.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from fxstruct._compat import patches, torch_aot, torch_dynamo, torch_inductor
+from fxstruct._compile.double_backward import refusing_double_backward
+from fxstruct._compile.fused_groups import with_fused_groups
+from fxstruct._compile.lowering import Run
+
+_AUTOGRAD_SETTINGS = {
+    # Save the fewest bytes that need no library call to be repeated.
+    "ban_recompute_materialized_backward": False,
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "donated_buffer": False,  # a saved tensor may be read again, by a replay or a second backward
+    "check_custom_op_aliasing": False,
+    "enable_autograd_cache": False,  # it holds a forward as one piece of code
+}
+
+
+def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object) -> Run:
+    """The Dynamo backend of `limit(compile=True)`. Pickles name this function."""
+    with torch_aot.functorch_config.patch(_AUTOGRAD_SETTINGS):
+        run = torch_inductor.compile_fx(
+            module, inputs, inner_compile=_compile_graph, config_patches={"emulate_precision_casts": True}
+        )
+    run = refusing_double_backward(torch_dynamo.with_random_values_as_traced(module, inputs, run))
+
+    def call(*args: object) -> object:
+        with patches.intercepting_functions(None):  # the recording follows its operators one by one
+            return torch_aot.without_alias_checks(run)(*args)
+
+    return call
+
+
+def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    if options.get("is_backward") or options.get("is_inference"):
+        return torch_inductor.compile_fx_inner(module, inputs, **options)
+    return torch_aot.boxed(with_fused_groups(module, torch_inductor.compile_keeping_strides))

@@ -1,0 +1,140 @@
+"""Splitting a forward graph into library calls and groups of operators that fuse.
+
+Each group is compiled alone and called as one operator, so a recording sees every kernel of the graph, and
+can keep, recompute or offload its results with no further compile.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxstruct._compat import torch_aot
+from fxstruct._ir.cost import op_name, tensors_of
+from fxstruct._ir.nodes import Role, has_effects, may_vary, roles_of
+from fxstruct._regions.operators import PURE_HIGHER_ORDER
+
+Kernel = Callable[[list[Any]], Sequence[Tensor]]  # empties its list of arguments
+
+_kernels: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_library = torch.library.Library("fxstruct", "FRAGMENT")
+_library.define("fused(int kernel, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+_library.impl(
+    "fused", lambda kernel, tensors, sizes: _kernels[kernel]([*sizes, *tensors]), "CompositeExplicitAutograd"
+)
+
+
+def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Kernel:
+    """A function that runs `module`, with each group of operators that fuse as one call of a kernel."""
+    splitter = _Splitter(module, compile_group)
+    for node in module.graph.nodes:
+        splitter.visit(node)
+    outer = fx.GraphModule(module, torch_aot.boxed_copy(splitter.graph))
+    outer.meta["kernels"] = splitter.kernels  # the registry's references are weak
+    return lambda arguments: outer.forward(arguments)
+
+
+class _Splitter:
+    """Groups are formed as late as possible, when a library call needs a result, so that they are large.
+
+    Views cost nothing, so they are repeated wherever they are read, and never cross between graphs.
+    """
+
+    def __init__(self, module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> None:
+        self.graph, self.kernels = fx.Graph(), list[Kernel]()
+        self._module, self._compile = module, compile_group
+        self._roles = roles_of(module.graph.nodes, fuses=True)
+        self._order = {node: number for number, node in enumerate(module.graph.nodes)}
+        self._values: dict[fx.Node, fx.Node] = {}  # in the new graph
+        self._pending: dict[fx.Node, None] = {}  # fusing nodes that are in no group yet
+        self._sizes: list[fx.Node] = []  # the symbols that kernels may depend on
+
+    def visit(self, node: fx.Node) -> None:
+        if self._fuses(node):
+            self._pending[node] = None
+        elif not self._is_view(node):
+            # What was computed before a write must not see it.
+            self._emit_groups(list(self._pending) if has_effects(node) else self._sources(node))
+            self._values[node] = self.graph.node_copy(node, self._value)
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                self._sizes.append(node)
+
+    def _fuses(self, node: fx.Node) -> bool:
+        role = self._roles[node]
+        if role is Role.PART:
+            return node.args[0] in self._pending
+        is_kernel = role in (Role.POINTWISE, Role.FUSING) or op_name(node) in PURE_HIGHER_ORDER
+        is_pure = not (has_effects(node) or may_vary(node) or node.meta.get("unbacked_bindings"))
+        return is_kernel and is_pure and op_name(node) != "inductor_seeds" and self._reads_only_integers(node)
+
+    def _reads_only_integers(self, node: fx.Node) -> bool:
+        values = (source.meta.get("val") for source in node.all_input_nodes)
+        return not any(isinstance(value, (torch.SymFloat, torch.SymBool)) for value in values)
+
+    def _is_view(self, node: fx.Node) -> bool:
+        is_body = node.op == "get_attr" and not tensors_of(node)  # of a higher-order operator
+        return is_body or self._roles[node] is Role.VIEW
+
+    def _sources(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes that `node` reads, looking through views."""
+        inputs = node.all_input_nodes
+        return [source for arg in inputs for source in (self._sources(arg) if self._is_view(arg) else [arg])]
+
+    def _readers(self, node: fx.Node) -> list[fx.Node]:
+        return [r for user in node.users for r in (self._readers(user) if self._is_view(user) else [user])]
+
+    def _value(self, node: fx.Node) -> fx.Node:
+        if node not in self._values:
+            self._values[node] = self.graph.node_copy(node, self._value)
+        return self._values[node]
+
+    def _emit_groups(self, wanted: Sequence[fx.Node]) -> None:
+        """Compute `wanted`, with a group for each connected set of the nodes that lead to them."""
+        needed: set[fx.Node] = set()
+        stack = list(wanted)
+        while stack:
+            if (node := stack.pop()) in self._pending and node not in needed:
+                needed.add(node)
+                stack += self._sources(node)
+        groups: dict[fx.Node, list[fx.Node]] = {}  # by each member
+        for node in self._pending if needed else ():
+            sources = [source for source in self._sources(node) if source in self._pending]
+            # A reader of the group joins it too, if it waits for nothing else.
+            if node in needed or (sources and all(source in groups for source in sources)):
+                merged = list(
+                    {member: None for source in sources for member in groups[source]} | {node: None}
+                )
+                groups.update(dict.fromkeys(merged, merged))
+        for group in {id(group): group for group in groups.values()}.values():
+            self._emit_group(sorted(group, key=self._order.__getitem__))
+
+    def _emit_group(self, members: list[fx.Node]) -> None:
+        inside = set(members)
+        read = {source: None for node in members for source in self._sources(node) if source not in inside}
+        tensors = [node for node in read if isinstance(node.meta["val"], Tensor)]
+        results = [node for node in members if not inside.issuperset(self._readers(node))]
+        body, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in (*self._sizes, *tensors):
+            copies[node] = body.placeholder(node.name)
+            copies[node].meta["val"] = node.meta["val"]
+
+        def copy(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                copies[node] = body.node_copy(node, copy)
+            return copies[node]
+
+        for node in members:
+            copy(node)
+            del self._pending[node]
+        body.output(tuple(map(copy, results)))
+        self.kernels.append(self._compile(fx.GraphModule(self._module, body)))
+        _kernels[number := next(_numbers)] = self.kernels[-1]
+        arguments = number, [*map(self._value, tensors)], [*map(self._value, self._sizes)]
+        call = self.graph.call_function(torch.ops.fxstruct.fused.default, arguments)
+        for index, node in enumerate(results):
+            self._values[node] = self.graph.call_function(operator.getitem, (call, index))

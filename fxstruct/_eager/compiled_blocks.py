@@ -1,0 +1,99 @@
+"""Running blocks through `torch.compile` inside an eager step.
+
+That covers blocks that the user has compiled, and with `limit(compile=True)` all the others. Each runs as a
+section of the step's recording, on whole tensors.
+"""
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxstruct._compat import torch_callers, torch_pytree
+from fxstruct._deferred import DeferredTensor
+from fxstruct._deferred.mode import not_deferring
+
+DynamoBackend = Callable[..., Callable[..., Any]]
+
+_thread = threading.local()
+
+
+def is_in_block() -> bool:
+    """Whether a graph that Dynamo hands over now belongs to a block of the limited model."""
+    return getattr(_thread, "is_in_block", False)
+
+
+def is_compiled_outside(model: nn.Module, blocks: Collection[str]) -> bool:
+    """Whether the user has compiled a module other than a whole block. Its graphs then have the plan."""
+    modules = model.named_modules()
+    return any(torch_callers.is_compiled(module) and name not in blocks for name, module in modules)
+
+
+@contextlib.contextmanager
+def compiling(
+    blocks: Mapping[str, nn.Module], backend: DynamoBackend | None, begin: Callable[[str], None]
+) -> Iterator[dict[str, nn.Module]]:
+    """For one call of the model. `begin` gets a block's name as it starts, and "" as it ends.
+
+    Yields the blocks that stay eager.
+    """
+    eager, thread = {}, threading.get_ident()
+
+    def run(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread or is_in_block():
+            return function(*args, **kwargs)
+        args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
+        begin(name)
+        try:
+            _thread.is_in_block = True
+            with not_deferring():
+                return function(*args, **kwargs)
+        finally:
+            _thread.is_in_block = False
+            begin("")
+
+    with contextlib.ExitStack() as stack:
+        for name, block in blocks.items():
+            if attribute := torch_callers.compiled_attribute(block):
+                function = getattr(block, attribute)
+            elif backend is not None:
+                attribute, function = "forward", compiled(block.forward, type(block), backend)
+            else:
+                eager[name] = block
+                continue
+            stack.enter_context(_replaced(vars(block), attribute, functools.partial(run, name, function)))
+        yield eager
+
+
+def compiled(function: Callable[..., Any], kind: type, backend: DynamoBackend) -> Callable[..., Any]:
+    """`function`, compiled. All functions of one kind share their graphs."""
+    return functools.partial(_compiled_caller(kind, backend), function)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def _compiled_caller(kind: type, backend: DynamoBackend) -> Callable[..., Any]:
+    # Dynamo caches graphs, and counts recompiles, by code object.
+    code = _call.__code__.replace(co_name=kind.__name__)
+    return torch.compile(types.FunctionType(code, globals()), backend=backend)
+
+
+@contextlib.contextmanager
+def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    had, before = name in attributes, attributes.get(name)
+    try:
+        attributes[name] = value
+        yield
+    finally:
+        if had:
+            attributes[name] = before
+        else:
+            attributes.pop(name, None)
