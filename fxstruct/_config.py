@@ -191,9 +191,11 @@ LIBRARY_RESERVE = 256 * MIB
 
 # Measuring, tracing and compiling
 
-# Backward passes that may miss a step before its monitor closes. A graph that is kept but never used must
-# not leave the profiler on for good. Judgement.
-MAX_MISSED_BACKWARDS = 32
+# Allocations and releases after a forward, from which its backward is no longer waited for. An output that
+# is merely kept must not leave the profiler on for good. Each takes 16 bytes. Judgement.
+MAX_WAITING_REPORTS = 100_000
+# Seconds between counts of those. Until it is counted, each takes about 1 KiB. Judgement.
+POLL_SECONDS = 0.005
 # Traces that a transformed module keeps, which bound its host memory. Judgement.
 MAX_TRACES = 32
 # Nodes of a forward graph. Above this, a dry run skips Inductor's slow scheduler and trusts the model,

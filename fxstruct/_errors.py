@@ -3,12 +3,17 @@
 import difflib
 import logging
 import sys
+import sysconfig
+import threading
+import traceback
 import warnings
 from collections.abc import Hashable, Iterable
+from types import FrameType
 
 from fxstruct._config import MOST_LISTED
 
 logger = logging.getLogger("fxstruct")
+_INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
 
 class Error(RuntimeError):
@@ -44,11 +49,31 @@ class MemoryUseWarning(UserWarning):
     """Results are right, but memory use may be higher than asked for."""
 
 
+def _distance_from_the_user(frame: FrameType) -> int:
+    """0 for the user's own code, 1 for a library, and 2 for fxstruct, torch and Python's own modules."""
+    package = str(frame.f_globals.get("__name__", "torch")).partition(".")[0]  # FX's code has no name
+    if package in ("fxstruct", "torch") or package in sys.stdlib_module_names:
+        return 2
+    return int(frame.f_code.co_filename.startswith(_INSTALLED))
+
+
+def _stacks() -> list[FrameType]:
+    """This thread's frames, then the main thread's: on a GPU, backward has a thread of its own."""
+    # A variable that held a frame of this call would make a cycle, and keep the callers' tensors alive.
+    threads = threading.get_ident(), threading.main_thread().ident or 0
+    return [
+        frame for top in map(sys._current_frames().get, threads) for frame, _ in traceback.walk_stack(top)
+    ]
+
+
+def _place_of(frame: FrameType) -> tuple[str, int, str | None]:
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+
+
 def warn(message: str) -> None:
-    """Give a `MemoryUseWarning`, even if another model has given the same text."""
+    """Give a `MemoryUseWarning` at the user's line, even if another model has given the same text."""
     logger.info("%s", message)
-    frame = sys._getframe(3)
-    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+    place = _place_of(min(_stacks(), key=_distance_from_the_user))
     warnings.warn_explicit(f"fxstruct: {message}", MemoryUseWarning, *place)
 
 

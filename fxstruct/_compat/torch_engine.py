@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,14 @@ from fxstruct._config import MAX_OUTPUT_NODES
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 
-# Called with the pass itself, and with whether it retains the graph and whether it builds one.
-Around = Callable[[Callable[[], Any], bool, bool], Any]
+class BackwardPass(NamedTuple):
+    run: Callable[[], Any]
+    retains_graph: bool
+    builds_graph: bool
+    accumulates: bool  # into `.grad`, as `backward()` does and `grad()` does not
 
 
-def around_backward(around: Around) -> SharedPatch:
+def around_backward(around: Callable[[BackwardPass], Any]) -> SharedPatch:
     """A context in which every `backward()` and `grad()` runs through `around`, on the caller's thread.
 
     The engine's own callbacks will not do in any supported release: they may run on a device's thread,
@@ -33,7 +36,8 @@ def around_backward(around: Around) -> SharedPatch:
         def run_backward(
             roots: Any, gradients: Any, retains: Any, builds: Any, *args: Any, **kwargs: Any
         ) -> Any:
-            return around(lambda: run(roots, gradients, retains, builds, *args, **kwargs), retains, builds)
+            bound = functools.partial(run, roots, gradients, retains, builds, *args, **kwargs)
+            return around(BackwardPass(bound, retains, builds, kwargs.get("accumulate_grad", False)))
 
         torch_dynamo.hide_from_dynamo(run_backward)
         return run_backward

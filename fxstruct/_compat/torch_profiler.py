@@ -8,9 +8,12 @@ import contextlib
 import ctypes
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fxstruct._compat.lookup import on_first_use
 from fxstruct._compat.patches import SharedPatch, notifying
@@ -28,9 +31,21 @@ __getattr__ = on_first_use(
 )
 _this = sys.modules[__name__]
 
-Reports = list[tuple[float, int]]  # microseconds since the epoch, and bytes gained
-DEVICE_TYPES = ("cpu", "cuda")
+Reports = NDArray[np.float64]  # a row for each: the reading of `now`, and the bytes gained
 _ERRORS_ONLY = 2
+
+# What c10::getTime reads: the C++ library's steady clock on Windows and macOS, and elsewhere the epoch's.
+if sys.platform == "win32":
+    _nanoseconds = time.perf_counter_ns
+elif sys.platform == "darwin":
+    _nanoseconds = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC_RAW)
+else:
+    _nanoseconds = time.time_ns
+
+
+def now() -> float:
+    """The clock that the allocators' reports are stamped with, in microseconds."""
+    return _nanoseconds() / 1000
 
 
 def is_taken() -> bool:
@@ -48,15 +63,34 @@ def start() -> None:
 
 
 def stop() -> Callable[[str], Reports]:
-    """Returns a function that gives the reports for one of `DEVICE_TYPES`."""
+    """Returns a function that gives the reports for "cpu" or "cuda"."""
     _this.record_operators(True)
-    events = [event for thread in _this.disable() for event in thread]
+    threads = _this.disable() if _this.is_enabled() else ()  # an interrupt may have come before the start
+    events = [event for thread in threads for event in thread]
 
     def reports(device_type: str) -> Reports:
         sizes = (e.cpu_memory_usage() if device_type == "cpu" else e.cuda_memory_usage() for e in events)
-        return [(event.start_us(), size) for event, size in zip(events, sizes, strict=True) if size]
+        rows = ((event.start_us(), size) for event, size in zip(events, sizes, strict=True) if size)
+        return np.fromiter(rows, np.dtype((np.float64, 2)))
 
     return reports
+
+
+@functools.cache
+def gets_reports(device: torch.device) -> bool:
+    """Whether an allocation is reported, and stamped by `now`. cudaMallocAsync, for one, reports nothing.
+
+    No profiler may be running.
+    """
+    if device.type not in ("cpu", "cuda"):
+        return False
+    before = now()
+    try:
+        start()
+        torch.UntypedStorage(1, device=device)
+    finally:
+        reports = stop()(device.type)
+    return bool(len(reports)) and before <= reports[0, 0] <= now()
 
 
 @functools.cache

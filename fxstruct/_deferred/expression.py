@@ -33,6 +33,7 @@ class Policy:
     widths: list[int] = dataclasses.field(default_factory=list)  # the bytes of each chain that it started
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results that were too small
     is_active: bool = False  # the forward is still running, and its writes are seen
+    follow: Callable[[list[Tensor]], None] | None = None  # is shown what is computed after forward
 
 
 class LazyExpression(NamedTuple):
@@ -50,7 +51,10 @@ class LazyExpression(NamedTuple):
     def run(self, tiled: Tiled, inputs: Sequence[Tensor] | None = None) -> list[Tensor]:
         with torch_tensors.no_torch_function(), torch.inference_mode(False), torch.enable_grad():
             inputs = inputs or [self.sources[term].read(not self.policy.is_active) for term in tiled.inputs]
-            return run_program(tiled.program, inputs, {}, self.policy.launcher)
+            results = run_program(tiled.program, inputs, {}, self.policy.launcher)
+        if self.policy.follow:
+            self.policy.follow(results)
+        return results
 
 
 class FakeResult(NamedTuple):

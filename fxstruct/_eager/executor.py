@@ -115,6 +115,7 @@ class EagerExecutor:
         with deferring(wide, EagerLauncher(2, tile * tile_growth, ample)) as policy:
             yield
         policy.launcher = EagerLauncher(2, tile, ample)  # no plan models a loop outside the model
+        policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step
         trace.deferred += policy.widths
         trace.declined |= policy.declined
 

@@ -19,6 +19,7 @@ from fxstruct._errors import warn_once
 from fxstruct._regions.label import Region
 from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.controller import StepSignature
+from fxstruct._runtime.monitor import ANOTHER_THREAD
 from fxstruct._runtime.step import Runtime, Step, limited_step, note_use
 from fxstruct._structure import tensors_in
 from fxstruct._tape import recording
@@ -66,7 +67,7 @@ class Limiter:
         if monitor.reached and monitor.is_open:  # it ran a backward itself, and none may follow
             step.check(monitor.measurement())
         if torch_callers.is_replica(model):  # its thread ends here, and another runs backward
-            monitor.close()
+            monitor.close(ANOTHER_THREAD)
 
     def _new_step(self, model: nn.Module, arguments: object, shapes: Shapes, is_compiled: bool) -> Step:
         weights = list(itertools.filterfalse(nn.parameter.is_lazy, model.parameters()))

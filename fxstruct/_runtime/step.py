@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._budget import format_bytes
 from fxstruct._config import WORSE_OVERRUN
-from fxstruct._errors import warn
+from fxstruct._errors import warn, warn_once
 from fxstruct._report.plan import Plan
 from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.controller import (
@@ -26,7 +26,7 @@ from fxstruct._runtime.controller import (
     Result,
     StepSignature,
 )
-from fxstruct._runtime.monitor import Measurement, MemoryMonitor, in_forward
+from fxstruct._runtime.monitor import Measurement, MemoryMonitor, running
 from fxstruct._runtime.trace import now
 
 Weights = Callable[[], Iterable[Tensor]]
@@ -116,7 +116,7 @@ class Step:
         outer, start = limited_step(), now()
         try:
             _thread.step = self if is_limited else outer
-            with in_forward():
+            with running(self.monitor):
                 yield
         except BaseException as error:
             self.monitor.close()
@@ -160,6 +160,14 @@ class Step:
     def run_out_of_memory(self) -> None:
         if self.budget_bytes:
             self._end(OutOfMemory(self.budget_bytes))
+
+    def go_unmeasured(self, cause: str) -> None:
+        if not self.runtime.budget.is_unlimited:
+            message = (
+                f"a step cannot be measured, because {cause}. Such steps may go over the budget with no "
+                "warning, and recompute more than they need to."
+            )
+            warn_once(self.runtime.budget.warned, cause, message)
 
     def _end(self, result: Result) -> None:
         with self.runtime.lock:

@@ -1,14 +1,11 @@
 """Bytes in use over the time of one step."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
-
-def now() -> float:
-    """The clock that the allocators' reports are stamped with, in microseconds."""
-    return time.time_ns() / 1000
+from fxstruct._compat.torch_profiler import Reports
+from fxstruct._compat.torch_profiler import now as now
 
 
 class Trace:
@@ -16,12 +13,12 @@ class Trace:
 
     def __init__(
         self,
-        reports: Sequence[tuple[float, int]],
+        *reports: Reports | Sequence[tuple[float, int]],
         without: Sequence[tuple[float, float]] = (),
         is_exact: bool = True,
     ) -> None:
         self.is_exact = is_exact  # if not, it lacks replays, compiled graphs and the scratch inside kernels
-        table = np.array([(0.0, 0), *reports], np.float64)
+        table = np.concatenate([np.zeros((1, 2)), *(np.reshape(rows, (-1, 2)) for rows in reports)])
         for start, end in without:
             table = table[(table[:, 0] < start) | (table[:, 0] > end)]
         table = table[table[:, 0].argsort(kind="stable")]

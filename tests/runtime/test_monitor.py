@@ -1,14 +1,21 @@
 """Measuring a step leaves the user's profiler, and the process, as they were."""
 
 import copy
+import os
+import sys
+import threading
+import time
+import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._config import MAX_MISSED_BACKWARDS
+from fxstruct._compat import torch_profiler
+from fxstruct._config import MAX_WAITING_REPORTS
 from fxstruct._runtime import monitor as watch
 from fxstruct._runtime.trace import Trace
 from tests.helpers import Stack, peak, rows, step
@@ -20,7 +27,7 @@ RUN_BACKWARD = torch.autograd._engine_run_backward
 @pytest.fixture(autouse=True)
 def no_earlier_step():
     """The graph of another test's forward may still be alive, and is then still watched."""
-    for earlier in list(watch._thread.monitors):
+    for earlier in list(watch._thread.state.monitors):
         earlier.close()
 
 
@@ -57,12 +64,75 @@ def test_a_graph_that_is_kept_and_not_used_is_given_up():
     plain, x = Stack(2), rows(8)
     model = fxstruct.limit(copy.deepcopy(plain), "8MiB")
     kept = model(x).loss
-    for _ in range(MAX_MISSED_BACKWARDS):
-        assert not is_left_alone()
-        step(plain, x)
+    step(plain, x)
+    assert not is_left_alone()
+    for _ in range(10 * MAX_WAITING_REPORTS):  # nothing here calls fxstruct
+        x + x
+        if not torch.autograd._profiler_enabled():
+            break
     assert is_left_alone()
     expected = torch.autograd.grad(plain(x).loss, [*plain.parameters()])
-    torch.testing.assert_close(torch.autograd.grad(kept, [*model.parameters()]), expected)
+    with pytest.warns(fxstruct.MemoryUseWarning, match="cannot be measured, because so much else ran"):
+        torch.testing.assert_close(torch.autograd.grad(kept, [*model.parameters()]), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_is_not_profiled():
+    model = fxstruct.limit(Stack(2), "8MiB")
+    loss = model(rows(8)).loss
+    if not (child := os.fork()):
+        os._exit(not is_left_alone())
+    assert os.waitpid(child, 0)[1] == 0
+    loss.backward()
+    assert fxstruct.plan_of(model).measured_peak_bytes > 0
+
+
+def on_another_thread(loss):
+    thread = threading.Thread(target=loss.backward)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "end", "message"),
+    [
+        (4096, lambda loss, model: loss.backward(), "over the budget"),  # the loss takes 64 tiles
+        (256, lambda loss, model: loss.backward(create_graph=True), "over the budget"),
+        (
+            256,
+            lambda loss, model: torch.autograd.grad(loss, model.bias, create_graph=True),
+            "over the budget",
+        ),
+        (256, lambda loss, model: on_another_thread(loss), "cannot be measured"),
+    ],
+)
+def test_however_a_step_ends_an_overrun_is_reported_once_at_the_users_line(tokens, end, message):
+    model = fxstruct.limit(torch.nn.Linear(16, 2048), "64KiB")
+    x, labels = torch.randn(tokens, 16), torch.randint(2048, (tokens,))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            end(F.cross_entropy(model(x), labels), model)
+            model.zero_grad()
+    (warning,) = (w for w in caught if w.category is fxstruct.MemoryUseWarning)
+    assert message in str(warning.message) and warning.filename == __file__
+
+
+def test_reports_are_stamped_by_the_clock_that_times_operators():
+    assert torch_profiler.gets_reports.__wrapped__(torch.device("cpu"))
+
+
+def test_reports_by_another_clock_are_not_taken_for_a_measurement(monkeypatch):
+    other = time.time_ns if sys.platform in ("win32", "darwin") else time.perf_counter_ns
+    monkeypatch.setattr(torch_profiler, "_nanoseconds", other)
+    monkeypatch.setattr(torch_profiler, "gets_reports", torch_profiler.gets_reports.__wrapped__)
+    model, x = fxstruct.limit(Stack(8), "16MiB"), rows()
+    with pytest.warns(fxstruct.MemoryUseWarning, match="cannot be measured") as caught:
+        for _ in range(3):
+            step(model, x)
+            model.zero_grad()
+    assert len(caught) == 1 and fxstruct.plan_of(model).measured_peak_bytes is None
+    unplanned = fxstruct.limit(Stack(8), "16MiB")
+    assert peak(unplanned, unplanned, x) < peak(model, model, x) <= 16 * MIB
 
 
 def test_the_user_may_start_a_profiler_in_the_middle_of_a_step():
