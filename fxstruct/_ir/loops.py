@@ -18,7 +18,7 @@ from fxstruct._ir.step import OperatorCost, StepModel, StepOp
 from fxstruct._planner.graph import TileOption
 from fxstruct._sizes import Dims, Size, bytes_of, elements, evaluator
 from fxstruct._tiling.decompositions import summing_dtype
-from fxstruct._tiling.gradients import factored_uses
+from fxstruct._tiling.gradients import factored_uses, has_mixed_product
 from fxstruct._tiling.operator import TILED, TILES, Phase
 from fxstruct._tiling.splits import ROWS
 from fxstruct._tiling.traced import TracedTile
@@ -126,8 +126,11 @@ def _tile_cost(phase: Phase, fuses: bool) -> _TileCost:
         if gradient is not None and use.other.startswith(("mat", "self")):
             shared = port.shape[use.name != "mat2"]
             flops += 2 * shared * elements(gradient.meta["val"])
-        if gradient is not None and port.device.type == "cpu" and port.dtype.itemsize < 4:
-            workspace += 2 * _bytes(gradient)  # it is added up in 32 bits
+        if gradient is not None and port.dtype.itemsize < 4:
+            if port.device.type == "cpu":
+                workspace += 2 * _bytes(gradient)  # it is added up in 32 bits
+            elif not has_mixed_product(port.dtype, port.device):
+                workspace += math.prod(port.shape) * port.dtype.itemsize
     half = any(cost.tensors_of(node)[0].element_size() < 4 for node in products)
     workspace, flops, arithmetic, moved = (
         sympy.sympify(size).xreplace(tile.renaming)

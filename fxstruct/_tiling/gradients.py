@@ -37,13 +37,24 @@ class TileGradients(NamedTuple):
     factors: list[tuple[Tensor | None, Tensor]]  # for each factored use
 
 
+def has_mixed_product(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether cuBLAS can add a product of 16-bit matrices straight into a float32 one."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    if dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if not total.is_contiguous():  # the gradient of a transposed weight
         total, left, right = total.t(), right.t(), left.t()
-    if left.dtype != total.dtype and total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
+    if left.dtype == total.dtype or total.is_cpu:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+    elif has_mixed_product(left.dtype, left.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:  # a float32 product would not use the tensor cores
+        total.add_(left @ right)
 
 
 def _add_to_left(total: Tensor, gradient: Tensor, right: Tensor) -> None:

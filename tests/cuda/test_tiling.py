@@ -41,3 +41,14 @@ def test_a_bfloat16_head_trains_in_less_than_its_logits(enter):
     step()
     assert peak_bytes(step, "cuda") <= budget < LOGITS
     assert run(ids)[1].argmax(-1).shape == ids.shape
+
+
+@pytest.mark.parametrize("enter", [by_backend, fxstruct.limit])
+def test_a_float16_head_trains_where_cublas_accumulates_in_16_bits(enter):
+    model, ids = TiedHead().half(), torch.zeros(1, TOKENS, dtype=torch.long, device="cuda")
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        run = enter(model, 6 * WEIGHT)
+        assert peak_bytes(lambda: run(ids)[0].backward(), "cuda") <= 6 * WEIGHT
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
