@@ -10,7 +10,7 @@ from torch import Tensor
 from fxstruct._compat import torch_fakes, torch_modes
 from fxstruct._config import LIVE_TILES
 from fxstruct._errors import Error
-from fxstruct._tiling.loop import AmpleTile, Loop
+from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.sweep import run_whole, sweep_forward, sweep_gradients
@@ -118,11 +118,27 @@ class _TiledLoop(torch.autograd.Function):
             if torch.is_grad_enabled():
                 found = _differentiable_gradients(loop, inputs, cotangents, sizes)
             elif early:
-                found = (gradient * cotangents[0] for gradient in early)
+                trained = (spec for spec in loop.inputs if spec.requires_grad)
+                found = (_scaled(*pair, cotangents[0]) for pair in zip(early, trained, strict=True))
             else:
                 found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
             gradients = [next(found).to(spec.dtype) if spec.requires_grad else None for spec in loop.inputs]
         return None, None, None, None, *gradients
+
+
+def _scaled(gradient: Tensor, spec: TensorSpec, scale: Tensor) -> Tensor:
+    """Return an early gradient times the loss's own gradient, which may not be finite.
+
+    A sum over no labels is divided by zero. Autograd never multiplies the rows that a loss leaves out, so
+    here a row of zeros, or a whole input's zeros, stays zero. Every other row turns to NaN, as infinities
+    of both signs would make it. No value is read on the host.
+    """
+    scale = scale + 0 * scale
+    if spec.split is None:
+        return gradient * torch.where(gradient.any(), scale, 0)
+    others = [dim for dim in range(gradient.dim()) if dim != spec.split.dim]
+    is_reached = gradient.any(others, keepdim=True) if others else gradient != 0
+    return (gradient * scale).masked_fill_(~is_reached, 0)
 
 
 def _outputs(loop: Loop, totals: Sequence[Tensor]) -> list[Tensor]:

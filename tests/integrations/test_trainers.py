@@ -72,6 +72,21 @@ def test_trainer_with_lora_accumulation_and_evaluation(tmp_path):
     assert highest > 6 * MIB
 
 
+def test_trainer_through_a_batch_with_no_labels(tmp_path):
+    pytest.importorskip("accelerate")
+    data = [{"input_ids": ids, "labels": ids.clone()} for ids in torch.randint(4096, (3, 256))]
+    data[1]["labels"].fill_(-100)
+    arguments = hf.TrainingArguments(
+        tmp_path, max_steps=3, per_device_train_batch_size=1, optim="sgd", learning_rate=0.1, **QUIET
+    )
+    plain = llama(1, 4096)
+    limited = fxstruct.limit(copy.deepcopy(plain), 8 * MIB)
+    for model in (plain, limited):
+        hf.Trainer(model, arguments, train_dataset=data).train()
+    assert fxstruct.plan_of(limited).deferred
+    torch.testing.assert_close(limited.state_dict(), plain.state_dict())
+
+
 @pytest.mark.parametrize("checkpointing", [True, False], ids=["defaults", "without its checkpointing"])
 @pytest.mark.long
 def test_sft_on_rows_of_many_lengths(tmp_path, checkpointing):
