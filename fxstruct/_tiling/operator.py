@@ -35,6 +35,25 @@ def prepare(loop: Loop, hints: Mapping[sympy.Symbol, int]) -> None:
             TILES[loop.key, gradients] = TracedTile(loop, gradients, hints)
 
 
+def run_traced(
+    tile: TracedTile,
+    loop: Loop,
+    gradients: bool,
+    tiles: int,
+    fuses: bool,
+    inputs: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    sizes: Sizes,
+) -> list[Tensor]:
+    """Run one phase of `loop`, with `tile` in place of its body."""
+    # torch makes a graph's first call under a dispatch mode. With other keys later, the tile would recompile.
+    with torch.no_grad(), torch_modes.below_autograd():
+        if gradients:
+            kernel = functools.partial(tile.gradients, fuses)
+            return sweep_gradients(loop, tiles, inputs, cotangents, sizes, kernel)
+        return sweep_forward(loop, tiles, inputs, sizes, functools.partial(tile.outputs, fuses))
+
+
 def _run(
     key: str,
     gradients: bool,
@@ -46,12 +65,7 @@ def _run(
 ) -> list[Tensor]:
     tile = TILES[key, gradients]
     known = dict(zip(tile.loop.symbols, sizes, strict=True))
-    # torch makes a graph's first call under a dispatch mode. With other keys later, the tile would recompile.
-    with torch.no_grad(), torch_modes.below_autograd():
-        if gradients:
-            kernel = functools.partial(tile.gradients, fuses)
-            return sweep_gradients(tile.loop, tiles, inputs, cotangents, known, kernel)
-        return sweep_forward(tile.loop, tiles, inputs, known, functools.partial(tile.outputs, fuses))
+    return run_traced(tile, tile.loop, gradients, tiles, fuses, inputs, cotangents, known)
 
 
 def _results(key: str, gradients: bool, *others: Any) -> list[Tensor]:

@@ -59,7 +59,8 @@ class TracedTile:
         known = [sizes[symbol] for symbol in self._symbols]
         tiles = [tile.detach() for tile in tiles]  # or a compiler would guard on what they are views of
         run = self.module.forward
-        if fuses:  # one compilation serves the short last tile, and every later size
+        # One compilation serves the short last tile and every later size, but Dynamo sets one row apart.
+        if fuses and sizes[ROWS] > 1:
             run, known = self._fused, list(map(torch_dynamo.DynamicInt, known))
             for tile, dims in zip(tiles, self._varying_dims, strict=True):
                 torch_dynamo.maybe_mark_dynamic(tile, dims)

@@ -53,7 +53,9 @@ def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
         assert peak_bytes(lambda: outcome(model, run, inputs), device) <= budget
     with torch.profiler.profile() as profile:
         outcome(model, run, inputs)
-    assert not {"aten::tanh", "aten::_log_softmax"} & {event.name for event in profile.events()}
+    assert not {"aten::tanh", "aten::_log_softmax", "aten::_softmax"} & {
+        event.name for event in profile.events()
+    }
 
 
 @pytest.mark.parametrize("padding", [None, 5])

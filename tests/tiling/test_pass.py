@@ -85,10 +85,10 @@ def test_early_gradients_compute_the_head_once():
     graph = tiled(model, inputs, tiles=3)
     with OpCounts() as ops:
         graph(*inputs).backward()
-    assert ops.counts["_log_softmax"] == 3
+    assert ops.counts["_softmax"] == 3
     with OpCounts() as ops, torch.no_grad():
         graph(*inputs)
-    assert ops.counts["_log_softmax"] == 3 and not ops.counts["_log_softmax_backward_data"]
+    assert ops.counts["_softmax"] == 3 and not ops.counts["_log_softmax_backward_data"]
 
 
 @pytest.mark.parametrize("job", [jobs.Shifted, jobs.Preference])
