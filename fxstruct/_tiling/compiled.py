@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_modes
+from fxstruct._compat import torch_engine, torch_modes
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.log_softmax import fuse_log_softmax_gather
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -24,11 +24,15 @@ class CompilingLauncher(EagerLauncher):
     """Runs as many tiles as `EagerLauncher`, each compiled once for every length and number of rows."""
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
+        if _splits_a_weight(loop, inputs):
+            return super().forward(loop, inputs, sizes)
         return self._run(loop, False, inputs, (), sizes)
 
     def gradients(
         self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
+        if _splits_a_weight(loop, inputs):
+            return super().gradients(loop, inputs, cotangents, sizes)
         return self._run(loop, True, inputs, cotangents, sizes)
 
     def _run(
@@ -44,6 +48,12 @@ class CompilingLauncher(EagerLauncher):
         tile = _traced(general, gradients, known)
         with torch_modes.no_modes():  # Dynamo would compile the tile again for each stack of modes
             return run_traced(tile, loop, gradients, self.count(loop, sizes), True, inputs, cotangents, known)
+
+
+def _splits_a_weight(loop: Loop, inputs: Sequence[Tensor]) -> bool:
+    """Such a tile holds the whole batch, so it would be compiled again for every length."""
+    pairs = zip(loop.inputs, inputs, strict=True)
+    return any(spec.split and torch_engine.is_weight(tensor) for spec, tensor in pairs)
 
 
 def _traced(loop: Loop, gradients: bool, hints: Sizes) -> TracedTile:

@@ -76,15 +76,15 @@ def test_a_sixteen_bit_head_has_a_float32_loss_even_where_probabilities_underflo
 def test_a_compiled_tile_serves_every_length():
     class TwoLosses(Head):
         def forward(self, x, labels):
-            return super().forward(x, labels), F.linear(x, self.weight, self.bias).mean()
+            logits = F.linear(x, self.weight, self.bias)
+            return F.cross_entropy(logits, labels) + logits.mean()  # which is tiled along the classes
 
-    model, before = TwoLosses("mean"), len(TILES)
+    model, before = TwoLosses(), len(TILES)
     run = tiling(model, CompilingLauncher(4))
     for step, rows in enumerate((100, 257, 77)):
         inputs = batch(rows)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            found = outcome(model, lambda *given: sum(run(*given)), inputs)
-        torch.testing.assert_close(found, outcome(model, lambda *given: sum(model(*given)), inputs))
-    assert len(TILES) == before + 2
+            torch.testing.assert_close(outcome(model, run, inputs), outcome(model, model, inputs))
+    assert len(TILES) == before + 1
     with pytest.raises(RuntimeError, match="out of bounds"):
         run(inputs[0], torch.full((77,), CLASSES))
