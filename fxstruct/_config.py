@@ -85,6 +85,13 @@ COSTLY_RECOMPUTATION, TILING_GAIN = 0.4, 0.02
 # Copies of a wide result that are alive at once when it is whole: a head's logits, their float32 cast
 # and the gradients of both. Counted on Transformers' loss.
 WIDE_COPIES = 6
+# Float32 copies beside a wide result when there are no gradients: the cast and its log-softmax. Likewise.
+FORWARD_COPIES = 2
+# Copies of its input that a block may hold at once when there are no gradients. Judgement.
+FORWARD_BLOCK_COPIES = 12
+# Share of the budget. A call with no gradients that is predicted to take less is neither tiled nor measured.
+# Judgement.
+SMALL_CALL_SHARE = 0.5
 # Copies of its widest value that one tile's forward and backward hold at once. Judgement.
 LIVE_TILES = 4
 # Shares of the budget. With no profile, results of the first are deferred and a tile may take the second.

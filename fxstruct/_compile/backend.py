@@ -12,7 +12,8 @@ from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
 from fxstruct._compile.block import compile_block
 from fxstruct._compile.candidates import Tiling
-from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph, run_without_backward
+from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph
+from fxstruct._compile.forward_only import ForwardGraph
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
 from fxstruct._compile.owners import runtime_for
@@ -91,20 +92,14 @@ class Backend:
         tiling = dataclasses.replace(tiling, budget=budget_now(runtime, inputs))
         variants = Variants(graph, compiler, self.plans, tiling)
         variant = variants.fit(goal_of_unknown_call(runtime, graph, inputs))
-        if not isinstance(variant, Variant):
-            return functools.partial(self._run_without_backward, variant)
         graph.leave_dynamo()
+        if not isinstance(variant, Variant):
+            defers = tiling.tile and tiling.defer is not False
+            return functools.partial(ForwardGraph(graph, variant, self._runtime_for, defers, compiler.fuses))
         return functools.partial(self._run, variants)
 
     def _run(self, variants: Variants, *args: object) -> object:
         return run_graph(self._runtime_for(args), variants, args)
-
-    def _run_without_backward(self, run: Run, *args: object) -> object:
-        return (
-            run_without_backward(self._runtime_for(args), run, args)
-            if torch.is_grad_enabled()
-            else run(*args)
-        )
 
     def _runtime_for(self, args: Sequence[object]) -> Runtime:
         """All the graphs of a limited model draw on its one budget."""

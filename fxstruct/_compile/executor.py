@@ -25,6 +25,7 @@ from fxstruct._compile.variants import Variants
 from fxstruct._ir.planning import Goal
 from fxstruct._regions import policy
 from fxstruct._report.plan import Plan, combined
+from fxstruct._runtime.budget import StepBudget
 from fxstruct._runtime.controller import Finished, PlanMiss, Result, StepSignature
 from fxstruct._runtime.live import activations_behind
 from fxstruct._runtime.monitor import Measurement
@@ -151,7 +152,7 @@ def run_graph(runtime: Runtime, variants: Variants, args: Sequence[object]) -> A
     call = GraphCall(variants, variants.graph.dims_of(args), 0)
     if not _is_training():  # a second run has to save what the first did
         return variants.latest.get(call.size, variants.compiled[0]).run(*args)
-    step = limited_step() or runtime.open_step() or runtime.new_step(_device_of(args), lambda: _weights(args))
+    step = limited_step() or runtime.open_step() or runtime.new_step(_device_of(args), _budget(runtime, args))
     is_new = not step.executors
     executor = step.executor(CompiledExecutor) or step.join(
         StepSignature(variants, call.size), functools.partial(CompiledExecutor, call)
@@ -170,7 +171,7 @@ def run_without_backward(runtime: Runtime, run: Run, args: Sequence[object]) -> 
     """A frozen part has nothing to plan. But one that begins a step may be over the budget by itself."""
     if runtime.budget.is_unlimited or not _is_training() or limited_step() or runtime.open_step():
         return run(*args)
-    step = Step(runtime, _device_of(args), lambda: _weights(args))
+    step = Step(runtime, _device_of(args), _budget(runtime, args))
     step.join(StepSignature(None, None), functools.partial(CompiledExecutor, None))
     with step.calling():
         outputs = run(*args)
@@ -188,7 +189,12 @@ def pending_calls(runtime: Runtime) -> list[Ran]:
 
 def budget_now(runtime: Runtime, args: Sequence[object]) -> Parsed | None:
     step = limited_step() or runtime.open_step()
-    return step.budget if step else runtime.budget.for_step(_device_of(args), lambda: _weights(args))[0]
+    return step.budget if step else _budget(runtime, args).budget
+
+
+def _budget(runtime: Runtime, args: Sequence[object]) -> StepBudget:
+    left = runtime.budget.for_step if torch.is_grad_enabled() else runtime.budget.for_call
+    return left(_device_of(args), lambda: _weights(args))
 
 
 def goal_of_unknown_call(runtime: Runtime, graph: DynamoGraph, args: Sequence[object]) -> Goal:

@@ -28,9 +28,9 @@ def is_in_block() -> bool:
     return getattr(_thread, "is_in_block", False)
 
 
-def is_compiled_outside(model: nn.Module, blocks: Collection[str]) -> bool:
+def is_compiled_outside(model: nn.Module, path: str, blocks: Collection[str]) -> bool:
     """Whether the user has compiled a module other than a whole block. Its graphs then have the plan."""
-    modules = model.named_modules()
+    modules = model.named_modules(prefix=path)
     return any(torch_callers.is_compiled(module) and name not in blocks for name, module in modules)
 
 

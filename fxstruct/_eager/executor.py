@@ -1,17 +1,16 @@
 """The eager executor: it runs a step's calls under a recording, and tells the controller how that went."""
 
 import contextlib
-import functools
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_callers, torch_engine
-from fxstruct._config import GUESSED_BUDGET, PLAN_MISS_SHARE
+from fxstruct._config import PLAN_MISS_SHARE
 from fxstruct._deferred import deferring
+from fxstruct._eager.blocks import Callee, announcing
 from fxstruct._eager.compiled_blocks import DynamoBackend, compiling
 from fxstruct._eager.profile import EagerPlan, EagerProfile
 from fxstruct._eager.runner import ActionRunner
@@ -22,6 +21,7 @@ from fxstruct._errors import warn_once
 from fxstruct._ir.cost import ample_tile
 from fxstruct._regions.label import Region, RegionCall
 from fxstruct._report.plan import Plan
+from fxstruct._runtime.budget import guessed_budget
 from fxstruct._runtime.controller import Finished, PlanMiss, Result, StepSignature
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.step import Step
@@ -47,7 +47,7 @@ class EagerExecutor:
     def __init__(
         self, options: EagerOptions, signature: StepSignature, weights: Sequence[Tensor], step: Step
     ) -> None:
-        self.options, self._step, self._budget = options, step, step.budget_bytes
+        self.options, self._step, self._budget = options, step, step.aim
         self._plan = plan = step.cached_plan if isinstance(step.cached_plan, EagerPlan) else None
         self._calls: list[Shapes] = []
         self._has_missed = False
@@ -58,10 +58,7 @@ class EagerExecutor:
         elif isinstance(nearest := step.runtime.controller.nearest_profile(signature), EagerProfile):
             self._thresholds = nearest.thresholds_for(signature.size, self._budget)
         else:
-            guess = max(
-                GUESSED_BUDGET, sum(weight.numel() * weight.element_size() for weight in weights) // 2
-            )
-            self._thresholds = Thresholds.first(self._budget or guess)
+            self._thresholds = Thresholds.first(self._budget or guessed_budget(weights))
         self._runner = ActionRunner(
             step, plan.orders if plan else None, len(options.blocks), self._host_bytes,
             max(1, plan.growth(signature.size)) if plan else 1,
@@ -84,9 +81,7 @@ class EagerExecutor:
         return self._plan.measured_peak if self._plan else None
 
     @contextlib.contextmanager
-    def calling(
-        self, model: nn.Module, arguments: object, shapes: Shapes, is_compiled: bool
-    ) -> Iterator[None]:
+    def calling(self, callee: Callee, arguments: object, shapes: Shapes, is_compiled: bool) -> Iterator[None]:
         """Around one call of the model."""
         plan, runner = self._plan, self._runner
         if plan and self._calls:
@@ -100,12 +95,14 @@ class EagerExecutor:
             if records := followed is None or followed.needs_recording:
                 guided = recording.guided(RegionCall(self.options.region), runner, tensors_in(arguments))
                 stack.enter_context(runner.running(stack.enter_context(guided)))
+            blocks = callee.blocks(self.options.blocks)
             if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
-                self._hook_blocks(model, records, stack)
+                self._follow_blocks(blocks, records, stack)
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
-                stack.enter_context(self._deferring(followed.tile_growth if followed else 1))
+                tile_growth = followed.tile_growth if followed else 1
+                stack.enter_context(self._deferring(tile_growth))
                 if followed is None or followed.profile.trace.tiled:
-                    stack.enter_context(self._tiling_blocks(model, followed.tile_growth if followed else 1))
+                    stack.enter_context(self._tiling_blocks(callee.module, blocks, tile_growth))
             yield
 
     @contextlib.contextmanager
@@ -120,29 +117,25 @@ class EagerExecutor:
         trace.declined |= policy.declined
 
     @contextlib.contextmanager
-    def _tiling_blocks(self, model: nn.Module, tile_growth: int) -> Iterator[None]:
+    def _tiling_blocks(self, model: nn.Module, blocks: dict[str, nn.Module], growth: int) -> Iterator[None]:
         launcher = EagerLauncher(2, self._thresholds.tile, ample_tile(self._step.device))
-        tiling = BlockTiling(self._thresholds.hidden, launcher, tile_growth)
-        with tiling.installed(model, self.options.blocks):
+        tiling = BlockTiling(self._thresholds.hidden, launcher, growth)
+        with tiling.installed(model, list(blocks.values())):
             yield
         self._runner.trace.tiled += tiling.inputs
 
-    def _hook_blocks(self, model: nn.Module, records: bool, stack: contextlib.ExitStack) -> None:
-        runner, thread, blocks = self._runner, threading.get_ident(), {}
+    def _follow_blocks(
+        self, blocks: dict[str, nn.Module], records: bool, stack: contextlib.ExitStack
+    ) -> None:
         # A replay that crossed into another block would need weights that have been sharded again.
         is_fixed = torch_callers.shards_parameters()
 
-        def begin(name: str, *call: object) -> None:
-            if records and threading.get_ident() == thread and not torch_engine.in_backward():
-                runner.begin_section(name, is_fixed=is_fixed)
+        def begin(name: str) -> None:
+            if records and not torch_engine.in_backward():
+                self._runner.begin_section(name, is_fixed=is_fixed)
 
-        for name in self.options.blocks:
-            with contextlib.suppress(AttributeError):  # the block has been taken out since
-                blocks[name] = model.get_submodule(name)
-        blocks = stack.enter_context(compiling(blocks, self.options.backend, begin))
-        for name, block in blocks.items() if records else ():
-            stack.enter_context(block.register_forward_pre_hook(functools.partial(begin, name)))
-            stack.enter_context(block.register_forward_hook(functools.partial(begin, "")))
+        eager = stack.enter_context(compiling(blocks, self.options.backend, begin))
+        stack.enter_context(announcing(eager if records else {}, begin))
 
     def _profile(self) -> EagerProfile:
         trace, device = self._runner.trace, self._step.device

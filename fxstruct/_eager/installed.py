@@ -1,25 +1,34 @@
-"""Putting a limiter between a module and its callers.
+"""Putting a limiter between a model and its callers.
 
 The module gets a subclass of its class with the same name, as a marked one does. Both `__call__` and
 `forward` are covered: `module.compile()` replaces what is between them, and PEFT calls `forward` itself.
+
+A trainer or a method may call the model's parts instead, so the blocks and the modules around them get
+a `__call__` too. Single layers outside the blocks, such as a head, get one only once a part has been
+called that way, because other code tests for their exact class.
 """
 
 import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import fx, nn
+from torch.nn.utils import parametrize
 
-from fxstruct._compat import torch_callers, torch_checkpoint, torch_dynamo
+from fxstruct._compat import torch_callers, torch_checkpoint, torch_dynamo, torch_modules, torch_tensors
+from fxstruct._eager.blocks import Callee
 from fxstruct._eager.compiled_blocks import compiled, is_compiled_outside
+from fxstruct._eager.forward_only import signature_of
 from fxstruct._eager.limiter import Limiter
 from fxstruct._structure.class_swap import new_swapped, restore_class, swap_class, wrapping
 
 _LIMITER = "_fxstruct_limiter"
+_PATH = "_fxstruct_path"
 _UNLIMITED_FORWARD = "_fxstruct_unlimited_forward"
 
 
@@ -34,13 +43,43 @@ def install(module: nn.Module, limiter: Limiter) -> None:
     swap_class(module, _limited_members)
     if "forward" in vars(module):  # another library has replaced it
         vars(module)["forward"] = _limited_forward(module, module.forward)
+    _install_on_parts(module, limiter)
+
+
+def _install_on_parts(model: nn.Module, limiter: Limiter) -> None:
+    limiter.model = weakref.ref(model)
+    for path, part in _parts(model, "", frozenset(limiter.options.blocks)):
+        is_layer = not torch_modules.children_table(part) and path not in limiter.options.blocks
+        if (limiter.covers_layers or not is_layer) and limiter_of(part) is None and _can_be_swapped(part):
+            vars(part).update({_LIMITER: limiter, _PATH: path})
+            swap_class(part, _part_members)
+
+
+def _parts(module: nn.Module, prefix: str, blocks: frozenset[str]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules with weights, down to the blocks."""
+    for name, child in module.named_children():
+        if next(child.parameters(), None) is not None:
+            yield prefix + name, child
+            if prefix + name not in blocks:
+                yield from _parts(child, f"{prefix}{name}.", blocks)
+
+
+def _can_be_swapped(part: nn.Module) -> bool:
+    """Not if it is never called, or if torch manages its class."""
+    return not (
+        type(part).forward is nn.Module.forward
+        or isinstance(part, (torch.jit.ScriptModule, fx.GraphModule, nn.modules.lazy.LazyModuleMixin))
+        or parametrize.is_parametrized(part)
+    )
 
 
 def remove(module: nn.Module) -> None:
     """Take the limiter off. A class that another library has subclassed since stays, and has no effect."""
     restore_class(module, _limited_members)
+    restore_class(module, _part_members)
     own = vars(module)
     own.pop(_LIMITER, None)
+    own.pop(_PATH, None)
     forward = own.get("forward")
     if isinstance(forward, functools.partial) and forward.func is _call_unbound:
         own["forward"] = forward.args[1]
@@ -70,11 +109,15 @@ def _enter(
     limiter = vars(module)[_LIMITER]
     limiter.thread.is_inside = True
     stack.callback(setattr, limiter.thread, "is_inside", False)
+    callee = Callee(module, vars(module).get(_PATH, ""))
+    if callee.path and not limiter.covers_layers and (model := limiter.model()) is not None:
+        limiter.covers_layers = True
+        _install_on_parts(model, limiter)
     blocks, backend = limiter.options.blocks, limiter.options.backend
-    is_compiled = is_compiled or is_compiled_outside(module, blocks)
-    if backend is not None and not (blocks or is_compiled):
+    is_compiled = is_compiled or is_compiled_outside(module, callee.path, blocks)
+    if backend is not None and torch.is_grad_enabled() and not (blocks or is_compiled):
         function, is_compiled = compiled(function, type(module), backend), True
-    follow = stack.enter_context(limiter.calling(module, arguments, is_compiled))
+    follow = stack.enter_context(limiter.calling(callee, arguments, is_compiled))
     return function, torch_dynamo.never_compiled(follow)
 
 
@@ -91,13 +134,24 @@ _run_outside_the_graph = torch.compiler.disable(
 def _call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function`, under the limiter unless that is off or already active on this thread."""
     limiter = getattr(module, _LIMITER)
-    if limiter is None or not torch.is_grad_enabled() or getattr(limiter.thread, "is_inside", False):
+    if limiter is None or getattr(limiter.thread, "is_inside", False):
         return function(*args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():
+        if torch_checkpoint.is_exporting() or not torch.is_grad_enabled():  # inference keeps its one graph
+            return function(*args, **kwargs)
+        return _run_outside_the_graph(module, function, args, kwargs)
+    if torch.is_grad_enabled() or not _is_small(module, limiter, args, kwargs):
         return _run(module, function, args, kwargs)
-    if torch_checkpoint.is_exporting():
+    try:
+        limiter.thread.is_inside = True
         return function(*args, **kwargs)
-    return _run_outside_the_graph(module, function, args, kwargs)
+    finally:
+        limiter.thread.is_inside = False
+
+
+def _is_small(module: nn.Module, limiter: Limiter, args: Any, kwargs: Any) -> bool:
+    with torch_tensors.no_torch_function():
+        return limiter.forward_calls.is_small(signature_of(vars(module).get(_PATH, ""), args, kwargs))
 
 
 def _call_unbound(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -123,20 +177,33 @@ def _limited_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable
     return functools.update_wrapper(functools.partial(_call_unbound, module, forward), forward, updated=())
 
 
-def _limited_members(cls: Any) -> dict[str, Any]:
-    """What a limited module's class overrides. Pickles name this function."""
+def _part_members(cls: Any) -> dict[str, Any]:
+    """What the class of a limited model's part overrides. Pickles name this function."""
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _call(self, cls.__call__, (self, *args), kwargs)
+
+    helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching
+    torch_dynamo.hide_from_dynamo(__call__, *helpers, recursive=False)
+    torch_dynamo.hide_from_dynamo(_is_small)
+    return {"__call__": __call__, _LIMITER: None}
+
+
+def _limited_members(cls: Any) -> dict[str, Any]:
+    """What a limited module's class overrides. Pickles name this function."""
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        cls.__setstate__(self, state)
+        if (limiter := limiter_of(self)) and limiter.model() is None:
+            limiter.model = weakref.ref(self)
 
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         if name == "forward" and callable(value) and limiter_of(self):
             value = _limited_forward(self, value)
         cls.__setattr__(self, name, value)
 
-    helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching
-    torch_dynamo.hide_from_dynamo(__call__, *helpers, recursive=False)
-    members = {"__call__": __call__, "__setattr__": __setattr__, "forward": _limited_method(cls, "forward")}
+    members = _part_members(cls) | {"__setstate__": __setstate__, "__setattr__": __setattr__}
+    members["forward"] = _limited_method(cls, "forward")
     if callable(getattr(cls, "training_step", None)):  # Lightning need not call `forward`
         limited = _limited_method(cls, "training_step")
 
@@ -146,7 +213,7 @@ def _limited_members(cls: Any) -> dict[str, Any]:
             return (limited if is_one_forward else cls.training_step)(self, *args, **kwargs)
 
         members["training_step"] = training_step
-    return {**members, _LIMITER: None}
+    return members
 
 
 def _new_limited(make: Callable[..., nn.Module], args: tuple[Any, ...]) -> Any:

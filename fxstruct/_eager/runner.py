@@ -44,7 +44,7 @@ class ActionRunner:
     def __init__(
         self, step: Step, orders: Orders | None, blocks: int, host_bytes: int, growth: float
     ) -> None:
-        self._step, self._budget, self._growth = step, step.budget_bytes or math.inf, growth
+        self._step, self._budget, self._growth = step, step.aim or math.inf, growth
         self._tracer = OperatorTracer(step.device)
         self.trace = self._tracer.trace
         self.unplanned_bytes = 0  # saved by operators that the plan did not expect

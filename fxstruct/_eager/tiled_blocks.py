@@ -36,9 +36,7 @@ class BlockTiling:
     inputs: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
 
     @contextlib.contextmanager
-    def installed(self, model: nn.Module, names: Sequence[str]) -> Iterator[None]:
-        modules = dict(model.named_modules())
-        blocks = [modules[name] for name in names if name in modules]
+    def installed(self, model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for module in (*blocks, *_norms_outside(model, blocks)):
                 forward = functools.partial(self._call, module.forward, module in blocks)

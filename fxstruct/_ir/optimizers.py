@@ -44,6 +44,17 @@ def optimizer_bytes(
     return levels[-1], 0 if fused else max(levels) - levels[-1]
 
 
+def first_update_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
+    """The same for an update that is about to run, which covers the weights on `device` with gradients."""
+    twin = object.__new__(type(optimizer))
+    groups = [
+        group | {"params": [w for w in group["params"] if w.grad is not None and w.device == device]}
+        for group in optimizer.param_groups
+    ]
+    vars(twin).update(vars(optimizer), param_groups=groups)
+    return optimizer_bytes(twin, [], device)
+
+
 def _stated(size: int | str) -> int:
     try:
         return parse_bytes(size)

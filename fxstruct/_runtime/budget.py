@@ -1,20 +1,40 @@
 """The bytes that the next step may add: given outright, or what is left of a total or of the device."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from fxstruct._budget import Budget, Parsed, format_bytes, parse_budget, parse_bytes
-from fxstruct._compat import torch_dynamo
+from fxstruct._compat import torch_dynamo, torch_engine, torch_tensors
+from fxstruct._config import GUESSED_BUDGET
 from fxstruct._errors import OptionError, warn_once
+from fxstruct._ir.optimizers import first_update_bytes
 from fxstruct._ir.resident import Resident
 from fxstruct._runtime import device_memory
 from fxstruct._runtime.live import bytes_on
+
+Weights = Callable[[], Iterable[Tensor]]
+
+
+class StepBudget(NamedTuple):
+    budget: Parsed | None
+    resident: Resident = Resident()
+    is_promised: bool = True  # to the user, so that going over it is reported
+
+
+def guessed_budget(weights: Iterable[Tensor]) -> int:
+    """The bytes to tile by, until "min" or a share has a number."""
+    return max(GUESSED_BUDGET, sum(weight.numel() * weight.element_size() for weight in weights) // 2)
 
 
 class MemoryBudget:
@@ -28,7 +48,10 @@ class MemoryBudget:
         self.total = None if total is None else parse_bytes(total)
         self.fills_device = fills_device
         self.warned: set[Hashable] = set()
-        self._optimizers: weakref.WeakSet[Optimizer] | None = None
+        self.optimizers_in_backward = 0  # the step in which each first ran also allocated its state
+        self._optimizers: weakref.WeakSet[Optimizer] | None = None  # that have stepped
+        self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._has_stepped = False
         self._record = 0
         self._device: torch.device | None = None
 
@@ -39,46 +62,81 @@ class MemoryBudget:
     def is_unlimited(self) -> bool:
         return self.budget is None and self.total is None and not self.fills_device
 
-    def for_step(
-        self, device: torch.device, weights: Callable[[], Iterable[Tensor]]
-    ) -> tuple[Parsed | None, Resident]:
+    def for_call(self, device: torch.device, weights: Weights) -> StepBudget:
+        """What is left now. It refuses nothing, as suits a call with no gradients."""
         if self.total is None and not self.fills_device:
-            return self.budget, Resident()
-        if self._optimizers is None:
-            self._optimizers = weakref.WeakSet()
-            hook = register_optimizer_step_post_hook(functools.partial(_after_update, weakref.ref(self)))
-            weakref.finalize(self, hook.remove)
-        total = self.total or device_memory.usable_bytes(device)
-        resident, to_come = self._resident(device, list(weights()))
-        resident._replace(gradients=resident.gradients + to_come).left_of(total)  # raises if nothing is
-        self._device = device
-        room = total - resident.between_steps
+            return StepBudget(self.budget)
+        total, resident = self.total or device_memory.usable_bytes(device), self._resident(device, weights)
+        room = max(1, total - resident.between_steps)
         grain = 1 << max(room.bit_length() - 9, 0)  # so that like steps ask for the same plan
-        return room - room % grain, resident
+        return StepBudget(room - room % grain, resident)
 
-    def _resident(self, device: torch.device, weights: list[Tensor]) -> tuple[Resident, int]:
-        """What is on the device now, and the bytes of the gradients that are not there yet."""
-        trained = [weight for weight in weights if weight.requires_grad and weight.is_leaf]
+    def for_step(self, device: torch.device, weights: Weights, trained: Weights | None = None) -> StepBudget:
+        """The same for a step that gives dense gradients to `trained`. Raises if nothing would be left."""
+        found, self._device = self.for_call(device, weights), device
+        if self._optimizers is None and not self.is_unlimited:
+            self._watch_optimizers()
+        if not self._has_stepped and not self.is_unlimited:
+            self._weights.update((id(weight), weight) for weight in weights())
+        if self.total or self.fills_device:
+            # Once a step has been measured, its gradients are part of its peak, however long they live.
+            to_come = () if self._has_stepped else filter(_will_keep_gradient, (trained or weights)())
+            if (gradients := bytes_on(device, to_come)) or found.budget == 1:
+                resident = found.resident._replace(gradients=found.resident.gradients + gradients)
+                resident.left_of(self.total or device_memory.capacity(device))
+        return found
+
+    def _resident(self, device: torch.device, weights: Weights) -> Resident:
+        """What is on the device now."""
+        listed = list(weights())
         states = (state for optimizer in self._optimizers or () for state in optimizer.state.values())
         optimizer = bytes_on(device, (value for state in states for value in state.values()))
-        gradients = bytes_on(device, (weight.grad for weight in trained))
+        gradients = bytes_on(device, (w.grad for w in listed if w.requires_grad and w.is_leaf))
         # Where the allocator counts, other models and the batch are counted with the weights.
-        others = max(device_memory.allocated(device).now - optimizer - gradients, 0) or bytes_on(
-            device, weights
-        )
-        to_come = bytes_on(device, (weight for weight in trained if weight.grad is None))
-        return Resident(others, gradients, optimizer), to_come
+        others = max(device_memory.allocated(device).now - optimizer - gradients, 0)
+        return Resident(others or bytes_on(device, listed), gradients, optimizer)
 
     def note_end_of_step(self) -> None:
         if self._device is not None:
-            self._record = device_memory.allocated(self._device).most
+            self._has_stepped, self._record = True, device_memory.allocated(self._device).most
 
-    def _note_update(self, optimizer: Optimizer) -> None:
-        assert self._optimizers is not None
+    def _watch_optimizers(self) -> None:
+        self._optimizers = weakref.WeakSet()
+        for register, method in (
+            (register_optimizer_step_pre_hook, self._before_update),
+            (register_optimizer_step_post_hook, self._after_update),
+        ):
+            hook = register(functools.partial(_call_if_alive, weakref.WeakMethod(method)))
+            weakref.finalize(self, hook.remove)
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        """Before an optimizer of the model allocates its state, raise if that cannot fit."""
+        assert self._optimizers is not None and self._device is not None
+        if optimizer in self._optimizers or optimizer.state:
+            return
+        device, weights = self._device, [w for group in optimizer.param_groups for w in group["params"]]
+        if not any(id(weight) in self._weights for weight in weights):
+            return
+        if torch_engine.in_backward():
+            self.optimizers_in_backward += 1
+        # Another library's may wrap a real optimizer, which a trial on meta tensors would step.
+        is_known = type(optimizer).step.__module__.startswith("torch.optim.")
+        if is_known and (self.total or device.type == "cuda"):
+            with contextlib.suppress(OptionError):  # it cannot step on meta tensors
+                state, update = first_update_bytes(optimizer, device)
+                now = self._resident(device, self._weights.values)
+                after = now._replace(optimizer=now.optimizer + state)
+                if self.total:
+                    after.left_of(self.total)
+                if device.type == "cuda":
+                    after._replace(update=update).left_of(device_memory.capacity(device))
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        assert self._optimizers is not None and self._device is not None
         self._optimizers.add(optimizer)
         if (
             self.total
-            and self._device
+            and not torch_engine.in_backward()  # there it is part of the step
             and (most := device_memory.allocated(self._device).most) > max(self._record, self.total)
         ):
             message = (
@@ -88,7 +146,13 @@ class MemoryBudget:
             warn_once(self.warned, "optimizer", message)
 
 
+def _will_keep_gradient(weight: Tensor) -> bool:
+    """A hook may apply the gradient and free it, as an optimizer inside backward does."""
+    is_hooked = any(torch_tensors.hook_tables(weight)) or hasattr(weight, "_in_backward_optimizers")
+    return weight.requires_grad and weight.is_leaf and weight.grad is None and not is_hooked
+
+
 @torch_dynamo.never_compiled
-def _after_update(budget: "weakref.ref[MemoryBudget]", optimizer: Optimizer, *call: object) -> None:
-    if found := budget():
-        found._note_update(optimizer)
+def _call_if_alive(method: Callable[[], Any], optimizer: Optimizer, *call: object) -> None:
+    if found := method():
+        found(optimizer)

@@ -124,6 +124,10 @@ class Controller:
             return int(budget * profile.baseline_peak * profile.scale_of(signature.size))
         return budget if isinstance(budget, int) else None
 
+    def headroom(self, signature: StepSignature) -> int:
+        """The bytes that such a step leaves free, because earlier ones went over."""
+        return self._cache(signature.kind).headroom.size
+
     def nearest_profile(self, signature: StepSignature) -> Profile | None:
         scales = {p: p.scale_of(signature.size) for p in reversed(self._cache(signature.kind).profiles)}
         known = (profile for profile, scale in scales.items() if scale < math.inf)
@@ -152,8 +156,9 @@ class Controller:
                 cache.headroom.grow(
                     int(_config.OVERRUN_HEADROOM * budget), peak - (plan.peak if plan else peak)
                 )
-            case OutOfMemory(budget):
-                cache.headroom.grow(int(_config.OUT_OF_MEMORY_HEADROOM * budget))
+            case OutOfMemory(budget):  # so the device has less than the plan needs, whatever the budget
+                failed = min(plan.needs if plan else budget, budget - cache.headroom.size)
+                cache.headroom.grow(int(_config.OUT_OF_MEMORY_HEADROOM * failed), budget - failed)
 
     def _cache(self, kind: Hashable) -> "_PlanCache":
         cache = self._caches[kind] = self._caches.pop(kind) if kind in self._caches else _PlanCache()

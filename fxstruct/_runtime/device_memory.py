@@ -30,17 +30,22 @@ def require_gpu(device: torch.device) -> None:
         )
 
 
-def usable_bytes(device: torch.device) -> int:
-    """The bytes that tensors may take: this process's share of the device, less a reserve.
-
-    Gaps in the allocator grow with what a step allocates and frees, so the reserve is a share of that.
-    """
+def capacity(device: torch.device) -> int:
+    """This process's share of the device, less what others hold."""
     require_gpu(device)
     free, size = torch.cuda.mem_get_info(device)
     share = size * torch.cuda.get_per_process_memory_fraction(device)
-    capacity = min(free + torch.cuda.memory_reserved(device) - LIBRARY_RESERVE, share)
+    return int(min(free + torch.cuda.memory_reserved(device) - LIBRARY_RESERVE, share))
+
+
+def usable_bytes(device: torch.device) -> int:
+    """The bytes that a plan may count on: the capacity, less a reserve.
+
+    Gaps in the allocator grow with what a step allocates and frees, so the reserve is a share of that.
+    """
+    most = capacity(device)
     gaps = EXPANDABLE_GAP_RESERVE if _has_expandable_segments() else GAP_RESERVE
-    return int(capacity - gaps * max(0, capacity - allocated(device).now))
+    return int(most - gaps * max(0, most - allocated(device).now))
 
 
 def stranded_bytes(largest_allocation: int) -> int:

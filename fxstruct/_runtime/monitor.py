@@ -92,7 +92,7 @@ class MemoryMonitor:
         self._link: weakref.ref[BackwardHook] | None = None
         logged: list[tuple[float, int]] = []
         self._logged, self.log = logged, StorageLog(device, lambda size: logged.append((now(), size)))
-        self._report_count = self._count_when_active = 0
+        self._report_count = self._count_when_active = self._reported_bytes = 0
         with _profiler_stopped():
             is_taken = torch_profiler.is_taken()
             traceable = not is_taken and torch_profiler.gets_reports(device)
@@ -163,6 +163,15 @@ class MemoryMonitor:
                 _AROUND_BACKWARD.__exit__()
                 if self.log.is_open:
                     self.log.close()
+
+    def level(self) -> int | None:
+        """The bytes that have been added since the step began, or None if they cannot be read."""
+        if allocated := device_memory.allocated(self.device).now:
+            return allocated - self._start
+        if self._reports is None:
+            return sum(size for _, size in self._logged) if self._is_logged else None
+        _collect_reports()
+        return self._reported_bytes
 
     def measurement(self, retains_graph: bool = False, start_of_backward: float = math.inf) -> Measurement:
         """Return what the step has taken so far."""
@@ -252,6 +261,7 @@ def _profiler_stopped() -> Iterator[None]:
                 if monitor._reports is not None and len(new := reports(monitor.device.type)):
                     monitor._reports.append(new)
                     monitor._report_count += len(new)
+                    monitor._reported_bytes += int(new[:, 1].sum())
         yield
         if any(monitor._reports is not None for monitor in state.monitors):
             state.profiling = contextlib.ExitStack()

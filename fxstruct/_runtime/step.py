@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._budget import format_bytes
 from fxstruct._config import WORSE_OVERRUN
 from fxstruct._errors import warn, warn_once
 from fxstruct._report.plan import Plan
-from fxstruct._runtime.budget import MemoryBudget
+from fxstruct._runtime.budget import MemoryBudget, StepBudget
 from fxstruct._runtime.controller import (
     CachedPlan,
     Controller,
@@ -28,8 +27,6 @@ from fxstruct._runtime.controller import (
 )
 from fxstruct._runtime.monitor import Measurement, MemoryMonitor, running
 from fxstruct._runtime.trace import now
-
-Weights = Callable[[], Iterable[Tensor]]
 
 
 class StepExecutor(Protocol):
@@ -63,7 +60,7 @@ class Runtime:
         self.budget, self.controller = budget, Controller()
         self.lock = threading.RLock()  # replicas plan one at a time
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
-        self._latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
+        self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
         self._thread = threading.local()
 
     def open_step(self) -> "Step | None":
@@ -71,23 +68,24 @@ class Runtime:
         step: Step | None = getattr(self._thread, "step", None)
         return step if step and step.executors and step.monitor.takes_more_calls else None
 
-    def new_step(self, device: torch.device, weights: Weights) -> "Step":
+    def new_step(self, device: torch.device, budget: StepBudget) -> "Step":
         if (previous := getattr(self._thread, "step", None)) and previous.executors:
             previous.monitor.close()
-        self._latest = self._thread.step = step = Step(self, device, weights)
+        self.latest = self._thread.step = step = Step(self, device, budget)
         return step
 
 
 class Step:
     """The calls of a model up to the end of their backward. The latest executor to join holds the plan."""
 
-    monitor: MemoryMonitor  # these three are set when an executor joins
+    monitor: MemoryMonitor  # these four are set when an executor joins
     budget_bytes: int | None
+    aim: int | None  # the budget less any headroom, for an executor that has no plan
     _signature: StepSignature
 
-    def __init__(self, runtime: Runtime, device: torch.device, weights: Weights) -> None:
+    def __init__(self, runtime: Runtime, device: torch.device, budget: StepBudget) -> None:
         self.runtime, self.device = runtime, device
-        self.budget, self.resident = runtime.budget.for_step(device, weights)
+        self.budget, self.resident, self._is_promised = budget
         self.executors: list[StepExecutor] = []
         self.cached_plan: CachedPlan | None = None
         self.measured_peak: int | None = None  # or that of the latest step with its plan that had one
@@ -98,6 +96,7 @@ class Step:
         controller, self._signature = self.runtime.controller, signature
         with self.runtime.lock:
             self.budget_bytes = controller.budget_bytes(signature, self.budget)
+            self.aim = self.budget_bytes and max(1, self.budget_bytes - controller.headroom(signature))
             self.cached_plan = controller.begin(signature, self.budget_bytes)
             executor = make_executor(self)
         self.measured_peak = executor.known_peak
@@ -177,7 +176,7 @@ class Step:
         """Warn of the first step that goes over, and of any that goes much further over."""
         peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
         runtime, budget = self.runtime, self.budget_bytes
-        if budget is not None and peak - budget > WORSE_OVERRUN * runtime.worst_overrun:
+        if budget is not None and self._is_promised and peak - budget > WORSE_OVERRUN * runtime.worst_overrun:
             runtime.worst_overrun = peak - budget
             text = f"a step peaked at {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
             if self.resident.between_steps:
@@ -204,6 +203,8 @@ class Step:
         return f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
 
     def _advice(self) -> str:
+        if not self.monitor.has_ended:  # it has no backward, so there is nothing to plan
+            return "Use a smaller batch, or raise the budget."
         if self.cached_plan and self.cached_plan.is_lowest:
             return "No plan found needs less. Use a smaller batch, or raise the budget."
         cause = (

@@ -1,0 +1,159 @@
+"""Calls with no gradients. Each is a step with no backward, in which only tiling can save memory.
+
+A call is measured, and a result is deferred if it would not fit in what is left. A call that an earlier
+one shows to be small runs as it is, because `generate` makes thousands.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxstruct import _config
+from fxstruct._deferred import deferring
+from fxstruct._deferred.mode import not_deferring
+from fxstruct._eager.blocks import Callee, announcing
+from fxstruct._eager.compiled_blocks import compiling
+from fxstruct._eager.executor import EagerOptions
+from fxstruct._eager.shapes import Shapes, growth, shapes_of
+from fxstruct._eager.thresholds import Thresholds
+from fxstruct._eager.tiled_blocks import BlockTiling
+from fxstruct._ir.cost import ample_tile
+from fxstruct._runtime.budget import MemoryBudget, StepBudget
+from fxstruct._runtime.controller import Finished, Result, StepSignature
+from fxstruct._runtime.monitor import Measurement
+from fxstruct._runtime.step import Runtime, Step
+from fxstruct._tiling.function import EagerLauncher
+
+
+def signature_of(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSignature:
+    """It is taken for each token, so it does not look into a cache. An integer counts as a size."""
+    kind: list[Hashable] = [path, *kwargs]
+    shapes, has_tensors, pending = [], False, [*args, *kwargs.values()]
+    for value in pending:
+        if isinstance(value, Tensor):
+            shapes.append((value.numel(),) if value.is_nested else tuple(value.shape))
+            has_tensors = True
+        elif value is None or isinstance(value, bool):
+            kind.append(value)
+        elif isinstance(value, int):
+            shapes.append((abs(value),))
+        elif isinstance(value, (tuple, list)):
+            pending += value
+        elif isinstance(value, Mapping):
+            pending += value.values()
+    return StepSignature(tuple(kind), tuple(shapes) if has_tensors else (*shapes, *shapes_of((args, kwargs))))
+
+
+def whole_copies(dtype: torch.dtype) -> int:
+    """The bytes that a wide result of `dtype` takes if it is not tiled, in multiples of its own."""
+    return 1 + _config.FORWARD_COPIES * max(1, torch.float32.itemsize // dtype.itemsize)
+
+
+class _Seen(NamedTuple):
+    """What the latest measured call of one kind showed."""
+
+    size: Shapes = ()
+    small_growth: float = -1  # calls up to this many times as large are small
+    widest: float = math.inf  # bytes: a call has gone over with a wider result whole
+
+
+class ForwardCalls:
+    """Those of one model. They have a runtime of their own, since they come in the midst of other steps."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._runtime, self._seen = Runtime(budget), dict[Hashable, _Seen]()
+
+    def is_small(self, signature: StepSignature) -> bool:
+        seen = self._seen.get(signature.kind)
+        return seen is not None and growth(signature.size, seen.size) <= seen.small_growth
+
+    @contextlib.contextmanager
+    def calling(
+        self,
+        signature: StepSignature,
+        device: torch.device,
+        dtype: torch.dtype,
+        budget: StepBudget,
+        callee: Callee,
+        options: EagerOptions,
+    ) -> Iterator[None]:
+        """Around one call that is not known to be small."""
+        step, widest = Step(self._runtime, device, budget), self._seen.get(signature.kind, _Seen()).widest
+        executor = step.join(signature, functools.partial(ForwardExecutor, whole_copies(dtype), widest))
+        with step.calling(is_limited=True):
+            tiling = executor.deferring(callee.module, callee.blocks(options.blocks))
+            with tiling if options.defers else contextlib.nullcontext():
+                yield
+            measurement = step.monitor.measurement()
+        step.monitor.close()
+        if len(self._seen) >= _config.MAX_KINDS and signature.kind not in self._seen:
+            self._seen.clear()
+        self._seen[signature.kind] = executor.seen(signature.size, measurement)
+        step.finish(measurement)
+
+
+class ForwardExecutor:
+    needs_trace, known_peak = True, None
+
+    def __init__(self, copies: int, widest: float, step: Step) -> None:
+        assert step.aim is not None
+        self._step, self._room, self._copies, self._widest = step, step.aim, copies, widest
+        self._deferred = self._declined = 0  # the bytes of the widest result of each sort
+
+    @contextlib.contextmanager
+    def deferring(self, model: nn.Module, blocks: dict[str, nn.Module]) -> Iterator[None]:
+        monitor, room = self._step.monitor, max(self._room, _config.LEAST_TILING_BUDGET)
+        launcher = EagerLauncher(2, Thresholds.first(room).tile, ample_tile(self._step.device))
+
+        def wide_bytes() -> int:
+            left = room - (monitor.level() or 0)  # less what the call holds by now, such as a cache
+            return int(max(min(left / self._copies, self._widest), _config.NARROWEST_SHARE * room))
+
+        def begin_block(block: str) -> None:
+            if not block:
+                policy.wide_bytes = wide_bytes()
+
+        def begin_encoder(name: str) -> None:
+            """Torch's encoder zeroes padded positions on its fast path, which a mode or hook turns off."""
+            if name:
+                encoding.enter_context(not_deferring())
+            else:
+                encoding.close()
+
+        hidden = max(room // _config.FORWARD_BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
+        encoders = {f".{n}": m for n, m in model.named_modules() if isinstance(m, nn.TransformerEncoder)}
+        blocks = {name: m for name, m in blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
+        with (
+            compiling(blocks, None, begin_block) as eager,
+            announcing(eager, begin_block),
+            announcing(encoders, begin_encoder),
+            BlockTiling(hidden, launcher, 1).installed(model, list(eager.values())),
+            deferring(wide_bytes(), launcher) as policy,
+            contextlib.ExitStack() as encoding,
+        ):
+            yield
+        self._deferred, self._declined = max(policy.widths, default=0), max(policy.declined, default=0)
+
+    def seen(self, size: Shapes, measurement: Measurement) -> _Seen:
+        peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
+        whole = max(1, peak + self._copies * self._deferred, self._copies * self._declined)
+        ratio = _config.SMALL_CALL_SHARE * self._room / whole
+        widest = self._declined * 9 // 10 if peak > self._room and self._declined else self._widest
+        return _Seen(size, min(ratio, math.sqrt(ratio)), widest)  # anything may grow as fast as the square
+
+    def report(self) -> None:
+        return None
+
+    def result(self, measurement: Measurement) -> Result:
+        return Finished(measurement.peak)
+
+    def explain_peak(self, moment: float) -> str:
+        return "It was a call with no gradients, in which only wide results can be tiled"
+
+    def refuse_if_infeasible(self, measurement: Measurement) -> None:
+        """The call has run all the same, so it only warns."""
