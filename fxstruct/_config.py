@@ -129,6 +129,8 @@ MAX_PENDING_OFFLOADS = 2
 RERUN_SAMPLE, RERUN_TOLERANCE = 64, 0.01
 # Calls. That comparison waits for a GPU, so there it is made for the first calls and then periodically.
 RERUN_FIRST_CHECKS, RERUN_CHECK_PERIOD = 32, 101
+# A Function's integer argument up to this may select a mode. A larger one is taken for a size. Judgement.
+LARGEST_MODE = 8
 
 # Finding what to tile, and deferred tensors. All by judgement.
 

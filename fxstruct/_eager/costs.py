@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_engine, torch_fakes, torch_ops
+from fxstruct._compat import torch_engine, torch_fakes
 from fxstruct._ir import cost
-from fxstruct._regions.operators import MATMULS, is_attention
+from fxstruct._regions.operators import ALLOCATIONS, MATMULS, is_attention, is_named_attention, library_kind
 from fxstruct._tiling.loop import Loop
 
 
@@ -34,7 +34,7 @@ def seconds_of(
     results: Sequence[Tensor],
     rates: cost.Rates,
 ) -> float:
-    if not results:
+    if not results or name_of(op) in ALLOCATIONS:
         return rates.launch
     if args and isinstance(args[0], Loop):
         return _loop_seconds(args, rates)
@@ -44,14 +44,15 @@ def seconds_of(
     elif name == "convolution":
         source, weight, transposed = args[0], args[1], args[6]
         flops = 2 * (source if transposed else result).numel() * math.prod(weight.shape[1:])
-    elif is_attention(name) and len(reads) > 1 and reads[1].dim() > 1:
-        flops = 4 * reads[0].numel() * reads[1].shape[-2] / rates.attention_share
-        flops /= 2 if _is_causal(op, args, kwargs) else 1
+    elif library_kind(op) == "matmul":
+        flops = cost.library_flops(op, cost.by_name(op, args, kwargs), result)
+    elif library_kind(op) or is_attention(name) or (isinstance(op, type) and is_named_attention(name)):
+        flops = _attention_flops(op, cost.by_name(op, args, kwargs), reads) / rates.attention_share
     elif isinstance(op, type) and result.dim() > 1:  # a Function: each row is taken to meet each weight
         weights = sum(t.numel() for t in reads if t.dim() > 1 and torch_engine.is_weight(t))
         flops = 2 * math.prod(result.shape[:-1]) * weights
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    work = cost.work_of(name, getattr(op, "namespace", ""), is_random, result.device)
+    work = cost.work_of(name, "" if flops else getattr(op, "namespace", ""), is_random, result.device)
     moved = sum(tensor.nbytes for tensor in (*reads, *results))
     return cost.seconds(rates, flops, result.element_size() < 4, work * result.numel(), moved)
 
@@ -63,12 +64,16 @@ def _loop_seconds(args: Sequence[Any], rates: cost.Rates) -> float:
     return cost.seconds(rates, flops, is_half, 0, 0) + cost.seconds(rates, 0, is_half, 0, moved)
 
 
-def _is_causal(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    names = (
-        [argument.name for argument in torch_ops.schema(op).arguments] if torch_ops.is_operator(op) else []
-    )
-    given = dict(zip(names, args, strict=False)) | kwargs
-    return bool(given.get("is_causal") or given.get("causal"))
+def _attention_flops(op: Any, given: dict[str, Any], reads: Sequence[Tensor]) -> float:
+    if len(reads) < 2 or reads[1].dim() < 2:
+        return 0
+    if isinstance(op, type):  # heads are taken to be fewer than positions, whichever come first
+        flops = 4 * reads[0].numel() * max(reads[1].shape[-3:-1])
+    elif name_of(op).startswith("_scaled_dot_product"):
+        flops = 4 * reads[0].numel() * reads[1].shape[-2]
+    else:
+        flops = cost.library_flops(op, given, reads[0])
+    return float(flops) / (2 if given.get("is_causal") or given.get("causal") else 1)
 
 
 def loop_cost(args: Sequence[Any], rates: cost.Rates) -> LoopCost | None:

@@ -5,6 +5,7 @@ ratios matter.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, fx
 from fxstruct._compat import torch_ops
 from fxstruct._config import CPU_MARGIN, GPU_MARGIN
 from fxstruct._planner.actions import Machine
-from fxstruct._regions.operators import MATMULS, is_attention
+from fxstruct._regions.operators import MATMULS, is_attention, is_kernel_library, library_kind
 from fxstruct._sizes import Size, elements, expression
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.loop import AmpleTile
@@ -43,6 +44,7 @@ _WORK = {
 }
 _FUSED_RANDOM_WORK = {"inductor_random": 120, "inductor_randint": 120}
 _SERIAL_RANDOM_WORK = 250  # on CPU every generator draws one number at a time, Inductor's included
+_QUANTIZING_WORK = 10
 _UNKNOWN_WORK = 200  # a custom operator is probably heavy, or it would not have been written
 
 
@@ -96,6 +98,9 @@ def argument(node: fx.Node, name: str) -> Any:
 def flops(node: fx.Node) -> Size:
     """The multiplications and additions of a matrix product, convolution or attention. Otherwise 0."""
     name = op_name(node)
+    if library_kind(node.target) and tensors_of(node):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+        return library_flops(node.target, by_name(node.target, args, kwargs), tensors_of(node)[0])
     if name not in (*MATMULS, "convolution", "convolution_backward") and not is_attention(name):
         return 0
     inputs = [arg.meta["val"] for arg in node.args if isinstance(arg, fx.Node)]
@@ -114,6 +119,26 @@ def flops(node: fx.Node) -> Size:
     )
 
 
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that were given, by their names in the operator's schema."""
+    declared = torch_ops.schema(op).arguments if torch_ops.is_operator(op) else ()
+    return {argument.name: arg for argument, arg in zip(declared, args, strict=False)} | dict(kwargs)
+
+
+def library_flops(op: Any, given: Mapping[str, Any], result: Tensor) -> Size:
+    """The work of a kernel library's product, or of attention that has its heads after its positions."""
+    if library_kind(op) == "matmul":
+        return 2 * elements(result) * expression(tensors_in(list(given.values()))[0].shape[-1])
+    query, key = given.get("q", given.get("query")), given.get("k", given.get("key"))
+    if not isinstance(query, Tensor) or not isinstance(key, Tensor) or key.dim() < 3:
+        return 0
+    longest = (
+        given.get("max_seqlen_k", given.get("max_k")) if key.dim() == 3 else None
+    )  # sequences are packed
+    length = expression(longest if isinstance(longest, int | torch.SymInt) else key.shape[-3])
+    return (10 if "backward" in op.__name__ or "bwd" in op.__name__ else 4) * elements(query) * length
+
+
 def arithmetic(node: fx.Node) -> Size:
     """The element-wise work of a node, in additions."""
     results = tensors_of(node)
@@ -130,6 +155,8 @@ def work_of(name: str, namespace: str, is_random: bool, device: torch.device) ->
     """An operator's work for each element, in additions."""
     if name in _FUSED_RANDOM_WORK or (is_random and not is_attention(name)):
         return _SERIAL_RANDOM_WORK if device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
+    if is_kernel_library(namespace) and "quant" in name:
+        return _QUANTIZING_WORK
     return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
 
 

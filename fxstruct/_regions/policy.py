@@ -16,7 +16,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from fxstruct._compat import torch_ops
-from fxstruct._regions.operators import COMPOSITES, MATMULS, is_attention
+from fxstruct._regions.operators import COMPOSITES, MATMULS, is_attention, library_kind
 from fxstruct._regions.selectors import Selector, as_list
 
 Choice = Selector | Callable[..., Any]
@@ -129,6 +129,7 @@ class KeptOps:
             or op.__name__ in self.names
             or ("matmul" in self.names and name in MATMULS)
             or ("attention" in self.names and is_attention(name))
+            or library_kind(op) in self.names
             or any(predicate(op) for predicate in self.predicates)
         )
 

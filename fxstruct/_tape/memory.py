@@ -48,6 +48,7 @@ class Memory:
         self._overwritten: list[weakref.ref[Held]] = []
         self._may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         self.in_function = False  # whether what is being saved is a custom Function's
+        self.lent: set[int] = set()  # the buffers that the running Function's kernels need no snapshot of
         self.has_odd_views = False  # whether a tensor on a known storage may yet not be ordinary
         self._leaving: collections.deque[offload.HostCopy] = collections.deque()
 
@@ -143,9 +144,26 @@ class Memory:
     def guard(self, buffer: StorageState, tensor: Tensor) -> None:
         """Mark a stored activation, and snapshot it against writes that the dispatcher does not see."""
         held = buffer.held()
-        if held is not None and not held.is_copy:
+        if held is not None and not held.is_copy and buffer.key not in self.lent:
             held.lazy = torch_storage.lazy_copy(held.tensor)
         buffer.marked = (held is not None and held.lazy is not None) or torch_storage.mark(tensor)
+
+    def lend(self, buffer: StorageState, tensor: Tensor) -> None:
+        """Let a Function's kernels take the address of an activation without that copying it."""
+        self.lent.add(buffer.key)
+        if buffer.value is None:
+            self.before_reading([buffer])
+            self.guard(buffer, tensor)
+
+    def take_back(self, buffer: StorageState, tensor: Tensor, value: Value | None) -> None:
+        """Note that a lent storage still holds `value`, and that its address is no longer in use."""
+        if buffer.escaped and value is not None:
+            if value.held is not None and value.held.original_storage() is buffer():
+                buffer.kept = weakref.ref(value)
+            elif torch_storage.mark(tensor):
+                buffer.become(value)
+        buffer.escaped = False
+        self.after_reading([buffer], [tensor])
 
     def prepare_write(self, write: Write) -> StorageState:
         """Preserve what `write` will overwrite, and clear the mark so that the storage keeps its address."""

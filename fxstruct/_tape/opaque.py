@@ -6,21 +6,24 @@ again. Where running it again could differ or be noticed, its results are stored
 
 import collections
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_tensors
+from fxstruct._compat import torch_autograd, torch_flags, torch_modes
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._config import RERUN_CHECK_PERIOD, RERUN_FIRST_CHECKS, RERUN_SAMPLE, RERUN_TOLERANCE
 from fxstruct._errors import ReplayError
+from fxstruct._regions.operators import is_kernel_library
 from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
+from fxstruct._tape.arguments import Arguments, any_of, protect_from_backward, version_of, with_storage
 from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
-from fxstruct._tape.geometry import copy_storage, needing_grad
+from fxstruct._tape.geometry import needing_grad
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import Operation, clock, referent
@@ -103,7 +106,7 @@ class Rerun:
         if sample.shape != expected.shape:
             return False
         scale = expected.nan_to_num(0, 0, 0).abs().mean()
-        return bool(((sample - expected).abs() > RERUN_TOLERANCE * (scale + expected.abs())).sum() == 0)
+        return not any_of((sample - expected).abs() > RERUN_TOLERANCE * (scale + expected.abs()))
 
 
 def is_trusted(function: type) -> bool:
@@ -122,7 +125,7 @@ class TrustedCall:
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         self.writes: list[StorageState] = []
-        self.tensors = _with_storage(tensors_in([args, *kwargs.values()], only_sequences=True))
+        self.tensors = with_storage(tensors_in([args, *kwargs.values()], only_sequences=True))
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
         self.operation: Operation | None = None
         offer = getattr(function, "_fxstruct_rerun", None)
@@ -135,8 +138,8 @@ class TrustedCall:
                 self.operation.nondeterministic = recorder.any_nondeterministic = True
         recorder.memory.before_reading(self.buffers)
 
-    def finish(self, results: list[Tensor]) -> None:
-        recorder, results, save_policy = self.recorder, _with_storage(results), SavePolicy.SAVE
+    def finish(self, outputs: list[Tensor], saved: list[Tensor]) -> None:
+        recorder, results, save_policy = self.recorder, with_storage(outputs + saved), SavePolicy.SAVE
         with torch_modes.below_autograd():
             recorder.memory.after_reading(self.buffers, self.tensors)
             if recorder.executor is not None:
@@ -147,26 +150,34 @@ class TrustedCall:
             recorder.note_results(None if save_policy else self.operation, save_policy, results, (), ())
 
 
-def _with_storage(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if is_ordinary(tensor) and not subclass.is_wrapper(tensor)]
-
-
 class FunctionCall:
-    """Watches one call of a custom Function, from before it runs until after."""
+    """Watches one call of a custom Function, from before it runs until after.
+
+    `has_hooks` says that the recording will see the Function's backward unpack what it saved.
+    """
 
     def __init__(
-        self, recorder: Recorder, function: Any, args: Sequence[object], kwargs: dict[str, object]
+        self,
+        recorder: Recorder,
+        function: Any,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        has_hooks: bool,
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         memory = recorder.memory
         self.plain = _can_be_given_again([args, *kwargs.values()])
+        learns = has_hooks and is_kernel_library(function.__module__.partition(".")[0])
         with torch_modes.below_autograd():
+            self.arguments = Arguments(memory, function, [args, *kwargs.items()], learns)
+            # As with an operator, what is written to a tensor that a plan stores is stored with it.
+            self.is_stored = recorder.executor is not None and self.arguments.overwrites_unread()
             self.encoded = EncodedCall(memory, *((args, kwargs) if self.plain else ((), {})))
-            for tensor in _with_storage(tensors_in([args, *kwargs.values()], only_sequences=True)):
-                self._snapshot(memory.buffer_of(tensor), tensor)
+            self.arguments.prepare(preserves=not self.is_stored)
+        self.is_opaque = bool(self.arguments.known and self.arguments.known.is_opaque)
         tensors = self.encoded.tensors
         self.escaped_before = any(buffer.escaped for buffer in self.encoded.buffers)
-        self.versions = list(map(_version, tensors))
+        self.versions = list(map(version_of, tensors))
         self.start, self.effects = next(clock), recorder.effects
         self.writes: list[StorageState] = []
         self.host_randomness = GeneratorStates(HOST_GENERATORS.values())
@@ -174,31 +185,28 @@ class FunctionCall:
         name = memory.segment.name
         self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
 
-    def _snapshot(self, buffer: StorageState, tensor: Tensor) -> None:
-        """Snapshot a stored activation, because a kernel that overwrites it looks like one that reads it."""
-        buffer.wait_for_offload()
-        if buffer.is_activation and buffer.value is None and not buffer.escaped:
-            self.recorder.memory.guard(buffer, tensor)
-            if (held := buffer.held()) is not None and held.lazy is None and not held.is_copy:
-                held.lazy = copy_storage(held.tensor)
+    def finish(self, outputs: list[Tensor], saved: list[Tensor]) -> Callable[[], None] | None:
+        """Replace the recorded operators by one operation, if they missed part of the work.
 
-    def finish(self, results: list[Tensor]) -> None:
-        """Replace the recorded operators by one operation, if they missed part of the work."""
-        memory = self.recorder.memory
-        found = list(map(memory.find, _with_storage(results)))
-        for tensor in self.encoded.tensors:
-            memory.find(tensor)
-        if not any(buffer is None or buffer.escaped for buffer in (*found, *self.encoded.buffers)):
-            return
-        if obstacle := self._obstacle(results):
-            memory.segment.warn(
-                f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
-            )
-            self._ask_executor(results, [], repeatable=False)
-        else:
-            self._add_operation(results, found)
-        if self.recorder.executor is not None:
-            self.recorder.executor.recorded()
+        Returns what to call just before the Function's backward, if anything.
+        """
+        memory, arguments, results = self.recorder.memory, self.arguments, outputs + saved
+        with torch_modes.below_autograd():
+            self.is_opaque |= arguments.take_back(outputs) and self.plain
+        found = list(map(memory.find, with_storage(results)))
+        if self.is_opaque or any(buffer is None or buffer.escaped for buffer in found):
+            if obstacle := self._obstacle(results):
+                memory.segment.warn(
+                    f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
+                )
+                self._ask_executor(results, [], repeatable=False)
+            else:
+                self._add_operation(results, found)
+            self.is_opaque = not obstacle
+            if self.recorder.executor is not None:
+                self.recorder.executor.recorded()
+        arguments.learn(self.is_opaque)
+        return functools.partial(protect_from_backward, arguments.only_read) if arguments.only_read else None
 
     def _obstacle(self, results: list[Tensor]) -> str | None:
         """Return why the Function cannot be run again, or None if it can."""
@@ -209,7 +217,7 @@ class FunctionCall:
         # A write to a tensor that is not a copy would be made twice.
         operands = zip(encoded.tensors, self.versions, encoded.buffers, encoded.values, strict=True)
         writes_operand = any(
-            _version(tensor) != version and (is_parameter(tensor) or not value.held.is_copy)
+            version_of(tensor) != version and (is_parameter(tensor) or not value.held.is_copy)
             for tensor, version, buffer, value in operands
             if not buffer.is_activation and value.held is not None
         )
@@ -224,7 +232,7 @@ class FunctionCall:
         executor = self.recorder.executor
         if executor is None:
             return SavePolicy.RECOMPUTE
-        reads, results = self.encoded.tensors, _with_storage(results)
+        reads, results = self.encoded.tensors, with_storage(results)
         return SavePolicy(executor.ran(self.function, *self.call, reads, results, written, repeatable))
 
     def _add_operation(self, results: list[Tensor], found: list[StorageState | None]) -> None:
@@ -241,7 +249,8 @@ class FunctionCall:
         operands = [encoded.operands[index] for index in (*touched, *written)]
         operation = Operation(rerun, rerun, encoded.args, encoded.kwargs, encoded.values, operands)
         operation.nondeterministic = recorder.any_nondeterministic = True
-        stored = recorder.policy is save_everything
+        stored = self.is_stored or recorder.policy is save_everything
+        stored |= recorder.executor is not None and _is_fused_loss(encoded.tensors, results)
         save_policy = self._ask_executor(results, [encoded.tensors[index] for index in touched], not stored)
         save_policy = max(save_policy, SavePolicy(stored))
         for index, (tensor, state) in enumerate(zip(results, found, strict=True)):
@@ -267,8 +276,9 @@ class FunctionCall:
             rerun.sample = _sample(results[0])
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_tensors.version(tensor)
+def _is_fused_loss(tensors: list[Tensor], results: list[Tensor]) -> bool:
+    """Whether a call multiplies by a weight and gives a loss. Backward starts there, so no rerun pays."""
+    return bool(results) and results[0].dim() < 2 and any(t.dim() > 1 and is_parameter(t) for t in tensors)
 
 
 def _is_checked(function: type, result: Tensor) -> bool:

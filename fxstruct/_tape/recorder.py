@@ -84,6 +84,7 @@ class Recorder(torch_modes.QuietMode):
         self.paused = False
         self.effects = 0
         self.outside_writes: list[StorageState] | None = None  # collected while a custom Function runs
+        self.in_opaque = False  # that Function will be recorded as one operation, in place of its operators
         self.any_nondeterministic = False
         self._no_torch_function = torch_tensors.no_torch_function
         self._is_marked = torch_storage.is_copy_on_write
@@ -98,7 +99,7 @@ class Recorder(torch_modes.QuietMode):
         if facts.is_view and not has_torch_function(args):
             return facts.run(*args, **kwargs)
         with self._no_torch_function():
-            unwatched = self.policy is None and self.executor is None and not self.paused
+            unwatched = self.policy is None and self.executor is None and self.outside_writes is None
             if facts.is_simple and unwatched and not self.memory.has_odd_views:
                 return self._record_simple(op, facts, args, kwargs)
             if facts.is_view or facts.is_odd_view:
@@ -191,6 +192,10 @@ class Recorder(torch_modes.QuietMode):
         written: Sequence[Tensor] = ()
         on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
+        if recorded and self.outside_writes is not None:
+            # To record a read of what a kernel has written, it would have to be copied.
+            operands = () if self.in_opaque else _ordinary([*args, *kwargs.values()])
+            recorded = not self.in_opaque and not any(memory.buffer_of(t).escaped for t in operands)
         if facts.writes:
             written = _ordinary(written_tensors(facts, args, kwargs))
             # What is written to a stored tensor is stored with it, so such a write needs no record.
@@ -234,7 +239,7 @@ class Recorder(torch_modes.QuietMode):
         if self.executor is not None:
             # Batch norm writes its stored statistics, and its results are recomputed all the same.
             rewrites = not facts.only_writes or all(known for _, known in targets)
-            repeatable = operation is not None and not save_policy and rewrites
+            repeatable = self.in_opaque or (operation is not None and not save_policy and rewrites)
             answer = self.executor.ran(
                 op, args, kwargs, tensors, _ordinary(results), list(written), repeatable
             )

@@ -78,9 +78,14 @@ class Recording:
     def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a custom Function with the hooks off, and then drop what it saved that can be recomputed."""
         recorder, hooked = self.recorder, self.has_the_hooks
+        trusted, takes_saved = opaque.is_trusted(function), hooked and self.users_hooks is None
+        call: opaque.TrustedCall | opaque.FunctionCall
         with _bookkeeping():
-            trusted = opaque.is_trusted(function)
-            call = (opaque.TrustedCall if trusted else opaque.FunctionCall)(recorder, function, args, kwargs)
+            if trusted:
+                call = opaque.TrustedCall(recorder, function, args, kwargs)
+            else:
+                call = opaque.FunctionCall(recorder, function, args, kwargs, takes_saved)
+                recorder.in_opaque = call.is_opaque
         try:
             if hooked:
                 torch_autograd.pop_hooks()
@@ -90,19 +95,31 @@ class Recording:
             with modes.without(recorder) if trusted else contextlib.nullcontext():
                 output = apply(*args, **kwargs)
         finally:
-            recorder.paused, recorder.outside_writes = False, None
+            recorder.paused, recorder.in_opaque, recorder.outside_writes = False, False, None
+            self.memory.lent.clear()
             if hooked:
                 self.push_hooks()
         with _bookkeeping():
-            node = opaque.node_of(function, output) if hooked and self.users_hooks is None else None
+            node = opaque.node_of(function, output) if takes_saved else None
             tensors = node.saved_tensors if node else ()
-            call.finish(tensors_in([output, tensors], only_sequences=True))
-            slots = torch_autograd.raw_saved_tensors(node) if node else ()
-            for tensor, slot in zip(tensors, slots, strict=True):
-                if tensor is not None and self._takes_over(tensor):
-                    packed = self.pack(tensor, for_function=True)
-                    slot.register_hooks(functools.partial(_packed_already, [packed]), saved.unpack)
+            before_backward = call.finish(*(tensors_in(t, only_sequences=True) for t in (output, tensors)))
+            if node:
+                self._hook_saved(node, tensors, before_backward)
         return output
+
+    def _hook_saved(
+        self, node: Any, tensors: Sequence[Tensor | None], before_backward: Callable[[], None] | None
+    ) -> None:
+        """Take over what a Function has saved. `before_backward` is called once all of that is unpacked."""
+        slots = zip(tensors, torch_autograd.raw_saved_tensors(node), strict=True)
+        taken = [(tensor, slot) for tensor, slot in slots if tensor is not None and self._takes_over(tensor)]
+        for number, (tensor, slot) in enumerate(taken, 1):
+            then = before_backward if number == len(taken) else None
+            unpack = saved.unpack if then is None else functools.partial(_unpack_before, then)
+            packed = self.pack(tensor, for_function=True)
+            slot.register_hooks(functools.partial(_packed_already, [packed]), unpack)
+        if before_backward is not None and not taken:
+            node.register_prehook(lambda _: before_backward())
 
     def _takes_over(self, tensor: Tensor) -> bool:
         """Whether a tensor that a Function has saved may be dropped, or has to be shown to the executor."""
@@ -174,6 +191,13 @@ def _bookkeeping() -> Iterator[None]:
 
 def _packed_already(box: list[saved.Saved], tensor: Tensor) -> saved.Saved:
     return box.pop()
+
+
+def _unpack_before(then: Callable[[], None], packed: saved.Saved) -> Tensor:
+    tensor = saved.unpack(packed)
+    with _bookkeeping():
+        then()
+    return tensor
 
 
 def _same_view(first: Tensor, second: Tensor) -> bool:
