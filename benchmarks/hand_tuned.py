@@ -57,11 +57,9 @@ def checkpoint_blocks(model, block):
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
 
-def tile_mlps(model):
+def tile_mlps(model, count=MLP_TILES):
     def tiled(forward, x):
-        return torch.cat(
-            [checkpoint(forward, rows, use_reentrant=False) for rows in x.chunk(MLP_TILES, 1)], 1
-        )
+        return torch.cat([checkpoint(forward, rows, use_reentrant=False) for rows in x.chunk(count, 1)], 1)
 
     for layer in model.model.layers:
         layer.mlp.forward = functools.partial(tiled, layer.mlp.forward)
