@@ -1,0 +1,147 @@
+"""Running one stack on one job: by the modelled clock on the null runtime, and by a real one on a GPU."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import time
+import warnings
+from unittest import mock
+
+import psutil
+import torch
+from transformers.models.llama import modeling_llama
+
+import fxstruct
+from benchmarks.race import results, stacks
+from benchmarks.race.jobs import JOBS, VOCABULARY, build
+
+GIB = 2**30
+FIRST_STEPS = 4  # they profile, plan and compile
+
+
+def is_simulated():
+    return torch.cuda.get_device_name().startswith("NULL")
+
+
+def host_bytes(job):
+    """What may be pinned. A real host may have less than the job's."""
+    wanted = job.card.host * GIB
+    return wanted if is_simulated() else min(wanted, psutil.virtual_memory().total // 2)
+
+
+def by_modelled_clock(job, step):
+    """The slower of the modelled GPU and the real host sets the pace."""
+    clock = importlib.import_module("null_clock")
+    with clock.unbuilt():
+        start = timed(step, time.process_time, FIRST_STEPS)
+        host = min(timed(step, time.process_time) for _ in range(2))
+    torch.cuda.reset_peak_memory_stats()
+    with clock.running(getattr(clock, job.card.rates)) as card:
+        device = card.seconds(step)
+    busiest = {kernel: round(seconds, 4) for kernel, seconds in card.busy.most_common(6)}
+    return {"seconds": max(device, host), "start": start, "device": device, "host": host, "busiest": busiest}
+
+
+def by_real_clock(job, step):
+    start = timed(step, time.perf_counter, FIRST_STEPS)
+    torch.cuda.reset_peak_memory_stats()
+    return {"seconds": min(timed(step, time.perf_counter) for _ in range(2)), "start": start}
+
+
+def timed(step, clock, count=1):
+    torch.cuda.synchronize()
+    start = clock()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return clock() - start
+
+
+def measure(job, stack):
+    model = build(job)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+    run, ids = stack(model), torch.randint(VOCABULARY, (job.rows, job.length), device="cuda")
+
+    def step():
+        run(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    figures = (by_modelled_clock if is_simulated() else by_real_clock)(job, step)
+    pinned = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    if pinned > host_bytes(job):
+        return {"fault": f"pinned {pinned / GIB:.0f} GiB of the host"}
+    speed = job.rows * job.length / figures["seconds"]
+    return {
+        "tokens_per_second": speed,
+        "peak": torch.cuda.max_memory_allocated(),
+        "pinned": pinned,
+        **figures,
+    }
+
+
+def attempt(job, name, stack, is_capped=True):
+    """The figures of a stack, or its fault. It leaves the process as it found it."""
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(job.card.memory * GIB / total if is_capped else 1.0)
+    with contextlib.ExitStack() as contexts:
+        said = contexts.enter_context(warnings.catch_warnings(record=True))
+        contexts.callback(vars(modeling_llama).update, dict(vars(modeling_llama)))  # Liger patches it
+        # Transformers reads the positions to learn that no mask is needed. The null runtime has no values.
+        contexts.enter_context(mock.patch("transformers.masking_utils.find_packed_sequence_indices", _none))
+        try:
+            run = measure(job, stack)
+        except torch.OutOfMemoryError:
+            run = {"fault": "out of memory"}
+        except fxstruct.Error as error:
+            run = {"fault": f"{type(error).__name__}: {error}"}
+    run |= {"stack": name, "warnings": [str(w.message) for w in said if "fxstruct" in str(w.category)]}
+    del said
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch._C._host_emptyCache()
+    return run
+
+
+def _none(positions):
+    return None
+
+
+def run_job(name, options):
+    """Run the races of one job, and add each result to the file as it comes."""
+    job = JOBS[name]
+    if torch.cuda.mem_get_info()[1] < job.card.memory * GIB:
+        print(f"  skipped: it needs a GPU of {job.card.memory} GiB", flush=True)
+        return
+    setting = {
+        "clock": "modelled" if is_simulated() else "measured",
+        "hardware": "a simulated CUDA runtime" if is_simulated() else torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "peers' loss": "Liger's" if stacks.HAS_LIGER else "chunked",
+    }
+
+    def enter(race, who, stack_name, stack, **keywords):
+        run = attempt(job, stack_name, stack, **keywords)
+        print(results.describe(race, run, options.verbose), flush=True)
+        results.add(options.out, setting, name, race, who, run)
+        return "fault" not in run
+
+    @functools.cache
+    def find_peer(race):
+        for stack_name, keywords in stacks.BY_HAND.items():
+            if enter(race, "peer", stack_name, functools.partial(stacks.by_hand, race=race, **keywords)):
+                break
+
+    available = [race for race in results.RIVALS if stacks.HAS_LIGER or race != "liger"]
+    for race in (race for race in options.races if race in available):
+        for rival in () if options.alone else results.RIVALS[race]:
+            if rival in available:
+                find_peer(rival)
+        if options.bound:
+            enter(
+                race, "bound", "endless memory", functools.partial(stacks.by_hand, race=race), is_capped=False
+            )
+        ours = functools.partial(stacks.limited, race=race, host_bytes=host_bytes(job))
+        enter(race, "fxstruct", "fxstruct", ours)
