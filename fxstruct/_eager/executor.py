@@ -28,6 +28,7 @@ from fxstruct._runtime.step import Step
 from fxstruct._runtime.trace import Trace
 from fxstruct._structure import tensors_in
 from fxstruct._tape import offload, recording
+from fxstruct._tiling.compiled import CompilingLauncher
 from fxstruct._tiling.function import EagerLauncher
 
 
@@ -109,9 +110,10 @@ class EagerExecutor:
     def _deferring(self, tile_growth: int) -> Iterator[None]:
         wide, tile, *_ = self._thresholds
         ample, trace = ample_tile(self._step.device), self._runner.trace
-        with deferring(wide, EagerLauncher(2, tile * tile_growth, ample)) as policy:
+        launcher = CompilingLauncher if self.options.backend else EagerLauncher
+        with deferring(wide, launcher(2, tile * tile_growth, ample)) as policy:
             yield
-        policy.launcher = EagerLauncher(2, tile, ample)  # no plan models a loop outside the model
+        policy.launcher = launcher(2, tile, ample)  # no plan models a loop outside the model
         policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step
         trace.deferred += policy.widths
         trace.declined |= policy.declined
