@@ -154,8 +154,10 @@ MAX_TILING_CANDIDATES = 3
 OUTSIDE_TILE_DIVISOR, OUTSIDE_TILES = 4, 16
 # Terms in a lazy expression. One that never narrows is computed before it grows without bound.
 MAX_LAZY_TERMS = 96
-# Elements of a weight that are compared to notice a write through `.data`, which no version counts.
-WEIGHT_SAMPLE = 1024
+# Sums in the checksum that notices a write through `.data`, which no version counts.
+CHECKSUM_PARTS = 1024
+# Dry runs of calls, and tiled programs, that are kept for later layers and steps.
+CACHED_CALLS = 512
 
 # The model of a compiled graph. All by judgement.
 

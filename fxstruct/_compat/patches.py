@@ -1,7 +1,9 @@
 """Temporary replacements of attributes that every thread shares."""
 
 import contextlib
+import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,41 +17,71 @@ class SharedPatch:
 
     def __init__(self, owner: Callable[[], Any], name: str, replace: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._replace = owner, name, replace
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a holder may be collected while it is taken
         self._users = 0
+        self._holders: dict[int, weakref.ref[object]] = {}
+        self._is_on = False
         self._original: Any = _ABSENT
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
-                owner = self._owner()
-                self._original = vars(owner).get(self._name, _ABSENT)
-                setattr(owner, self._name, self._replace(getattr(owner, self._name)))
             self._users += 1
+            self._update()
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
-            if self._users:
-                return
+            self._update()
+
+    def hold(self, holder: object) -> None:
+        """Keep the patch on for as long as `holder` is alive, which no interrupt can get wrong."""
+        key = id(holder)
+        with self._lock:
+            self._holders[key] = weakref.ref(holder, lambda _: self._release(key))
+            self._update()
+
+    def _release(self, key: int) -> None:
+        with self._lock:
+            self._holders.pop(key, None)
+            self._update()
+
+    def _update(self) -> None:
+        owner, name = self._owner(), self._name
+        is_wanted = self._users > 0 or any(holder() is not None for holder in list(self._holders.values()))
+        if is_wanted and not self._is_on:
+            original, replacement = vars(owner).get(name, _ABSENT), self._replace(getattr(owner, name))
+            if not self._is_on:  # a collection may have come between
+                self._is_on, self._original = True, original
+                setattr(owner, name, replacement)
+        elif self._is_on and not is_wanted:
+            self._is_on = False
             if self._original is _ABSENT:
-                delattr(self._owner(), self._name)
+                delattr(owner, name)
             else:
-                setattr(self._owner(), self._name, self._original)
+                setattr(owner, name, self._original)
+
+
+class PatchHolder:
+    """Keeps `patches` on until it is dropped."""
+
+    def __init__(self, *patches: SharedPatch) -> None:
+        for patch in patches:
+            patch.hold(self)
 
 
 def notifying(
     owner: Callable[[], Any], name: str, notify: Callable[..., None], *, after: bool = False
 ) -> SharedPatch:
-    """A patch that calls `notify` with the positional arguments of `owner.name`, before it or `after` it."""
+    """A patch that calls `notify` with the arguments of `owner.name`, before it or `after` it."""
 
     def replace(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             if not after:
-                notify(*args)
+                notify(*args, *kwargs.values())
             result = original(*args, **kwargs)
             if after:
-                notify(*args)
+                notify(*args, *kwargs.values())
             return result
 
         return call
@@ -60,10 +92,18 @@ def notifying(
 # Called with the Function, torch's own `apply` for it, and the arguments.
 Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _thread = threading.local()
+_observers: list[Callable[[Any, tuple[Any, ...]], None]] = []
+
+
+def apply_unobserved(cls: Any, *args: Any) -> Any:
+    """Call a custom Function that runs no operator, unseen by any interceptor."""
+    return super(torch_autograd.FunctionBase, cls).apply(*args)
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     apply = super(torch_autograd.FunctionBase, cls).apply
+    for observe in _observers:
+        observe(cls, (*args, *kwargs.values()))
     interceptor = getattr(_thread, "interceptor", None)
     if interceptor is None or torch_modes.functorch_is_active():
         return apply(*args, **kwargs)
@@ -77,17 +117,24 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 _APPLY = SharedPatch(torch_autograd.owner_of_apply, "apply", lambda _: classmethod(_apply))
 
 
+def observing_functions(observe: Callable[[Any, tuple[Any, ...]], None]) -> SharedPatch:
+    """Return a patch under which `observe` sees each custom Function and its arguments first."""
+    torch_dynamo.hide_from_dynamo(_apply)
+    _observers.append(observe)
+    return _APPLY
+
+
 @contextlib.contextmanager
 def intercepting_functions(interceptor: Interceptor | None) -> Iterator[None]:
     """Route this thread's calls of custom autograd Functions through `interceptor`."""
     torch_dynamo.hide_from_dynamo(_apply)
-    outer = getattr(_thread, "interceptor", None)
+    outer, holder = getattr(_thread, "interceptor", None), PatchHolder(_APPLY)
     try:
         _thread.interceptor = interceptor
-        with _APPLY:
-            yield
+        yield
     finally:
         _thread.interceptor = outer
+        del holder
 
 
 def around_hook_bans(begin: Callable[[], None], end: Callable[[], None]) -> tuple[SharedPatch, SharedPatch]:

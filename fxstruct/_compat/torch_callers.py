@@ -1,5 +1,6 @@
 """Who is calling a model or a compiled graph, and how. No supported release has a public way to ask."""
 
+import os
 import sys
 import traceback
 
@@ -49,3 +50,25 @@ def shards_parameters() -> bool:
         return False
     states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
     return bool(states) or "deepspeed" in sys.modules
+
+
+def calling_module() -> str:
+    """The module whose code made the torch call that is being overridden."""
+    between = ("fxstruct._deferred", __name__, "torch._dynamo.eval_frame", "torch.overrides")
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name: str = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name != "__torch_function__" and not name.startswith(between):
+            return name
+    return ""
+
+
+def users_line() -> str:
+    """The innermost running line that is neither torch's nor fxstruct's, as `file.py:12`."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if (
+            package not in ("torch", "fxstruct", "contextlib")
+            and frame.f_code.co_name != "__torch_function__"
+        ):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""

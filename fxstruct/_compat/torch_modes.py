@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # its documented home
 
+from fxstruct._compat import torch_autograd
 from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
@@ -93,3 +95,33 @@ def above_autograd() -> Iterator[None]:
         for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def recording_gradients() -> torch.inference_mode:
+    """Leaving inference mode also turns gradients on, and does both in one step."""
+    return torch.inference_mode(False)
+
+
+class RestoredOnInterrupt:
+    """Puts the thread's modes and hooks back after a Ctrl-C, which can land inside any cleanup.
+
+    On the normal path it has nothing to do, so an interrupt inside it does no harm.
+    """
+
+    def __enter__(self) -> None:
+        self._modes = _this.dispatch_modes(), _this.function_modes()
+        self._hooks, self._has_grad = torch_autograd.top_hooks(True), torch.is_grad_enabled()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
+        if kind is None or issubclass(kind, Exception):
+            return
+        # Contexts that were left half way end now, and not whenever the exception is dropped.
+        for frame, _ in reversed(list(traceback.walk_tb(trace))):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in ("contextlib", "fxstruct", "torch"):
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        restack(self._modes[0])
+        restack_function_modes(self._modes[1])
+        while torch_autograd.top_hooks(True) not in (None, self._hooks):
+            torch_autograd.pop_hooks()
+        torch.set_grad_enabled(self._has_grad)

@@ -21,6 +21,7 @@ __getattr__ = on_first_use(
     is_functorch_wrapper="torch._C._functorch:is_functorch_wrapped_tensor",
     FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
     FunctionalTensor="torch._subclasses.functional_tensor:FunctionalTensor",
+    swap_contents="torch._C:_swap_tensor_impl",
     set_version="torch._C._autograd:_unsafe_set_version_counter",
 )
 _this = sys.modules[__name__]
@@ -70,8 +71,18 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-def without_data(cls: type[Subclass], like: Any) -> Subclass:
+def without_data(cls: type[Subclass], like: Any, base_offset: int) -> Subclass:
     """An instance of a wrapper subclass. A kernel that asks for its address raises, and does not get null."""
-    tensor: Subclass = hollow(cls, like.shape, like.stride(), 0, like.dtype, like.fake_device)
+    offset = base_offset + like.storage_offset()
+    tensor: Subclass = hollow(cls, like.shape, like.stride(), offset, like.dtype, like.fake_device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def can_swap(tensor: Tensor) -> bool:
+    """Whether `swap_contents` takes it. It refuses a tensor that C++ refers to weakly, as a profiler may."""
+    try:
+        _this.swap_contents(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True

@@ -8,27 +8,31 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes, torch_pytree
-from fxstruct._deferred.expression import Policy
-from fxstruct._deferred.sources import before_write
+from fxstruct._compat import torch_dynamo, torch_modes
+from fxstruct._deferred import sources
+from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.starts import ELEMENTS
-from fxstruct._deferred.tensor import DeferredTensor, defer
+from fxstruct._deferred.tensor import DeferredTensor, defer, end_forward, may_defer
+from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import EagerLauncher
 
-_WRITING_METHODS = frozenset(
-    {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or"))}
-)
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_WRITING_METHODS = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS)})
 
 
 @contextlib.contextmanager
-def deferring(wide_bytes: int, launcher: EagerLauncher) -> Iterator[Policy]:
+def deferring(
+    wide_bytes: int, launcher: EagerLauncher, skipped: frozenset[Start] = frozenset()
+) -> Iterator[Policy]:
     """Defer each widening result of at least `wide_bytes`. `launcher` tiles whatever narrows one."""
-    policy = Policy(wide_bytes, launcher, is_active=True)
+    sources.watch_optimizers()
+    policy = Policy(wide_bytes, launcher, is_active=True, skipped=skipped)
     try:
         with _Deferring(policy):
             yield policy
     finally:
-        policy.is_active = False
+        policy.is_active, policy.interception = False, None
+        end_forward(policy)
 
 
 @contextlib.contextmanager
@@ -49,47 +53,51 @@ class _Deferring(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, policy = kwargs or {}, self.policy
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        if self.policy.widths:
+        if sources.any_live():
             _announce_writes(function, args, kwargs)
         elements = None if DeferredTensor in types else ELEMENTS.get(function)
-        if elements and self._would_be_wide(elements, args) and _may_start():
-            result = _defer(function, (args, kwargs), self.policy)
-            if result is not NotImplemented:
-                return result
+        if (
+            elements
+            and (width := _width(elements, args))
+            and (start := _start(function, args)) not in policy.skipped
+        ):
+            if width < policy.wide_bytes:
+                policy.declined.add(width)
+            elif may_defer() and not torch_modes.is_in_custom_function():
+                result = _defer(function, (args, kwargs), policy, start)
+                if result is not NotImplemented:
+                    return result
         return function(*args, **kwargs)
-
-    def _would_be_wide(self, elements: Callable[..., int], args: Sequence[Any]) -> bool:
-        try:
-            count = elements(*args)
-        except (TypeError, AttributeError, IndexError, ZeroDivisionError):  # the call itself will say why
-            return False
-        width = count * max((arg.element_size() for arg in args if isinstance(arg, Tensor)), default=8)
-        if 0 < width < self.policy.wide_bytes:
-            self.policy.declined.add(width)
-        return width > 0 and width >= self.policy.wide_bytes
 
 
 _defer = torch_dynamo.never_compiled(defer)
 
 
-def _may_start() -> bool:
-    """Stock checkpointing would run its function again without this mode, and see other operators."""
-    hooks = torch_autograd.top_hooks(True)
-    return not (
-        (hooks and torch_autograd.is_stock_checkpoint_hook(hooks[0]))
-        or torch_modes.is_in_custom_function()
-        or torch_modes.is_transforming()
-        or torch_modes.is_tracing()
-    )
+def _width(elements: Callable[..., int], args: Sequence[Any]) -> int:
+    """Return a bound on the bytes of the result, or 0 if the call does not widen."""
+    try:
+        count = int(elements(*args))
+        return count and count * max(
+            (arg.element_size() for arg in args if isinstance(arg, Tensor)), default=8
+        )
+    except Exception:  # an operand was passed by name, or the call itself will say what is wrong
+        return 0
+
+
+def _start(function: object, args: Sequence[Any]) -> Start:
+    """Tell calls apart by their weights' shapes, which stay the same when the batch changes."""
+    return function, *(arg.shape if isinstance(arg, torch.nn.Parameter) else None for arg in args)
 
 
 def _announce_writes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     name = getattr(function, "__name__", "")
-    in_place = name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
-    targets = args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out")
-    for target in torch_pytree.tree_leaves(targets) if targets is not None else ():
-        if isinstance(target, Tensor):
-            before_write(target)
+    if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        if name != "requires_grad_" and (name != "__set__" or function.__self__.__name__ == "data"):
+            sources.before_write(tensors_in([*args, *kwargs.values()][:1], only_sequences=True))
+    elif kwargs.get("out") is not None:
+        sources.before_write(tensors_in(kwargs["out"], only_sequences=True))
+    elif kwargs.get("max_norm") is not None:  # a lookup that rescales rows of its weight
+        sources.before_write(args[1:2])

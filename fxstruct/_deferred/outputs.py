@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
-from fxstruct._deferred.expression import Policy
+from fxstruct._deferred.policy import Policy
+from fxstruct._deferred.sources import watch_optimizers
 from fxstruct._deferred.tensor import defer
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.rewriting import DeferredOutput
+from fxstruct._tiling.splits import Sizes
 
 
 def with_deferred_outputs(
@@ -17,10 +19,12 @@ def with_deferred_outputs(
 ) -> Callable[..., Any]:
     """Wrap `run`, which returns the operands of `outputs`, to return them as deferred tensors."""
 
+    makers = [_deferring(output, launcher) for output in outputs]
+
     def call(*args: object) -> list[object]:
         results = list(run(*args))
-        for output in outputs:
-            tensor = _deferred(output, [results[index] for index in output.operands], launcher)
+        for output, make in zip(outputs, makers, strict=True):
+            tensor = make([results[index] for index in output.operands])
             for position in output.positions:
                 results[position] = tensor
         return results[: outputs[0].operands.start]
@@ -28,14 +32,20 @@ def with_deferred_outputs(
     return call if outputs else run
 
 
-def _deferred(output: DeferredOutput, operands: Sequence[Any], launcher: EagerLauncher) -> Tensor:
-    count = len(operands) - len(output.symbols)
-    sizes = dict(zip(output.symbols, operands[count:], strict=True))
+def _deferring(output: DeferredOutput, launcher: EagerLauncher) -> Callable[[Sequence[Any]], Tensor]:
+    count = len(output.operands) - len(output.symbols)
+    watch_optimizers()
 
-    def compute(*tensors: Tensor) -> Tensor:
+    def sizes_in(operands: Sequence[Any]) -> Sizes:
+        return dict(zip(output.symbols, operands[count:], strict=True))
+
+    def compute(*operands: Any) -> Tensor:
         with torch_modes.no_autocast():
-            return output.program.run(tensors, sizes)[0]
+            return output.program.run(operands[:count], sizes_in(operands))[0]
 
-    policy = Policy(torch_fakes.evaluate(output.wide_bytes, sizes), launcher)
-    tensor = NotImplemented if torch_modes.is_tracing() else defer(compute, (operands[:count], {}), policy)
-    return compute(*operands[:count]) if tensor is NotImplemented else tensor
+    def make(operands: Sequence[Any]) -> Tensor:
+        policy = Policy(torch_fakes.evaluate(output.wide_bytes, sizes_in(operands)), launcher)
+        tensor = NotImplemented if torch_modes.is_tracing() else defer(compute, (operands, {}), policy)
+        return compute(*operands) if tensor is NotImplemented else tensor
+
+    return make

@@ -1,41 +1,47 @@
 """The deferred tensor. Row-wise calls extend it, narrowing ones run in tiles, and any other computes it."""
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_dynamo, torch_modes, torch_pytree, torch_tensors
-from fxstruct._deferred import grad_fns
-from fxstruct._deferred.expression import FakeCall, FakeResult, LazyExpression, Policy, run_on_fakes
-from fxstruct._deferred.sources import before_write
-from fxstruct._errors import Error
+from fxstruct._compat import (
+    torch_autograd,
+    torch_dynamo,
+    torch_entries,
+    torch_modes,
+    torch_pytree,
+    torch_tensors,
+)
+from fxstruct._deferred import grad_fns, whole
+from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
+from fxstruct._deferred.expression import LazyExpression, extend, gradient_path, tiled_program
+from fxstruct._deferred.policy import Policy, Start
+from fxstruct._deferred.sources import Source, before_write
+from fxstruct._deferred.whole import LazyState, LazyView, ViewCall, is_lazy, make_whole, state_of
 from fxstruct._structure import tensors_in
-from fxstruct._tiling.propagate import Untileable, tile_terms
-
-Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+from fxstruct._tiling.function import run_program
 
 # What the wrapper knows by itself.
 _METADATA = frozenset({
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "dtype", "device", "layout",
     "element_size", "itemsize", "nbytes", "is_contiguous", "is_floating_point", "is_complex", "get_device",
     "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_sparse_csr", "is_nested", "names",
-    "is_mkldnn", "is_quantized", "is_conj", "is_neg", "is_inference", "requires_grad", "grad_fn", "is_leaf",
+    "is_mkldnn", "is_quantized", "is_conj", "is_neg", "is_inference", "requires_grad", "is_leaf", "is_signed",
     "output_nr", "retains_grad", "grad", "storage_offset", "_version", "_base", "_is_view", "__len__",
 })  # fmt: skip
-_COPIES_OUT = frozenset({"item", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__"})
-_WATCHES_GRADIENT = frozenset({"register_hook", "retain_grad"})
-_NEEDS_MEMORY = frozenset({"data", "requires_grad_", "detach_", "__set__", "backward", "grad", "as_subclass"})
-
-
-class _LazyView(NamedTuple):
-    """How to take the same view of the base, once that is whole."""
-
-    base: "DeferredTensor"
-    take: Callable[[], Tensor]
+# These keep no tie to their operand's memory, so a narrow view can be computed for them by itself.
+_COPIES_OUT = frozenset({
+    "item", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__", "cpu", "cuda", "to",
+    "nonzero", "masked_select", "multinomial", "equal", "allclose",
+})  # fmt: skip
+# These act on the tensor itself, and no operator shows that.
+_NEEDS_IDENTITY = frozenset({
+    "data", "requires_grad_", "detach_", "__set__", "__delete__", "backward", "grad", "grad_fn", "map_",
+    "register_hook", "retain_grad", "share_memory_", "rename_", "apply_", "map2_", "module_load",
+})  # fmt: skip
 
 
 class DeferredTensor(Tensor):
@@ -43,38 +49,18 @@ class DeferredTensor(Tensor):
 
     _fxstruct_opaque = True
 
-    expr: LazyExpression | None  # until it is whole
-    _whole: Tensor | None
-    _view: _LazyView | None
-    _aliases: "weakref.WeakValueDictionary[int, DeferredTensor]"
-    _node: object  # its grad_fn. A custom Function that returns the tensor gives it another.
-    _is_bypassed: bool  # some gradient reaches its sources without passing it
-
     @classmethod
     @torch_dynamo.never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name == "__hash__":
-            return id(args[0])
-        if name in _METADATA and function is not torch.autograd.grad and _is_lazy(args[0] if args else None):
-            with torch_tensors.no_torch_function():
-                return function(*args, **kwargs)
-        if name in _WATCHES_GRADIENT and _is_fsdp_hook(args[-1]) and _is_lazy(args[0]):
-            made = (source.tensor for source in args[0].expr.sources.values() if not source.is_trained)
-            return next((tensor.register_hook(args[-1]) for tensor in made if tensor.requires_grad), None)
-        watched = args[0] if name in _WATCHES_GRADIENT else kwargs.get("inputs")
-        _refuse_to_watch(args[1] if function is torch.autograd.grad and len(args) > 1 else watched)
-        if name in _COPIES_OUT and _is_lazy(args[0]) and args[0].expr.term not in args[0].expr.wide:
-            return function(_narrow_value(args[0]), *args[1:], **kwargs)
-        lazy = [tensor for tensor in _tensors((args, kwargs)) if _is_lazy(tensor)]
-        if lazy and _may_extend(name, lazy[0].expr.policy):
-            result = defer(function, (args, kwargs), lazy[0].expr.policy)
-            if result is not NotImplemented:
-                return result
-        return _on_whole(function, (args, kwargs))
+        name, kwargs = whole.name_of(function), kwargs or {}
+        if args and type(args[0]) is cls and not state_of(args[0]).is_replaced:
+            answer = _answer(name, function, args, kwargs)
+            if answer is not NotImplemented:
+                return answer
+        with torch_modes.RestoredOnInterrupt():
+            return _call(name, function, (args, kwargs))
 
     @classmethod
     @torch_dynamo.never_compiled
@@ -84,50 +70,34 @@ class DeferredTensor(Tensor):
         """Run `op` on whole tensors. Only C++ callers get here, after autograd has seen the wrapper."""
 
         def value(tensor: DeferredTensor) -> Tensor:
-            with torch_modes.above_autograd():
-                return tensor.whole().detach()
+            with torch_modes.above_autograd(), torch_tensors.no_torch_function():
+                return whole.value_of(tensor, str(op)).detach()
 
         args, kwargs = torch_pytree.tree_map_only(DeferredTensor, value, (args, kwargs or {}))
         return op(*args, **kwargs)
 
     def whole(self) -> Tensor:
-        """The tensor itself, computed once."""
-        with torch_tensors.no_torch_function(), torch.inference_mode(False), torch.enable_grad():
-            if self._whole is None:
-                assert self.expr is not None
-                self._whole = self._view.take() if self._view else self.expr.whole()
-                self.expr = self._view = None
-            if self.grad_fn is not self._node:
-                self._whole, self._node = grad_fns.value_of(self, [self._whole]), self.grad_fn
-            return self._whole
+        """Become the plain tensor, for a block that is compiled or tiled as one."""
+        return make_whole(self, "a block")
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch does not offer this method to `__torch_function__`."""
+        return Tensor.as_subclass(make_whole(self, "as_subclass"), cls)
 
 
-def _tensors(value: Any) -> list[Any]:
-    return list({id(t): t for t in tensors_in(value)}.values())
-
-
-def _is_lazy(value: object) -> bool:
-    if not isinstance(value, DeferredTensor) or value.expr is None:
-        return False
-    return value._view is None or _is_lazy(value._view.base)
-
-
-def _is_unchanged(tensor: DeferredTensor) -> bool:
-    """Whether `tensor` is still lazy, and no custom Function has given it another grad_fn."""
-    with torch_tensors.no_torch_function():
-        return _is_lazy(tensor) and tensor.grad_fn is tensor._node
-
-
-def _may_extend(name: str, policy: Policy) -> bool:
-    """Whether the call `name` may extend a lazy expression, instead of computing it.
-
-    A custom Function may hand its operands to a kernel, and a clone after forward is meant to keep values.
-    """
-    if name in _NEEDS_MEMORY or name in _WATCHES_GRADIENT:
-        return False
-    if torch_modes.is_in_custom_function():
-        return name == "clone"  # DDP's own, of every output
-    return (policy.is_active or name != "clone") and not torch_modes.is_transforming()
+def _answer(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    """Return the result of a method that needs no values, or NotImplemented."""
+    if name in _METADATA and function is not torch.autograd.grad:
+        with torch_tensors.no_torch_function():
+            if name == "grad" and args[0].retains_grad:  # by `backward(inputs=...)`, which does not ask
+                grad_fns.refuse_to_watch()
+            return function(*args, **kwargs)
+    if name == "grad_fn":
+        return whole.grad_fn_for_caller(args[0], state_of(args[0]).expr.term)
+    if name == "register_hook" and _is_fsdp_hook(args[-1]) and state_of(args[0]).whole is None:
+        made = (source.tensor for source in state_of(args[0]).expr.sources.values() if not source.is_weight)
+        return next((t.register_hook(args[-1]) for t in made if t.requires_grad), NotImplemented)
+    return NotImplemented
 
 
 def _is_fsdp_hook(hook: object) -> bool:
@@ -136,119 +106,226 @@ def _is_fsdp_hook(hook: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
 
 
-def _refuse_to_watch(tensors: object) -> None:
-    if any(isinstance(tensor, DeferredTensor) and tensor._is_bypassed for tensor in _tensors(tensors)):
-        raise Error(
-            "This tensor was deferred, and a result has been computed from it in tiles, so its own gradient "
-            "is never whole. Ask for the gradient before the tensor is used, or pass defer=False."
-        )
+def _wrappers_in(value: object) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value) if type(tensor) is DeferredTensor]
 
 
-def _narrow_value(view: Any) -> Tensor:
-    try:
-        return view.expr.run(tile_terms([view.expr.term], view.expr.wide))[0]  # type: ignore[no-any-return]
-    except Untileable:
-        return view.whole()  # type: ignore[no-any-return]
+def _call(name: str, function: Any, arguments: Arguments) -> Any:
+    """Make a call on deferred tensors: lazily or in tiles if that can be done, and else on whole ones."""
+    for tensor in _wrappers_in(whole.watched_by(function, *arguments)):
+        if grad_fns.is_bypassed(state_of(tensor).expr.term):
+            grad_fns.refuse_to_watch()
+    wrappers = _wrappers_in(arguments)
+    if wrappers and _may_stay_lazy(name, function, state_of(wrappers[0]).expr):
+        result = defer(function, arguments, state_of(wrappers[0]).expr.policy)
+        if result is not NotImplemented:
+            return result
+        if name in _COPIES_OUT and (copies := _narrow_copies(wrappers)):
+            return _call_with(lambda tensor: copies[id(tensor)], function, arguments)
+    if torch_modes.is_in_custom_function():
+        return _call_with(lambda tensor: whole.value_of(tensor, name), function, arguments)
+    plain = {id(tensor): make_whole(tensor, name) for tensor in wrappers}
+    if not plain or any(id(tensor) != key for key, tensor in plain.items()):
+        return _call_with(lambda tensor: plain[id(tensor)], function, arguments)
+    return function(*arguments[0], **arguments[1])
 
 
-def _on_whole(function: Callable[..., Any], arguments: Arguments) -> Any:
-    """Call `function` on whole tensors, and update the grad_fn of any deferred one that it writes."""
-    deferred = [tensor for tensor in _tensors(arguments) if isinstance(tensor, DeferredTensor)]
-    if not deferred:  # it is in a container that torch looks into and pytrees do not
-        with torch_tensors.no_torch_function():
-            return function(*arguments[0], **arguments[1])
-    args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, arguments)
-    versions = [torch_tensors.version(tensor.whole()) for tensor in deferred]
-    result = function(*args, **kwargs)
-    for tensor, version in zip(deferred, versions, strict=True):
-        if torch_tensors.version(tensor.whole()) != version and torch.is_grad_enabled():
-            for alias in list(tensor._aliases.values()):
-                with torch_tensors.no_torch_function():
-                    alias._node = grad_fns.follow(alias, alias.whole()).grad_fn
-    return result
+def _call_with(value: Callable[[Tensor], Tensor], function: Any, arguments: Arguments) -> Any:
+    """Call `function` on other tensors. A wrapper that is hidden in some container goes on to dispatch."""
+    with torch_tensors.no_torch_function():
+        args, kwargs = torch_pytree.tree_map_only(DeferredTensor, value, arguments)
+        return function(*args, **kwargs)
 
 
-def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy) -> Any:
+def _may_stay_lazy(name: str, function: object, expr: LazyExpression) -> bool:
+    """A custom Function may hand its operands to a kernel, and a late clone is meant to keep values."""
+    is_torchs = (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
+    if name in _NEEDS_IDENTITY or not is_torchs:
+        return False
+    if torch_modes.is_in_custom_function():
+        return name == "clone"  # DDP's own, of every output
+    return (name != "clone" or expr.policy.is_active or expr.term not in expr.wide) and may_defer()
+
+
+def may_defer() -> bool:
+    """Stock checkpointing would run its function again, and might then find whole tensors."""
+    hooks = torch_autograd.top_hooks(True)
+    is_checkpointed = hooks and torch_autograd.is_stock_checkpoint_hook(hooks[0]) and torch.is_grad_enabled()
+    return not (is_checkpointed or torch_modes.is_transforming() or torch_modes.is_tracing())
+
+
+def _narrow_copies(wrappers: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Return the values of `wrappers` by id, if all are narrow views that can be computed in tiles."""
+    copies = {}
+    with torch_tensors.no_torch_function():
+        for wrapper in wrappers:
+            expr = state_of(wrapper).expr if type(wrapper) is DeferredTensor and is_lazy(wrapper) else None
+            if expr is None or expr.term in expr.wide or not (values := _in_tiles([expr])):
+                return {}
+            copies[id(wrapper)] = values[0] if torch.is_grad_enabled() else values[0].detach()
+    return copies
+
+
+def _in_tiles(exprs: Sequence[LazyExpression]) -> list[Tensor] | None:
+    """Compute narrow results of one call, or return None if a wide value would have to be whole."""
+    terms, (_, wide, sources, starts, policy) = [expr.term for expr in exprs], exprs[0]
+    if (tiled := tiled_program(terms, wide)) is None:
+        return None
+    program, inputs = tiled[0], [sources[term] for term in tiled[1]]
+    values = run_program(program, [source.read() for source in inputs], {}, policy.launcher)
+    policy.useful |= starts
+    if policy.follow:
+        policy.follow(values)
+    for term, value in zip(terms, values, strict=True):
+        if value.grad_fn is not None:
+            # The plain model has no more use for a teacher's weights, but backward's tiles do.
+            unsaved = (s for s in inputs if s.is_weight and not s.was_read_with_grad and not s.is_copy)
+            weights = [Source(source.tensor, may_copy=False) for source in unsaved]
+            _seal(weights)
+            value.grad_fn.register_prehook(grad_fns.Bypass(gradient_path([term]), weights))
+    return values
+
+
+def _seal(sources: Iterable[Source]) -> None:
+    for source in sources:
+        source.seal()
+
+
+def end_forward(policy: Policy) -> None:
+    """Prepare the deferred tensors that are still alive for a time in which no write is announced."""
+    with torch_tensors.no_torch_function():
+        for state in whole.lazy_states():
+            if state.expr.policy is policy:
+                policy.useful |= state.expr.starts
+                _seal(state.expr.sources.values())
+
+
+def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy, start: Start = None) -> Any:
     """The call's result, with its wide tensors deferred. NotImplemented if it must be made on whole ones."""
-    tensors = _tensors(arguments)
-    values: list[Any] = [
-        (t.expr if _is_unchanged(t) else t.whole()) if isinstance(t, DeferredTensor) else t for t in tensors
-    ]
-    if not all(isinstance(value, LazyExpression) or _is_plain(value) for value in values):
+    if (frozen := freeze(function, arguments)) is None:
         return NotImplemented
-    call = run_on_fakes(function, arguments, list(zip(tensors, values, strict=True)), policy)
-    if call is None:
-        return NotImplemented
-    try:
-        results = _make_results(call, tensors, function, arguments)
-    except Untileable:
-        return NotImplemented
-    for tensor, value in zip(tensors, values, strict=True):
-        if isinstance(value, LazyExpression) and torch.is_grad_enabled():
-            tensor._is_bypassed |= any(r is not tensor and r.requires_grad for r in results.values())
-    if not any(isinstance(value, LazyExpression) for value in values):
-        policy.widths.append(max(term.bytes for o in call.results.values() for term in o.expr.wide))
-    return torch_pytree.tree_map_only(Tensor, lambda fake: results[id(fake)], call.value)
+    call, tensors = frozen
+    with torch_tensors.no_torch_function():
+        if not all(is_lazy(t) if type(t) is DeferredTensor else _is_plain(t) for t in tensors):
+            return NotImplemented
+        operands = [state_of(t).expr if type(t) is DeferredTensor else t for t in tensors]
+        counter = _row_counter(arguments[0][1]) if function is Tensor.__getitem__ else None
+        specs = tuple(
+            OperandSpec(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t is counter)
+            for t in tensors
+        )
+        fake = dry_run(call, specs, CallModes.current(specs))
+        if (
+            fake is None
+            or not _is_faithful(fake, tensors)
+            or not (exprs := extend(fake, operands, policy, start))
+        ):
+            return NotImplemented
+        if (results := _make_results(fake, exprs, tensors, call, specs)) is None:
+            return NotImplemented
+        if not any(isinstance(operand, LazyExpression) for operand in operands):
+            policy.widths.append(max(term.bytes for term in exprs[0].wide))
+        if not policy.is_active and _wrappers_in(list(results.values())):
+            _seal(exprs[0].sources.values())
+    if isinstance(fake.value, Tensor):
+        return results[id(fake.value)]
+    return torch_pytree.tree_map_only(Tensor, lambda tensor: results[id(tensor)], fake.value)
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and torch_tensors.is_ordinary(value)
+def _is_plain(tensor: Tensor) -> bool:
+    is_own = type(tensor) in (Tensor, torch.nn.Parameter) and not torch_tensors.is_functorch_wrapper(tensor)
+    return is_own and torch_tensors.is_ordinary(tensor)
+
+
+def _row_counter(index: object) -> Tensor | None:
+    """Return the first index of `matrix[arange(rows), columns]`, recognised by its values, or None."""
+    rows = index[0] if isinstance(index, tuple) and len(index) == 2 else None
+    if type(rows) is not Tensor or rows.dim() != 1 or rows.dtype is not torch.int64:
+        return None
+    return rows if torch.equal(rows, torch.arange(len(rows), device=rows.device)) else None
+
+
+def _is_faithful(call: FakeCall, tensors: Sequence[Tensor]) -> bool:
+    """Whether the fakes, which are neither leaves nor inference tensors, acted as `tensors` would."""
+    wrappers = [tensor for tensor in tensors if type(tensor) is DeferredTensor]
+    if call.written and not wrappers:  # such as a lookup with `max_norm`
+        return False
+    if any(tensors[index].is_inference() != torch.is_inference_mode_enabled() for index in call.written):
+        return False
+    taken_without_grad = any(t.requires_grad and not state_of(t).expr.term.requires_grad for t in wrappers)
+    return not (taken_without_grad and any(result.term.requires_grad for result in call.results))
 
 
 def _make_results(
-    call: FakeCall, tensors: Sequence[Any], function: Callable[..., Any], arguments: Arguments
-) -> dict[int, Tensor]:
-    """Return a real or deferred tensor for each fake. Raises `Untileable` before changing anything."""
+    fake: FakeCall,
+    exprs: Sequence[LazyExpression],
+    tensors: Sequence[Tensor],
+    call: FrozenCall,
+    specs: Sequence[OperandSpec],
+) -> dict[int, Tensor] | None:
+    """Return a real or deferred tensor for the id of each fake, or None with nothing changed."""
     results: dict[int, Tensor] = {}
-    narrow: dict[int, FakeResult] = {}
-    for key, result in call.results.items():
-        expr, base = result.expr, None if result.view_of is None else tensors[result.view_of]
-        is_wide, is_written = expr.term in expr.wide, result.same_as in call.written
-        if is_written and isinstance(base, DeferredTensor):
-            if not is_wide or not _is_unchanged(base) or len(base._aliases) > 1 or len(call.results) > 1:
-                raise Untileable(expr.term)
-            results[key] = _make(expr, base)
-        elif is_written and is_wide:
-            raise Untileable(expr.term)
-        elif result.same_as is not None and not is_written:
-            results[key] = tensors[result.same_as]
-        elif isinstance(base, DeferredTensor) and _is_unchanged(base):
-            position = [id(t) for t in torch_pytree.tree_leaves(call.value)].index(key)
-            take = functools.partial(_take_view, function, arguments, position, torch.is_grad_enabled())
-            results[key] = _make(expr, view=_LazyView(base, take))
-        elif base is not None and not is_written:
-            raise Untileable(expr.term)
+    narrow: list[tuple[int, LazyExpression, Tensor | None]] = []
+    views = functools.cache(lambda index: ViewCall(call, specs, index, tensors[index]))
+    positions = (
+        [] if fake.value is fake.results[0].fake else list(map(id, torch_pytree.tree_leaves(fake.value)))
+    )
+    for (example, _, same_as, view_of), expr in zip(fake.results, exprs, strict=True):
+        key, base = id(example), None if view_of is None else tensors[view_of]
+        is_wide, is_written = expr.term in expr.wide, same_as in fake.written
+        if is_written and type(base) is DeferredTensor:
+            root = state_of(base).root
+            if not is_wide or len(exprs) > 1 or sum(state.root is root for state in whole.lazy_states()) > 1:
+                return None
+            results[key] = _stand_for(base, expr, None)
+        elif is_written and not is_wide:  # such as the target of `index_add_`
+            narrow.append((key, expr, base))
+        elif same_as is not None and not is_written:
+            results[key] = tensors[same_as]
+        elif type(base) is DeferredTensor and not fake.written:
+            view = LazyView(views(view_of), positions.index(key) if positions else 0)
+            results[key] = _stand_for(_wrapper(example, expr, base), expr, view)
+        elif base is not None:
+            return None
         elif is_wide:
-            results[key] = _make(expr)
+            results[key] = _stand_for(_wrapper(example, expr, None), expr, None)
         else:
-            narrow[key] = result
+            narrow.append((key, expr, None))
     if narrow:
-        expr = next(iter(narrow.values())).expr
-        computed = expr.run(tile_terms([result.expr.term for result in narrow.values()], expr.wide))
-        for (key, result), value in zip(narrow.items(), computed, strict=True):
-            if result.same_as is not None:  # such as the target of `index_add_`
-                before_write(tensors[result.same_as])
-                value = tensors[result.same_as].copy_(value)
-            results[key] = value
+        before_write(target for _, _, target in narrow)
+        if (values := _in_tiles([expr for _, expr, _ in narrow])) is None:
+            return None
+        for (key, _, target), value in zip(narrow, values, strict=True):
+            results[key] = value if target is None else target.copy_(value)
     return results
 
 
-def _take_view(function: Callable[..., Any], arguments: Arguments, position: int, has_grad: bool) -> Tensor:
-    args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, arguments)
-    with torch.set_grad_enabled(has_grad):
-        return torch_pytree.tree_leaves(function(*args, **kwargs))[position]  # type: ignore[no-any-return]
+def _wrapper(example: Tensor, expr: LazyExpression, base: Tensor | None) -> Tensor:
+    """Return a wrapper that looks like `example`, which is a view of `base` if that is given."""
+    offset = 0 if base is None else base.storage_offset() * base.element_size() // example.element_size()
+    if base is None or base.is_inference() == torch.is_inference_mode_enabled():
+        wrapper = torch_tensors.without_data(DeferredTensor, example, offset)
+    else:
+        with torch.inference_mode(base.is_inference()):
+            wrapper = torch_tensors.without_data(DeferredTensor, example, offset)
+    return wrapper.requires_grad_() if example.requires_grad and not expr.term.requires_grad else wrapper
 
 
-def _make(
-    expr: LazyExpression, target: DeferredTensor | None = None, view: _LazyView | None = None
-) -> DeferredTensor:
-    """A deferred tensor for `expr`: a new one, or `target`, which has been written in place."""
-    inputs = [source.tensor for source in expr.sources.values()] if expr.term.requires_grad else []
-    with torch_tensors.no_torch_function():
-        tensor: DeferredTensor = grad_fns.attach(DeferredTensor, target, expr, *inputs)
-        tensor.expr, tensor._node = expr, tensor.grad_fn
-    if target is None:
-        tensor._whole, tensor._view, tensor._is_bypassed = None, view, False
-        tensor._aliases = view.base._aliases if view else weakref.WeakValueDictionary()
-        tensor._aliases[id(tensor)] = tensor
-    return tensor
+def _stand_for(wrapper: Tensor, expr: LazyExpression, view: LazyView | None) -> Tensor:
+    if expr.term.requires_grad:
+        grad_fns.attach(wrapper, expr)
+    patches = _ENTRIES.hold()
+    LazyState(wrapper, expr, view, patches)
+    if expr.policy.is_active:
+        expr.policy.interception = patches
+    return wrapper
+
+
+def _before_entry(name: str, values: Iterable[object]) -> None:
+    for tensor in tensors_in(tuple(values), only_sequences=True):
+        if type(tensor) is DeferredTensor:
+            _make_whole_uncompiled(tensor, name)
+
+
+_make_whole_uncompiled = torch_dynamo.never_compiled(make_whole)
+_ENTRIES = torch_entries.Entries(_before_entry)

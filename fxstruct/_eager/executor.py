@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fxstruct._compat import torch_callers, torch_engine
 from fxstruct._config import PLAN_MISS_SHARE
 from fxstruct._deferred import deferring
+from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.blocks import Callee, announcing
 from fxstruct._eager.compiled_blocks import DynamoBackend, compiling
 from fxstruct._eager.profile import EagerPlan, EagerProfile
@@ -51,6 +52,7 @@ class EagerExecutor:
         self.options, self._step, self._budget = options, step, step.aim
         self._plan = plan = step.cached_plan if isinstance(step.cached_plan, EagerPlan) else None
         self._calls: list[Shapes] = []
+        self._made_whole: list[dict[Start, WholeChain]] = []  # for each call, also after it has returned
         self._has_missed = False
         self._measured = Measurement(None, Trace([]), False, math.inf)
         self._host_bytes = self._usable_host_bytes()
@@ -111,12 +113,15 @@ class EagerExecutor:
         wide, tile, *_ = self._thresholds
         ample, trace = ample_tile(self._step.device), self._runner.trace
         launcher = CompilingLauncher if self.options.backend else EagerLauncher
-        with deferring(wide, launcher(2, tile * tile_growth, ample)) as policy:
+        skipped = frozenset(self._thresholds.wasted)
+        with deferring(wide, launcher(2, tile * tile_growth, ample), skipped) as policy:
+            self._made_whole.append(policy.made_whole)
             yield
         policy.launcher = launcher(2, tile, ample)  # no plan models a loop outside the model
         policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step
         trace.deferred += policy.widths
         trace.declined |= policy.declined
+        trace.wasted |= policy.wasted()
 
     @contextlib.contextmanager
     def _tiling_blocks(self, model: nn.Module, blocks: dict[str, nn.Module], growth: int) -> Iterator[None]:
@@ -164,8 +169,9 @@ class EagerExecutor:
             return PlanMiss()
         return self._step.overrun(measurement) or Finished(measurement.peak)
 
-    def explain_peak(self, moment: float) -> None:
-        return None
+    def explain_peak(self, moment: float) -> str | None:
+        chains = [chain for found in (self._thresholds.wasted, *self._made_whole) for chain in found.values()]
+        return str(max(chains)) if chains else None
 
     def refuse_if_infeasible(self, measurement: Measurement) -> None:
         """An eager step that goes over has run all the same, so it only warns."""

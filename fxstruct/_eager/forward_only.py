@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fxstruct import _config
 from fxstruct._deferred import deferring
 from fxstruct._deferred.mode import not_deferring
+from fxstruct._deferred.policy import WholeChain
 from fxstruct._eager.blocks import Callee, announcing
 from fxstruct._eager.compiled_blocks import compiling
 from fxstruct._eager.executor import EagerOptions
@@ -104,6 +105,7 @@ class ForwardExecutor:
         assert step.aim is not None
         self._step, self._room, self._copies, self._widest = step, step.aim, copies, widest
         self._deferred = self._declined = 0  # the bytes of the widest result of each sort
+        self._whole: WholeChain | None = None  # the widest that was made whole
 
     @contextlib.contextmanager
     def deferring(self, model: nn.Module, blocks: dict[str, nn.Module]) -> Iterator[None]:
@@ -137,6 +139,7 @@ class ForwardExecutor:
             contextlib.ExitStack() as encoding,
         ):
             yield
+        self._whole = max(policy.made_whole.values(), default=None)
         self._deferred, self._declined = max(policy.widths, default=0), max(policy.declined, default=0)
 
     def seen(self, size: Shapes, measurement: Measurement) -> _Seen:
@@ -153,7 +156,7 @@ class ForwardExecutor:
         return Finished(measurement.peak)
 
     def explain_peak(self, moment: float) -> str:
-        return "It was a call with no gradients, in which only wide results can be tiled"
+        return str(self._whole or "It was a call with no gradients, in which only wide results can be tiled")
 
     def refuse_if_infeasible(self, measurement: Measurement) -> None:
         """The call has run all the same, so it only warns."""

@@ -20,7 +20,15 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
-from fxstruct._compat import torch_callers, torch_checkpoint, torch_dynamo, torch_modules, torch_tensors
+from fxstruct._compat import (
+    torch_callers,
+    torch_checkpoint,
+    torch_dynamo,
+    torch_modes,
+    torch_modules,
+    torch_tensors,
+)
+from fxstruct._deferred.sources import watch_optimizers
 from fxstruct._eager.blocks import Callee
 from fxstruct._eager.compiled_blocks import compiled, is_compiled_outside
 from fxstruct._eager.forward_only import signature_of
@@ -39,6 +47,8 @@ def limiter_of(module: nn.Module) -> Limiter | None:
 
 def install(module: nn.Module, limiter: Limiter) -> None:
     remove(module)
+    if limiter.options.defers:
+        watch_optimizers()  # now, since the first call may come inside an optimizer's closure
     vars(module)[_LIMITER] = limiter
     swap_class(module, _limited_members)
     if "forward" in vars(module):  # another library has replaced it
@@ -89,7 +99,7 @@ def remove(module: nn.Module) -> None:
 
 def _run(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `function` under the limiter. Dynamo skips this frame, and may still compile `function`."""
-    with contextlib.ExitStack() as stack:
+    with torch_modes.RestoredOnInterrupt(), contextlib.ExitStack() as stack:
         function, follow = _enter(stack, module, function, (args, kwargs), torch_callers.dynamo_is_watching())
         try:
             output = function(*args, **kwargs)
@@ -107,8 +117,8 @@ def _enter(
 ) -> Any:
     """Begin a call. Returns what to call in place of `function`, and what to hand its output to."""
     limiter = vars(module)[_LIMITER]
-    limiter.thread.is_inside = True
     stack.callback(setattr, limiter.thread, "is_inside", False)
+    limiter.thread.is_inside = True
     callee = Callee(module, vars(module).get(_PATH, ""))
     if callee.path and not limiter.covers_layers and (model := limiter.model()) is not None:
         limiter.covers_layers = True
@@ -185,7 +195,8 @@ def _part_members(cls: Any) -> dict[str, Any]:
 
     helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching
     torch_dynamo.hide_from_dynamo(__call__, *helpers, recursive=False)
-    torch_dynamo.hide_from_dynamo(_is_small)
+    guard = torch_modes.RestoredOnInterrupt
+    torch_dynamo.hide_from_dynamo(_is_small, guard.__enter__, guard.__exit__)
     return {"__call__": __call__, _LIMITER: None}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_engine
 from fxstruct._config import SMALLEST_OFFLOAD
+from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.costs import LoopCost, loop_cost, name_of, seconds_of
 from fxstruct._ir.cost import rates_for
 from fxstruct._runtime.trace import now
@@ -63,6 +64,7 @@ class OperatorTrace:
     constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer
+    wasted: dict[Start, WholeChain] = dataclasses.field(default_factory=dict)  # deferred, and made whole
     tiled: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
     is_quadratic: bool = False  # it holds scores for each pair of positions
 

@@ -5,9 +5,11 @@ one profile says whether that is likely to pay.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fxstruct import _config
+from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.operator_trace import OperatorTrace
 
 
@@ -26,6 +28,7 @@ class Thresholds(NamedTuple):
     tile: int  # the bytes that one tile may take
     hidden: int  # the bytes of its input from which a whole block is tiled
     changes: int = 0  # made so far for speed alone
+    wasted: Mapping[Start, WholeChain] = {}  # chains that would only be made whole, and so are not started
 
     @staticmethod
     def first(budget: int) -> "Thresholds":
@@ -48,6 +51,9 @@ class Thresholds(NamedTuple):
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
         """Defer the next narrower results too, and after those tile whole blocks. Or undo one of these."""
         budget, fits, profiled_peak, price, whole = outlook
+        if trace.wasted.keys() - self.wasted.keys():
+            without = self._replace(wasted={**self.wasted, **trace.wasted})
+            return without if fits else without.revised(trace, outlook)
         tile = Thresholds.first(budget).tile
         if trace.deferred and not fits and 2 * tile <= self.tile:
             return self._replace(tile=tile)

@@ -313,7 +313,7 @@ class Memory:
         """
         tensor = held.tensor
         nbytes, computed = span_bytes(tensor), buffer.born != FROM_OUTSIDE or not tensor.is_leaf
-        small = nbytes <= COPIED_BYTES if buffer.saved else _is_small(tensor)
+        small = nbytes <= COPIED_BYTES if buffer.saved else is_small(tensor)
         if buffer.is_parameter and not small:
             return
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
@@ -350,13 +350,13 @@ def _remove(buffers: dict[int, StorageState], buffer: StorageState) -> None:
     buffer.value = None
 
 
-def _is_small(tensor: Tensor) -> bool:
+def is_small(tensor: Tensor) -> bool:
     return span_bytes(tensor) <= (COPIED_VECTOR_BYTES if tensor.dim() == 1 else COPIED_BYTES)
 
 
 def _can_be_watched(tensor: Tensor) -> bool:
     """Whether writes will move the version. Kernels write small buffers, and NumPy its memory, without."""
-    return not _is_small(tensor) and tensor.untyped_storage().resizable()
+    return not is_small(tensor) and tensor.untyped_storage().resizable()
 
 
 def is_offloaded(value: Value) -> bool:

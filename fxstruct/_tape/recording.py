@@ -249,15 +249,12 @@ def _new_recording(
 ) -> Iterator[Recording]:
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), current()
-    memory = recording.memory
+    memory, holder = recording.memory, patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE)
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
         with (
             modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
             patches.intercepting_functions(recording.call_function),
-            _ON_BAN,
-            _AFTER_BAN,
-            _ON_RESIZE,
         ):
             _thread.recording = recording
             memory.segment.adopt = None if executor else memory.adopt
@@ -265,6 +262,7 @@ def _new_recording(
             yield recording
     finally:
         _thread.recording, memory.segment.adopt = outer, None
+        del holder
         if recording.has_the_hooks:
             torch_autograd.pop_hooks()
         with _bookkeeping():

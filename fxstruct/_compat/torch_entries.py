@@ -1,0 +1,43 @@
+"""The ways into torch that take a tensor without asking its `__torch_function__`, on every release."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fxstruct._compat import patches, torch_dynamo
+
+
+class Entries:
+    """Shows `announce` the name and the arguments of each such call, before it is made."""
+
+    def __init__(self, announce: Callable[[str, Iterable[object]], None]) -> None:
+        def before_function(function: Any, args: tuple[Any, ...]) -> None:
+            if function.__name__ != "_DDPSink":  # it takes every output of the model, and only clones it
+                announce(function.__name__, args)
+
+        def before_assignment(tensor: object, name: str, value: object) -> None:
+            if name in ("data", "grad"):
+                announce(f"an assignment to .{name}", [value])
+
+        def before(name: str) -> Callable[..., None]:
+            return lambda *args: announce(name, args)
+
+        torch_dynamo.hide_from_dynamo(before_assignment, before(""))
+        self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
+        self._patches = (
+            patches.observing_functions(before_function),
+            patches.notifying(lambda: torch.Tensor, "__setattr__", before_assignment),
+            patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
+            patches.notifying(lambda: torch.nn.Module, "register_buffer", before("a buffer")),
+            patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
+            patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),
+        )
+
+    def hold(self) -> object:
+        """Return an object that keeps the patches on until it is dropped."""
+        if (holder := self._holder()) is None:
+            holder = patches.PatchHolder(*self._patches)
+            self._holder = weakref.ref(holder)
+        return holder
