@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fxstruct._budget import format_bytes
-from fxstruct._config import BLOCK_COPIES, SIZE_HEADROOM, WIDE_COPIES
+from fxstruct._config import BLOCK_COPIES, SIZE_HEADROOM, STRANDED_BLOCKS, WIDE_COPIES
 from fxstruct._eager.operator_trace import OperatorTrace
 from fxstruct._eager.orders import Orders, orders_of
 from fxstruct._eager.shapes import Shapes, growth
@@ -102,7 +102,7 @@ class EagerProfile:
 
     def plan(self, scale: float, budget: int | None) -> "EagerPlan | None":
         start, model = time.perf_counter(), self.traced.model(scale)
-        options = self.traced.tile_options(model)
+        options = self.traced.tile_options(model, 1 + STRANDED_BLOCKS if self._gaps(scale) else 1)
         goal = Goal(budget or "min", {}, holds_outputs=False, host_bytes=self.host_bytes)
         with progress("planning a step"):
             decision = decide(

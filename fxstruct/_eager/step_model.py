@@ -191,8 +191,11 @@ class TracedStep:
             ((loop.tiles - 1) * self._ops[op].workspace for loop, ops in loops for op in ops), default=0
         )
 
-    def tile_options(self, model: StepModel) -> dict[int, TileOption]:
-        """By how many times larger the tiles are. All of a loop's memory is taken to grow with them."""
+    def tile_options(self, model: StepModel, copies: int) -> dict[int, TileOption]:
+        """By how many times larger the tiles are.
+
+        All of a loop's memory is taken to grow with them, and what it adds counts `copies` times.
+        """
         loops, options = self._loops(), dict[int, TileOption]()
         for growth in TILE_GROWTHS if loops else ():
             ops, tiles = {}, 0
@@ -203,7 +206,8 @@ class TracedStep:
                     op = model.ops[index]
                     results = sum(model.buffers[buffer].size for buffer in op.writes)
                     seconds = op.cost + (count * loop.tile_seconds if index == indices[0] else 0)
-                    ops[index] = (op.workspace + results) * loop.tiles // count - results, seconds
+                    added = (op.workspace + results) * (loop.tiles - count) // count
+                    ops[index] = op.workspace + copies * added, seconds
             if all(option.tiles != tiles for option in options.values()):
                 options[growth] = TileOption(tiles, ops)
         return options

@@ -6,6 +6,8 @@ freed after its last read, so a schedule alone settles what is kept and what is 
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -93,44 +95,79 @@ class Lifetimes:
     """The copies of buffers that a schedule makes, and the bytes in use at each of its steps."""
 
     def __init__(self, graph: StepGraph, schedule: Schedule) -> None:
-        self.schedule = schedule
+        self.schedule, self._graph = schedule, graph
         self.buffer: list[int] = []  # these three are indexed by copy
         self.birth: list[int] = []
-        self.uses: list[list[int]] = []
-        self.copies: list[list[int]] = [[] for _ in graph.sizes]  # by buffer
-        self.reads: list[list[int]] = []  # by step
-        self.writes: list[range] = []
+        self.death: list[int] = []
+        buffers, birth, death, latest = self.buffer, self.birth, self.death, [0] * len(graph.sizes)
+        in_place = []
         for step, index in enumerate(schedule):
             op = graph.ops[index]
-            reads = [self.copies[buffer][-1] for buffer in op.reads]
-            for copy in reads:
-                self.uses[copy].append(step)
-            self.reads.append(reads)
-            self.writes.append(range(len(self.buffer), len(self.buffer) + len(op.writes)))
+            for buffer in op.reads:
+                death[latest[buffer]] = step
+            if op.in_place:
+                in_place.append((step, len(buffers), [latest[buffer] for buffer in op.reads]))
             for buffer in op.writes:
-                self.copies[buffer].append(len(self.buffer))
-                self.buffer.append(buffer)
-                self.birth.append(step)
-                self.uses.append([])
-        self.death = [uses[-1] if uses else birth for birth, uses in zip(self.birth, self.uses, strict=True)]
+                latest[buffer] = len(buffers)
+                buffers.append(buffer)
+                birth.append(step)
+                death.append(step)
         for buffer in graph.pinned:
-            self.death[self.copies[buffer][0]] = len(schedule) - 1
-        self.size = [graph.sizes[buffer] for buffer in self.buffer]
-        self.overwritten = self._overwritten(graph)
+            death[self.first_copy[buffer]] = len(schedule) - 1
+        self.size = [graph.sizes[buffer] for buffer in buffers]
+        # For each step that works in place, the copy whose memory it takes. What forward saved, and the
+        # gradients that come in next, belong to autograd.
+        self.overwritten = {
+            step: copy
+            for step, result, reads in in_place
+            for copy in reads
+            if (step < graph.boundary or birth[copy] > graph.boundary + 1)
+            and death[copy] == step
+            and self.size[copy] == self.size[result]
+        }
         self.memory = self._memory(graph)
         self.peak = int(self.memory.max())
 
-    def _overwritten(self, graph: StepGraph) -> dict[int, int]:
-        """For each step that works in place, the copy whose memory it takes."""
-        found = {}
-        for step, index in enumerate(self.schedule):
-            if graph.ops[index].in_place:
-                size = self.size[self.writes[step][0]]
-                for copy in self.reads[step]:
-                    # What forward saved, and the gradients that come in next, belong to autograd.
-                    own = step < graph.boundary or self.birth[copy] > graph.boundary + 1
-                    if own and self.death[copy] == step and self.size[copy] == size:
-                        found[step] = copy
+    # The rest is worked out only if asked for, since most schedules are judged by their peak alone.
+
+    @functools.cached_property
+    def first_copy(self) -> dict[int, int]:
+        """By buffer."""
+        return dict(zip(reversed(self.buffer), reversed(range(len(self.buffer))), strict=True))
+
+    @functools.cached_property
+    def copies(self) -> list[list[int]]:
+        """By buffer."""
+        found: list[list[int]] = [[] for _ in self._graph.sizes]
+        for copy, buffer in enumerate(self.buffer):
+            found[buffer].append(copy)
+        return found
+
+    @functools.cached_property
+    def writes(self) -> list[range]:
+        """The copies that each step makes."""
+        ends = itertools.accumulate(
+            (len(self._graph.ops[index].writes) for index in self.schedule), initial=0
+        )
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    @functools.cached_property
+    def reads(self) -> list[list[int]]:
+        """The copies that each step reads."""
+        latest, found = dict[int, int](), []
+        for index, copies in zip(self.schedule, self.writes, strict=True):
+            op = self._graph.ops[index]
+            found.append([latest[buffer] for buffer in op.reads])
+            latest.update(zip(op.writes, copies, strict=True))
+        return found
+
+    @functools.cached_property
+    def uses(self) -> list[list[int]]:
+        """The steps that read each copy."""
+        found: list[list[int]] = [[] for _ in self.buffer]
+        for step, copies in enumerate(self.reads):
+            for copy in copies:
+                found[copy].append(step)
         return found
 
     def _memory(self, graph: StepGraph) -> np.ndarray:

@@ -29,7 +29,7 @@ def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) 
         chosen, memory = _choose(idle, sizes, lives.memory, int(memory.max()), machine.host_bytes)
     room = max(limit, int(memory.max())) - memory
     costs = np.array([graph.ops[index].cost for index in schedule])
-    births = {buffer: lives.birth[lives.copies[buffer][0]] for buffer in chosen}
+    births = {buffer: lives.birth[lives.first_copy[buffer]] for buffer in chosen}
     rate = CAUTIOUS_LINK_SHARE * machine.link
     forward = {buffer: (births[buffer] + 1, span.start) for buffer, span in chosen.items()}
     freed = _departures(room[:boundary], costs[:boundary], forward, sizes, rate)
@@ -59,18 +59,22 @@ def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) 
 
 def idle_spans(graph: StepGraph, lives: Lifetimes) -> dict[int, range]:
     """For each buffer that could be offloaded, the steps between its last use in forward and backward."""
-    boundary, starts, spans = graph.boundary, _replay_starts(graph, lives), {}
-    immovable = set(graph.pinned)
+    ops, boundary, starts = graph.ops, graph.boundary, _replay_starts(graph, lives)
+    immovable = {*graph.pinned, *ops[boundary].reads}
     if graph.tape:
         immovable.update(graph.tape.fixed, graph.tape.lasting, *graph.tape.overwrites.values())
-    for buffer, (copy, *_) in enumerate(lives.copies):
-        is_stored = lives.birth[copy] < boundary < lives.death[copy]
-        if is_stored and graph.sizes[buffer] >= SMALLEST_OFFLOAD and buffer not in immovable:
-            uses = [lives.birth[copy], *lives.uses[copy]]
-            first = bisect.bisect_right(uses, boundary)
-            if uses[first - 1] < boundary:
-                spans[buffer] = range(uses[first - 1] + 1, starts[bisect.bisect(starts, uses[first]) - 1])
-    return spans
+    stored = {
+        buffer: birth
+        for buffer, birth, death, size in zip(lives.buffer, lives.birth, lives.death, lives.size, strict=True)
+        if birth < boundary < death and size >= SMALLEST_OFFLOAD and buffer not in immovable
+    }
+    last_use = {buffer: step for step in range(boundary) for buffer in ops[step].reads}
+    backward = reversed(range(boundary + 1, len(lives.schedule)))
+    first_use = {buffer: step for step in backward for buffer in ops[lives.schedule[step]].reads}
+    return {
+        buffer: range(last_use.get(buffer, birth) + 1, starts[bisect.bisect(starts, first_use[buffer]) - 1])
+        for buffer, birth in stored.items()
+    }
 
 
 def _replay_starts(graph: StepGraph, lives: Lifetimes) -> list[int]:
@@ -104,7 +108,7 @@ def _departures(
 
     `copies` gives the steps at which each copy starts and from which its buffer is idle.
     """
-    elapsed, link_free, done, arrivals = np.cumsum([0.0, *costs]).tolist(), 0.0, {}, defaultdict(list)
+    elapsed, link_free, done, arrivals = [0.0, *costs.cumsum().tolist()], 0.0, {}, defaultdict(list)
     for buffer, (start, idle) in sorted(copies.items(), key=lambda item: item[1]):
         link_free = done[buffer] = max(link_free, elapsed[start]) + sizes[buffer] / rate
         arrivals[idle].append(buffer)

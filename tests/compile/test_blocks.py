@@ -17,6 +17,7 @@ from tests.helpers import (
     peak,
     rows,
     stateful_layer,
+    step,
     tokens,
     twins,
 )
@@ -34,7 +35,7 @@ def compiles(monkeypatch):
 
 def test_one_compile_serves_every_block_and_every_budget(compiles, eager_random_numbers):
     model, plain = twins(Stack(8, stateful_layer))
-    x = rows(1024)
+    x = rows(1024).requires_grad_()  # as for the later blocks
     whole, peaks = peak(plain, plain, x), []
     for share in (0.25, 0.45):
         fxstruct.limit(model, int(share * whole), compile=True, defer=False)
@@ -46,8 +47,9 @@ def test_one_compile_serves_every_block_and_every_budget(compiles, eager_random_
     assert len(compiles) == 1 and not any("forward" in vars(layer) for layer in model.layers)
 
 
+@pytest.mark.long
 def test_a_language_model_at_many_lengths_compiles_twice_and_tiles_its_head(compiles):
-    model, plain = twins(llama(3, vocab=8192))
+    model, plain = twins(llama(3, vocab=8192, use_cache=False))
     fxstruct.limit(model, "12MiB", compile=True)
     for length in (512, 384, 448, 320, 512):
         assert_same_training(model, model, plain, **tokens(1, length))
@@ -71,7 +73,9 @@ def test_blocks_that_the_user_compiled_share_the_plan_and_offload(wrapped):
         assert_same_training(model, model, plain, x)
     assert "in" in link.log and not backend.plans
     fxstruct.limit(model, budget, defer=False)
-    assert 0.8 * budget < [peak(model, model, x) for _ in range(3)][-1] <= budget
+    model.zero_grad()
+    step(model, x)
+    assert 0.8 * budget < peak(model, model, x) <= budget
 
 
 class Blockless(nn.Module):
