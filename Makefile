@@ -7,11 +7,11 @@ BIN := $(VENV)/bin
 OTHER_TORCHES ?= 2.11.0 2.14.1
 
 # The null CUDA runtime needs a CUDA 13 build of torch, of about 5 GB.
-CUDA_TORCH ?= 2.14.1
+CUDA_TORCH ?= 2.11.0
 CUDA_VENV ?= .venv-cuda
 SIMULATED := tests/cuda/null_runtime/run $(CUDA_VENV)/bin/python
 
-.PHONY: demo test test-long lint sweep test-versions test-cuda gpu gpu-rehearsal
+.PHONY: demo test test-long lint sweep test-versions test-cuda gpu gpu-rehearsal race
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -39,17 +39,21 @@ test-versions:
 test-cuda: $(CUDA_VENV)/.cuda
 	$(SIMULATED) -m pytest -m "cuda or cuda_memory" --continue-on-collection-errors
 
+# By the modelled clock. For one job and race:  make race RACE="lora_4k_4090 --races liger"
+race: $(CUDA_VENV)/.cuda
+	$(SIMULATED) -m benchmarks.race $(RACE)
+
 # This one installs nothing.
 gpu:
 	$(PYTHON) -m tests.cuda.on_gpu
 
 gpu-rehearsal: $(CUDA_VENV)/.cuda
-	$(SIMULATED) -m tests.cuda.on_gpu --rehearse
+	$(SIMULATED) -m tests.cuda.on_gpu --seconds 3600
 
 # As on a typical GPU machine, fxstruct itself is not installed here.
 $(CUDA_VENV)/.cuda:
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft hypothesis matplotlib pytest pytest-xdist
+	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft liger-kernel psutil hypothesis matplotlib pytest pytest-xdist
 	touch $@
 
 $(VENV)/.torch:

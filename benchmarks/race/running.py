@@ -135,7 +135,10 @@ def run_job(name, options):
                 break
 
     available = [race for race in results.RIVALS if stacks.HAS_LIGER or race != "liger"]
-    for race in (race for race in options.races if race in available):
+    for race in options.races:
+        if race not in available:
+            print(f"  {race}: skipped, since liger-kernel is not installed", flush=True)
+            continue
         for rival in () if options.alone else results.RIVALS[race]:
             if rival in available:
                 find_peer(rival)

@@ -1,4 +1,4 @@
-"""All that needs a real GPU, most important first, in under nine minutes and with nothing to install.
+"""All that needs a real GPU, most important first, in under ten minutes and with nothing to install.
 
     python -m tests.cuda.on_gpu
 
@@ -19,18 +19,18 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-def parts(rehearse):
+def parts(out):
     """The name, the share of the time and the arguments to Python of each."""
     workers = min(8, (os.cpu_count() or 1) // 2)
     spread = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
     tests = ["-m", "pytest", "-v", "-p", "no:cacheprovider", *spread]
-    language = ["-m", *(["unbuilt"] if rehearse else []), "benchmarks.language", "--device", "cuda"]
-    language += ["--rounds", "0" if rehearse else "3"]
+    race = ["-m", "benchmarks.race", "--out", str(out / "race.json")]
+    job = "lora_4k_4090" if torch.cuda.get_device_properties().total_memory < 78 * 2**30 else "full_3b_h100"
     return [
-        ("values", 4, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
-        ("language-limit", 3, [*language, "adapters", "--compiler", "none"]),
+        ("values", 5, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
+        ("race-eager", 4, [*race, job, "--races", "eager", "liger"]),
         ("memory", 2, [*tests, "-m", "cuda_memory", "-k", "not whole_card", "tests/cuda"]),
-        ("language-inductor", 7, [*language, "adapters", "--compiler", "inductor"]),
+        ("race-compiled", 5, [*race, job, "--races", "compiled"]),
     ]
 
 
@@ -59,15 +59,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "gpu-results")))
-    parser.add_argument("--seconds", type=float, default=510, help="for all the parts together")
-    parser.add_argument("--rehearse", action="store_true", help="on the null runtime: only a crash fails")
+    parser.add_argument("--seconds", type=float, default=560, help="for all the parts together")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. `make gpu-rehearsal` runs this on the null runtime.")
     options.out.mkdir(parents=True, exist_ok=True)
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | ({"REHEARSAL": "1"} if options.rehearse else {})
-    remaining, verdicts = parts(options.rehearse), []
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    remaining, verdicts = parts(options.out.resolve()), []
     with (options.out / "summary.txt").open("w") as summary:
 
         def report(line):

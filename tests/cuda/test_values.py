@@ -1,5 +1,6 @@
 """Values on CUDA. Tests elsewhere that take `device` run there too."""
 
+import copy
 import importlib.util
 
 import pytest
@@ -14,6 +15,7 @@ from tests.helpers import (
     Layer,
     Stack,
     assert_same_training,
+    llama,
     rows,
     stateful_layer,
     step,
@@ -156,3 +158,28 @@ def test_a_captured_step_with_eager_regions():
     graph.replay()
     step(plain, x)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.real_gpu)])
+def test_sixteen_bit_tiles_are_as_close_to_float32_as_the_plain_model(dtype, compile):
+    exact = llama(2, 8192, hidden_size=64, use_cache=False).to(dtype).float().cuda()
+    model, plain = twins(copy.deepcopy(exact).to(dtype))
+    ids = torch.randint(8192, (4, 256), device="cuda")
+
+    def gradients(model):
+        model.zero_grad()
+        (model(input_ids=ids, labels=ids).loss * 256).backward()  # scaled, as float16 needs
+        return [weight.grad.float() for weight in model.parameters()]
+
+    expected = gradients(exact)
+
+    def errors(model):
+        pairs = zip(gradients(model), expected, strict=True)
+        return torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).cpu()
+
+    allowed = 2 * errors(plain)
+    fxstruct.limit(model, 4 * 8192 * ids.numel(), compile=compile)  # the bytes of the logits in float32
+    for _ in range(3):
+        assert (errors(model) <= allowed).all()
+    assert fxstruct.plan_of(model).deferred

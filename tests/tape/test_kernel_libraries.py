@@ -208,7 +208,7 @@ def test_a_fused_loss_runs_once_and_holds_one_chunk_of_its_logits():
 @pytest.mark.cuda
 def test_the_arguments_of_a_fused_kernel_are_offloaded():
     fused = product()
-    (model, plain), x = twins(Stack(8, lambda: Gated(fused.apply)).cuda()), rows(2**14, "cuda")
+    (model, plain), x = twins(Stack(8, lambda: Gated(fused.apply)).cuda()), rows(2**11, "cuda")
     fxstruct.limit(model, budget := peak(plain, plain, x, device="cuda") // 3, offload="1GiB", defer=False)
     for _ in range(3):
         assert_same_training(model, model, plain, x)
