@@ -79,8 +79,8 @@ def test_bad_options_are_not_wrapped_by_dynamo(options, message):
         ("eager", 0.7),
         ("eager", 0.4),
         ("eager", "min"),
-        ("inductor", 0.5),
-        ("inductor", "min"),
+        pytest.param("inductor", 0.5, marks=pytest.mark.real_gpu),
+        pytest.param("inductor", "min", marks=pytest.mark.real_gpu),
     ],
 )
 def test_training_is_unchanged_and_fits(device, compiler, budget, eager_random_numbers):

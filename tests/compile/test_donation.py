@@ -19,6 +19,7 @@ class Capped(nn.Module):
         return self.head(x).tanh().square().sum()
 
 
+@pytest.mark.real_gpu
 def test_a_saved_tensor_becomes_its_gradient_unless_the_graph_is_retained(device):
     model, x = Capped().to(device), torch.randn(ROWS, 8, device=device)
     run = torch.compile(model, backend=(backend := fxstruct.backend()))

@@ -63,6 +63,7 @@ def test_the_layout_of_a_concatenation_changes_no_result(variant):
     assert_same_training(model, run, plain, torch.randn(2, 3, 12, 12))
 
 
+@pytest.mark.real_gpu
 def test_a_channels_last_model_with_a_dynamic_batch(device):
     model, plain = twins(Joining().to(device, memory_format=torch.channels_last))
     run = torch.compile(model, backend=fxstruct.backend(budget="min"))

@@ -42,6 +42,7 @@ def test_a_job_fits_half_of_its_widest_tensor(job, device):
     assert plans[-1].tiled
 
 
+@pytest.mark.real_gpu
 def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
     with torch.device(device):
         model = jobs.SoftCapped(3)
