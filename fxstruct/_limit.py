@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fxstruct._budget import Budget, parse_bytes
-from fxstruct._compat import torch_modules
+from fxstruct._compat import sharding, torch_modules
 from fxstruct._compile.backend import compile_by_name
 from fxstruct._compile.block import compile_block
 from fxstruct._eager import installed
@@ -67,6 +67,8 @@ def limit(
     for module in root.modules():  # one step has one budget
         installed.remove(module)
     backend = (compile_block if blocks else compile_by_name) if compile else None
+    for name in blocks:
+        sharding.set_unit(root.get_submodule(name), True)
     installed.install(root, Limiter(memory, blocks, host_bytes, defer, backend))
     return model
 

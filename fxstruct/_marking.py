@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fxstruct._call import calling
-from fxstruct._compat import torch_modules
+from fxstruct._compat import sharding, torch_modules
 from fxstruct._eager import installed
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._regions.label import Region
@@ -82,6 +82,7 @@ def mark_of(module: nn.Module) -> Region | None:
 def set_mark(module: nn.Module, settings: Region | None) -> None:
     """Make `module` the region `settings`, or with None a plain module again."""
     own = vars(module)
+    sharding.set_unit(module, settings is not None and not settings.stored)
     if isinstance(own.get("forward"), _MarkedForward):
         own["forward"] = own["forward"].__wrapped__
     if settings is None:

@@ -44,14 +44,6 @@ def is_replica(module: nn.Module) -> bool:
     return hasattr(module, "_is_replica")
 
 
-def shards_parameters() -> bool:
-    """Whether an engine that frees parameters between forward and backward may be at work."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", None)
-    return bool(states) or "deepspeed" in sys.modules
-
-
 def calling_module() -> str:
     """The module whose code made the torch call that is being overridden."""
     between = ("fxstruct._deferred", __name__, "torch._dynamo.eval_frame", "torch.overrides")

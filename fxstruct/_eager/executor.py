@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_callers, torch_engine
+from fxstruct._compat import torch_engine
 from fxstruct._config import PLAN_MISS_SHARE
 from fxstruct._deferred import deferring
 from fxstruct._deferred.policy import Start, WholeChain
@@ -134,12 +134,9 @@ class EagerExecutor:
     def _follow_blocks(
         self, blocks: dict[str, nn.Module], records: bool, stack: contextlib.ExitStack
     ) -> None:
-        # A replay that crossed into another block would need weights that have been sharded again.
-        is_fixed = torch_callers.shards_parameters()
-
         def begin(name: str) -> None:
             if records and not torch_engine.in_backward():
-                self._runner.begin_section(name, is_fixed=is_fixed)
+                self._runner.begin_section(name)
 
         eager = stack.enter_context(compiling(blocks, self.options.backend, begin))
         stack.enter_context(announcing(eager if records else {}, begin))

@@ -61,6 +61,7 @@ class OperatorTrace:
     kept: set[int] = dataclasses.field(default_factory=set)  # in this step
     offloaded: set[int] = dataclasses.field(default_factory=set)  # of those kept
     fixed: set[int] = dataclasses.field(default_factory=set)  # kept in every step
+    unit_results: set[int] = dataclasses.field(default_factory=set)  # kept or offloaded in every step
     constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer

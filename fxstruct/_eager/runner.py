@@ -159,6 +159,10 @@ class ActionRunner:
             for copy in filter(None, map(self._copies.get, order.waits)):
                 copy.let_go()
 
+    def end_unit(self) -> None:
+        self.trace.unit_results.update(self._tracer.droppable)
+        self._checkpoint(may_offload=bool(self.trace.sections[-1]))
+
     def saved(self, tensor: Tensor) -> _Token:
         trace, buffer = self.trace, self._tracer.buffer_of(tensor) if self._upcoming is None else None
         if buffer is not None and buffer not in trace.saved:

@@ -51,7 +51,7 @@ class TracedStep:
         self._unrecorded = self._new_buffer(_UNRECORDED)
         self._ops: list[StepOp] = []
         self.positions: list[int] = []  # of each entry among the operators
-        self._add_forward(fixed)
+        self._add_forward(fixed | trace.unit_results)
         self.boundary = len(self._ops)
         self._add_backward()
         recomputable = frozenset(buffer for op in self._ops if op.recomputable for buffer in op.writes)
@@ -62,6 +62,7 @@ class TracedStep:
             fixed,
             frozenset(buffer for buffer in trace.saved if retains_graph or buffer not in asked),
             recomputable - trace.kept - fixed,
+            frozenset(trace.unit_results),
         )
         self._add_measurements()
 

@@ -54,6 +54,11 @@ class Tape(NamedTuple):
     fixed: frozenset[int]  # buffers that always stay on the device
     lasting: frozenset[int]  # buffers that autograd never lets go of, if they are kept
     profiled: frozenset[int]  # the buffers that the profiling step dropped
+    never_dropped: frozenset[int] = frozenset()  # buffers that stay on the device or are offloaded
+
+    @property
+    def stored(self) -> frozenset[int]:
+        return self.fixed | self.never_dropped
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,7 +50,7 @@ class TapeSearch:
         self._evaluate = functools.cache(lambda dropped: evaluate(graph, dropped, limit, machine))
         starts = sorted({0, *self._tape.segment_starts, graph.boundary})
         self._segments = list(itertools.starmap(range, itertools.pairwise(starts)))
-        self._checkpoints = self._tape.fixed.union(*map(self._read_from_outside, self._segments))
+        self._checkpoints = self._tape.stored.union(*map(self._read_from_outside, self._segments))
         self._saved = self._tape.lasting.union(*(op.reads for op in graph.ops[graph.boundary :]))
         self._dropped: list[list[frozenset[int]]] = []  # by segment, for each of its trades
         self._upgrades: list[Upgrade] = []
@@ -166,7 +166,7 @@ class TapeSearch:
         """The plan that recomputes all it can, with at most `alive` block boundaries in memory at once."""
         graph, boundaries = self._graph, self._tape.block_boundaries
         kept = (boundaries[number - 1] for number in kept_boundaries(len(boundaries), alive) - {0})
-        checkpoints = self._checkpoints.difference(*boundaries).union(self._tape.fixed, *kept)
+        checkpoints = self._checkpoints.difference(*boundaries).union(self._tape.stored, *kept)
         dropped: set[int] = set()
         for index, op in enumerate(graph.ops[: graph.boundary]):
             if op.recomputable and dropped.issuperset(self._tape.overwrites.get(index, ())):

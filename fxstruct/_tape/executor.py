@@ -30,6 +30,9 @@ class Executor(Protocol):
     def recorded(self) -> None:
         """After each `ran`, once the recording knows the results, so that they can be kept or offloaded."""
 
+    def end_unit(self) -> None:
+        """A sharding engine is about to free weights. Store what is alive, since no replay can make it."""
+
     def saved(self, tensor: Tensor) -> object:
         """Autograd has saved `tensor`. The token that is returned lives as long as that saved tensor."""
 

@@ -74,8 +74,7 @@ class Held:
         size = size if base is None else base.shape
         raise ReplayError(
             f"Region {region!r} recomputes from a tensor of shape {list(size)} that has been {problem} since "
-            "forward. Change weights and large buffers after backward, or give the region a clone. "
-            "Shard a region as a whole rather than in parts."
+            "forward. Change weights and large buffers after backward, or give the region a clone."
         )
 
     def own(self, copy: Tensor) -> None:

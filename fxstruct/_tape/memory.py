@@ -14,7 +14,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
+from fxstruct._compat import sharding, torch_autograd, torch_modes, torch_storage, torch_tensors
 from fxstruct._config import COPIED_BYTES, COPIED_VECTOR_BYTES, MAX_PENDING_OFFLOADS
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
@@ -46,7 +46,7 @@ class Memory:
         self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
         self._holders: list[tuple[weakref.ref[Held], StorageState]] = []
         self._overwritten: list[weakref.ref[Held]] = []
-        self._may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._may_be_sharded = sharding.may_be_sharding()
         self.in_function = False  # whether what is being saved is a custom Function's
         self.lent: set[int] = set()  # the buffers that the running Function's kernels need no snapshot of
         self.has_odd_views = False  # whether a tensor on a known storage may yet not be ordinary

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import patches, torch_autograd, torch_dynamo, torch_modes, torch_storage, torch_tensors
+from fxstruct._compat import (
+    patches,
+    sharding,
+    torch_autograd,
+    torch_dynamo,
+    torch_modes,
+    torch_storage,
+    torch_tensors,
+)
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
@@ -155,6 +163,19 @@ class Recording:
             if save_policy is SavePolicy.OFFLOAD:
                 self.memory.finish_offloads()
 
+    def end_unit(self, freed: Sequence[Tensor]) -> None:
+        """Store what a sharding engine's unit has made. Its readers' backward runs without its weights."""
+        if self.recorder.executor is not None:
+            self.recorder.executor.end_unit()
+            return
+        self.checkpoint()
+        segment: TapeSegment | None = self.memory.segment
+        while segment is not None:
+            segment.units += 1
+            if segment.units > 1:
+                segment.warn("its weights are sharded in several parts. Shard or mark each block as a whole.")
+            segment = segment.outer
+
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
         values = (buffer.value for buffer in list(self.memory.buffers.values()))
@@ -250,11 +271,13 @@ def _new_recording(
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), current()
     memory, holder = recording.memory, patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE)
+    watcher = sharding.UnitWatcher(recording.end_unit, functools.partial(modes.without, recording.recorder))
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
         with (
             modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
             patches.intercepting_functions(recording.call_function),
+            sharding.watching_units(watcher),
         ):
             _thread.recording = recording
             memory.segment.adopt = None if executor else memory.adopt

@@ -25,7 +25,7 @@ def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
     """Recompute the data of `needed`, and of the other dropped tensors unless `segment` is on demand."""
     again = torch_autograd.backward_keeps_graph()
     slots = [] if needed is None else [needed]
-    if not segment.on_demand:
+    if not segment.replays_on_demand:
         slots += (slot for reference in segment.slots if (slot := reference()) is not None)
     wanted: dict[Value, Slot | None] = {}
     for slot in slots:
@@ -57,7 +57,7 @@ class _Replay:
 
         `exports` are held afterwards, as the starting points of later replays.
         """
-        ready, on_demand = self.ready, self.segment.on_demand
+        ready, on_demand = self.ready, self.segment.replays_on_demand
         products, uses = self._plan([*wanted, *exports])
         for value, slot in wanted.items():
             if value in ready:

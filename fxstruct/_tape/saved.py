@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_modes, torch_storage, torch_tensors
+from fxstruct._compat import sharding, torch_modes, torch_storage, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
@@ -16,6 +16,7 @@ from fxstruct._tape import replay
 from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
+from fxstruct._tape.held import Held
 from fxstruct._tape.memory import Memory, owner_of
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import TapeSegment, Value
@@ -49,6 +50,19 @@ class Stored:
         if (version := torch_tensors.version(self.tensor)) != self.version:
             raise _modified(self.segment, self.tensor.shape, version, self.version)
         return self.tensor
+
+
+class StoredView:
+    """A view of a weight that ZeRO-3 frees. It is taken again of the weight that is gathered for backward."""
+
+    __slots__ = ("geometry", "segment", "weight")
+
+    def __init__(self, view: Tensor, weight: Tensor, segment: TapeSegment) -> None:
+        self.geometry, self.segment = geometry_of(view), segment
+        self.weight = Held(weight, geometry_of(weight), is_copy=False)
+
+    def unpack(self) -> Tensor:
+        return view_beside(self.weight.get(self.segment.name).detach(), self.weight.geometry, self.geometry)
 
 
 class Dropped:
@@ -140,7 +154,7 @@ class SavedObject:
         return subclass.Carrier.around(tensor)
 
 
-Saved = Stored | Dropped | Tracked | SavedWrapper | SavedObject
+Saved = Stored | StoredView | Dropped | Tracked | SavedWrapper | SavedObject
 
 
 def save(tensor: Tensor, recorder: Recorder) -> Saved:
@@ -153,6 +167,8 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
         if not is_ordinary(tensor):
             return Stored(tensor, memory.segment)
         buffer = buffer or memory.meet(tensor)
+    if buffer.is_parameter and (weight := owner_of(tensor)) is not tensor and sharding.is_partitioned(weight):
+        return StoredView(tensor, weight, memory.segment)
     saved: Stored | Dropped
     if (value := buffer.value or memory.offloaded(buffer, tensor)) is not None:
         saved = Dropped(tensor, buffer, value, memory)

@@ -115,6 +115,7 @@ class TapeSegment:
         self.start = next(clock)
         self.outer = outer
         self.on_demand = on_demand  # each tensor is recomputed when it is asked for, and not with the rest
+        self.units = 0  # of a sharding engine, that ended in it. Each has its weights at another time
         self.stores_results = False
         self.offloads: bool = call.region.offload or (outer is not None and outer.offloads)
         self.slots: list[weakref.ref[Slot]] = []
@@ -125,6 +126,10 @@ class TapeSegment:
     @property
     def name(self) -> str:
         return self.call.region.name
+
+    @property
+    def replays_on_demand(self) -> bool:
+        return self.on_demand or self.units > 0
 
     def owner_of(self, operation: Operation) -> "TapeSegment":
         """The innermost of this and the enclosing segments that `operation` ran in."""

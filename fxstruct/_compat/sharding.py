@@ -1,0 +1,108 @@
+"""Engines that gather a module's weights for its forward, free them, and gather them again for its backward.
+
+Such a module is a unit. FSDP2 and DeepSpeed ZeRO-3 gather by collectives that every rank must make, so a
+replay never asks for weights. It runs a unit's operators only within that unit's backward.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxstruct._compat.patches import SharedPatch, notifying
+
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_ZERO = "deepspeed.runtime.zero.parameter_offload"
+_ZERO_WEIGHTS = "deepspeed.runtime.zero.partition_parameters"
+_LEAF, _SET_BY_FXSTRUCT = "_z3_leaf", "fxstruct"
+
+
+class UnitWatcher(NamedTuple):
+    end: Callable[[Sequence[Tensor]], None]  # a unit's forward is over, and these weights are about to go
+    absent: Callable[[], contextlib.AbstractContextManager[object]]  # around ZeRO's own operators
+
+
+class _Watchers(threading.local):
+    innermost_first: tuple[UnitWatcher, ...] = ()
+
+
+_watchers = _Watchers()
+
+
+def may_be_sharding() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """Whether ZeRO-3 frees it. It replaces `.data`, so any view of the weight keeps the memory."""
+    return not vars(weight).get("ds_persist", True)
+
+
+def set_unit(module: nn.Module, is_unit: bool) -> None:
+    """Have ZeRO-3, if it is ever used, gather all of a block at once, or leave that to the user again."""
+    own = vars(module)
+    if is_unit:
+        own.setdefault(_LEAF, _SET_BY_FXSTRUCT)
+    elif own.get(_LEAF) == _SET_BY_FXSTRUCT:
+        del own[_LEAF]
+
+
+@contextlib.contextmanager
+def watching_units(watcher: UnitWatcher) -> Iterator[None]:
+    """Tell `watcher` of the units that run on this thread."""
+    outer = _watchers.innermost_first
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _watchers, "innermost_first", outer)
+        _watchers.innermost_first = watcher, *outer
+        for engine, patch in _PATCHES if may_be_sharding() else ():
+            if engine in sys.modules:
+                stack.enter_context(patch)
+        yield
+
+
+def _end_unit(freed: Sequence[Tensor]) -> None:
+    for watcher in _watchers.innermost_first:
+        watcher.end(freed)
+
+
+def _end_fsdp_unit(group: Any, *_: object) -> None:
+    """Weights that stay after forward still go after a backward, which need not be this forward's."""
+    _end_unit([weight.unsharded_param for weight in group.fsdp_params if group._reshard_after_forward])
+
+
+def _unwatched(method: Callable[..., Any]) -> Callable[..., Any]:
+    """ZeRO prefetches differently from step to step, and what it gathers is no activation."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for watcher in _watchers.innermost_first:
+                stack.enter_context(watcher.absent())
+            return method(*args, **kwargs)
+
+    return call
+
+
+def _ending_zero_unit(release: Callable[..., Any]) -> Callable[..., Any]:
+    def call(engine: Any, module: Any) -> Any:
+        weights = sys.modules[_ZERO].iter_params(module, recurse=bool(vars(module).get(_LEAF)))
+        if freed := [w for w in weights if is_partitioned(w) and w.ds_active_sub_modules <= {module.ds_id}]:
+            _end_unit(freed)
+        return _unwatched(release)(engine, module)
+
+    return call
+
+
+def _zero() -> Any:
+    return sys.modules[_ZERO].DeepSpeedZeRoOffload
+
+
+_PATCHES = (
+    (_FSDP, notifying(lambda: sys.modules[_FSDP].FSDPParamGroup, "post_forward", _end_fsdp_unit)),
+    (_ZERO, SharedPatch(_zero, "pre_sub_module_forward_function", _unwatched)),
+    (_ZERO, SharedPatch(_zero, "post_sub_module_forward_function", _ending_zero_unit)),
+    (_ZERO, SharedPatch(lambda: sys.modules[_ZERO_WEIGHTS].Init, "_all_gather", _unwatched)),
+)
