@@ -64,12 +64,20 @@ class GeneratorStates:
     def rewound(self) -> Iterator[None]:
         """Draw the same numbers again, and then go on from where the generators are now."""
         with drawing:
-            now = GeneratorStates(generator for generator, _ in self._states)
+            generators = [alias_of(generator) for generator, _ in self._states]
+            now = GeneratorStates(generators)
             try:
-                self.restore()
+                for generator, (_, state) in zip(generators, self._states, strict=True):
+                    _set_state(generator, state)
                 yield
             finally:
                 now.restore()
+
+
+def alias_of(generator: Any) -> Any:
+    """A generator with the same state. Setting a GPU's own makes cuDNN seed its recurrent dropout again."""
+    is_cuda = isinstance(generator, torch.Generator) and generator.device.type == "cuda"
+    return generator.graphsafe_get_state() if is_cuda else generator
 
 
 def _state_of(generator: Any) -> object:

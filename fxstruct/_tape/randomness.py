@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat.torch_ops import Operator
-from fxstruct._structure.generators import GeneratorStates, drawing, generators_of
+from fxstruct._structure.generators import GeneratorStates, alias_of, drawing, generators_of
 from fxstruct._tape.operators import overload_with_generator
 
 
@@ -30,7 +30,7 @@ def run_random(
         frozen = shared.clone_state()
         private = frozen.clone_state()
         result = seeded(*args, **kwargs | {"generator": private})
-        shared.set_state(private.get_state())
+        alias_of(shared).set_state(private.get_state())
     return result, lambda *args, **kwargs: seeded(*args, **kwargs | {"generator": frozen.clone_state()})
 
 

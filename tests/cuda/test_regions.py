@@ -1,5 +1,6 @@
 """Eager regions at CUDA's allocator and on its streams. No test here reads a value."""
 
+import contextlib
 import functools
 
 import pytest
@@ -109,3 +110,23 @@ def test_a_copy_runs_on_the_side_stream_between_a_wait_and_an_event():
     link.copy(Target(), None)
     assert log == [("wait for", computing), ("copy", side, True), ("event", side)]
     assert side != computing == link.computing()
+
+
+@pytest.mark.cuda_memory
+def test_recurrent_dropout_is_seeded_as_often_as_in_the_plain_model(monkeypatch):
+    """Seeding draws a number, so it shows in the generator's offset."""
+    monkeypatch.setattr(torch.nn.LSTM, "flatten_parameters", lambda self: None)
+    lstm, x = torch.nn.LSTM(32, 32, 2, dropout=0.3).cuda(), torch.randn(16, 8, 32, device="cuda")
+
+    def body(x):
+        with contextlib.suppress(RuntimeError):  # the null runtime has no recurrent kernel, but seeds first
+            lstm(x)
+        return (x * torch.rand_like(x)).sin() * torch.nn.functional.dropout(x).cos()
+
+    def offset_after(run):
+        torch.manual_seed(1)
+        for _ in range(3):
+            run(x.requires_grad_()).sum().backward()
+        return torch.cuda.default_generators[0].get_offset()
+
+    assert offset_after(fxstruct.region(body)) == offset_after(body)
