@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fxstruct._errors import OptionError, StructureError
 from fxstruct._structure import Spec, flatten, unflatten
 from fxstruct._structure.batches import Batching, batching_of, remembered_sizes
-from fxstruct._structure.compare import first_difference, require_order
+from fxstruct._structure.compare import pair_tensors, require_order
 from fxstruct._structure.objects import hidden_tensors
 
 Device = int | str | torch.device
@@ -69,11 +69,12 @@ def _gather(outputs: Sequence[object], device: Device, dim: int, examples: list[
     if not shards:
         raise OptionError("gather needs at least one shard.")
     values, spec = shards[0]
-    for index, (_, other) in enumerate(shards[1:], 1):
-        if difference := first_difference(spec, other):
+    for index, (own, other) in enumerate(shards[1:], 1):
+        if isinstance(order := pair_tensors(spec, other), str):
             raise StructureError(
-                f"Shards 0 and {index} disagree: {difference}. Return what varies between shards as a tensor."
+                f"Shards 0 and {index} disagree: {order}. Return what varies between shards as a tensor."
             )
+        own[:] = [own[position] for position in order]
     if len(shards) > 1:
         require_order(spec)
         _refuse_stale_parts(spec, values, dim, "joining", set())

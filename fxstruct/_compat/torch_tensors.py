@@ -71,6 +71,17 @@ def is_ordinary(tensor: Tensor) -> bool:
     )
 
 
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The indices and values that a sparse tensor consists of. The public ones need it to be coalesced."""
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
 def without_data(cls: type[Subclass], like: Any, base_offset: int) -> Subclass:
     """An instance of a wrapper subclass. A kernel that asks for its address raises, and does not get null."""
     offset = base_offset + like.storage_offset()

@@ -1,7 +1,9 @@
 """Where two structures differ, apart from their tensors' data."""
 
+import dataclasses
 import reprlib
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,20 @@ def first_difference(first: Spec, second: Spec) -> str | None:
 
     Specs that agree list their tensors in the same order.
     """
+    return _pair_rows(first, second, any_order=False)[1]
+
+
+def pair_tensors(first: Spec, second: Spec) -> list[int] | str:
+    """For each tensor of `first`, the position of its like among those of `second`, or else a difference.
+
+    Attributes, and the items of dictionaries, are paired by name.
+    """
+    partners, difference = _pair_rows(first, second, any_order=True)
+    positions = {row: position for position, row in enumerate(second.tensor_rows)}
+    return difference or [positions[partners[row]] for row in first.tensor_rows]
+
+
+def _pair_rows(first: Spec, second: Spec, *, any_order: bool) -> tuple[dict[int, int], str | None]:
     pending, seen = [(0, 0)], set()
     partners: tuple[dict[int, int], dict[int, int]] = {}, {}
     while pending:
@@ -55,6 +71,8 @@ def first_difference(first: Spec, second: Spec) -> str | None:
             continue
         seen.add(pair)
         nodes = first.nodes[left], second.nodes[right]
+        if any_order:
+            nodes = nodes[0], _in_order_of(*nodes)
         mismatch = _mismatch(*nodes)
         if not mismatch and _has_identity(nodes[0]):
             paired = partners[0].setdefault(left, right), partners[1].setdefault(right, left)
@@ -62,9 +80,31 @@ def first_difference(first: Spec, second: Spec) -> str | None:
                 mismatch = f"is a {'tensor' if nodes[0].kind is Kind.TENSOR else nodes[0].cls.__name__} "
                 mismatch += "that appears twice in only one"
         if mismatch:
-            return f"{first.row_paths[left]} {mismatch}"
+            return {}, f"{first.row_paths[left]} {mismatch}"
         pending += reversed(list(zip(nodes[0].children, nodes[1].children, strict=True)))
-    return None
+    return partners[0], None
+
+
+def _in_order_of(model: Node, node: Node) -> Node:
+    """`node`, with its attributes and its keys in the order of `model`'s, where it has the same ones."""
+    is_keyed = node.kind is Kind.NATIVE and issubclass(node.cls, dict)
+    items = _order(node.keys, model.keys) if is_keyed else range(len(node.keys))
+    names = _order(node.names, model.names)
+    places = [*items, *(len(items) + place for place in names)]
+    if places == sorted(places):
+        return node
+    return dataclasses.replace(
+        node,
+        children=[node.children[place] for place in places],
+        keys=[node.keys[place] for place in items] if is_keyed else node.keys,
+        names=[node.names[place] for place in names],
+        mirrors={name: items.index(place) for name, place in (node.mirrors or {}).items()},
+    )
+
+
+def _order(own: Sequence[object], wanted: Sequence[object]) -> Sequence[int]:
+    places = {key: place for place, key in enumerate(own)}
+    return [places[key] for key in wanted] if places.keys() == set(wanted) else range(len(own))
 
 
 def _has_identity(node: Node) -> bool:

@@ -27,7 +27,11 @@ class Snapshot(Reachable):
             tensors = [t for t in self.tensors if not subclass.is_opaque(t) and not nn.parameter.is_lazy(t)]
             self._autograd = [_AutogradState.of(tensor) for tensor in tensors]
             held = [*tensors, *(state.gradient for state in self._autograd if state.gradient is not None)]
-            self._data = [_Data.of(t) for tensor in held for t in subclass.innermost(tensor) if _has_data(t)]
+            inner = [t for tensor in held for t in subclass.innermost(tensor) if not t.is_inference()]
+            sparse = [tensor for tensor in inner if torch_tensors.sparse_parts(tensor)]
+            parts = [part for tensor in sparse for part in torch_tensors.sparse_parts(tensor)]
+            self._data = [_Data.of(tensor) for tensor in (*inner, *parts) if _has_data(tensor)]
+            self._sparse = [_SparseData(t, t.detach().clone(), torch_tensors.version(t)) for t in sparse]
 
     def changed_arrays(self) -> list[np.ndarray]:
         return [
@@ -47,6 +51,8 @@ class Snapshot(Reachable):
         with torch_tensors.no_torch_function(), torch.no_grad():
             for data in self._data:
                 data.restore()
+            for sparse in self._sparse:
+                sparse.restore()
             for state in self._autograd:
                 state.restore()
 
@@ -54,7 +60,7 @@ class Snapshot(Reachable):
         """Put everything back, and let go of the copies."""
         self.rewind()
         shared = [data.alias for data in self._data if torch_storage.is_copy_on_write(data.alias)]
-        self._data, self._autograd = [], []
+        self._data, self._sparse, self._autograd = [], [], []
         for alias in shared:
             alias.data_ptr()  # with the copy gone, this only clears the copy-on-write mark
 
@@ -109,6 +115,24 @@ class _Data(NamedTuple):
         if not untouched and not torch.equal(alias, copy):
             distinct = tuple(slice(None) if stride else slice(1) for stride in alias.stride())
             alias[distinct].copy_(copy[distinct])
+        torch_tensors.set_version((tensor,), (version,))
+
+
+class _SparseData(NamedTuple):
+    """Writes to its indices and values are undone as those to any tensor. This undoes replacing them."""
+
+    tensor: Tensor
+    copy: Tensor
+    version: int
+
+    def restore(self) -> None:
+        tensor, copy, version = self
+        pairs = zip(torch_tensors.sparse_parts(tensor), torch_tensors.sparse_parts(copy), strict=True)
+        if tensor.shape != copy.shape or not all(torch.equal(*pair) for pair in pairs):
+            if tensor.is_sparse:
+                tensor.data = copy.clone()
+            else:
+                tensor.resize_as_sparse_(copy).copy_(copy)
         torch_tensors.set_version((tensor,), (version,))
 
 

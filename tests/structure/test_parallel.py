@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -162,3 +164,18 @@ def test_an_output_with_no_batch_is_kept_once_and_one_with_it_elsewhere_is_refus
     assert parallel(lambda x: x.sum()[None])(x).shape == (2,)
     with pytest.raises(fxstruct.StructureError, match="batch is not in dimension 0"):
         parallel(lambda x: x[None])(x)
+
+
+@pytest.mark.parametrize("kind", ["object", "dict", "both"])
+def test_gather_pairs_attributes_and_keys_by_name(kind):
+    class Both(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            vars(self).update(items)
+
+    make = {"object": types.SimpleNamespace, "dict": dict, "both": Both}[kind]
+    a, b, c, d = torch.arange(4.0).view(4, 1)
+    joined = fxstruct.gather([make(x=a, name="n", y=[b]), make(y=[d], x=c, name="n")], "cpu")
+    found = joined if kind == "dict" else vars(joined)
+    assert list(found) == ["x", "name", "y"]
+    assert (found["x"].tolist(), found["y"][0].tolist()) == ([0, 2], [1, 3])

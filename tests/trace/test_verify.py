@@ -162,3 +162,26 @@ def test_a_lazy_model_is_refused_and_still_works():
         fxstruct.verify(model, (leaf(),))
     model(leaf())
     assert fxstruct.verify(model, (leaf(),))
+
+
+SPARSE_WRITES = {
+    "scale": lambda table: table.mul_(2),
+    "values": lambda table: table.values().add_(1),
+    "new entries": lambda table: table.add_(torch.ones(4, 4).to_sparse(layout=table.layout)),
+    "clear": lambda table: table.zero_(),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("write", SPARSE_WRITES)
+def test_a_sparse_buffer_that_the_model_writes_is_put_back(write, layout):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            SPARSE_WRITES[write](self.table)
+            return super().forward(x @ self.table.to_dense()).sin()
+
+    model = Counting(4, 4)
+    model.register_buffer("table", table := torch.eye(4).to_sparse(layout=layout))
+    assert fxstruct.verify(fxstruct.region(model), (torch.randn(2, 4),))
+    assert model.table is table and table.values().numel() == 4
+    assert torch.equal(table.to_dense(), torch.eye(4))
