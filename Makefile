@@ -11,7 +11,7 @@ CUDA_TORCH ?= 2.11.0
 CUDA_VENV ?= .venv-cuda
 SIMULATED := tests/cuda/null_runtime/run $(CUDA_VENV)/bin/python
 
-.PHONY: demo test test-long lint sweep test-versions test-cuda gpu gpu-rehearsal race
+.PHONY: demo test test-long lint types sweep test-versions test-cuda gpu gpu-rehearsal race
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -20,13 +20,18 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-long: $(VENV)/.test
-	$(BIN)/python -m pip install torch==$(TORCH) trl datasets diffusers
+	$(BIN)/python -m pip install torch==$(TORCH) trl datasets diffusers deepspeed
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m long
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p fxstruct
+	$(MAKE) types
+
+# mypy names a module by its folder, so it reads a copy that is laid out as the installed package is.
+types:
+	rm -rf build/types && mkdir -p build/types && cp -Rp fxstruct build/types && cp -Rp passes build/types/fxstruct
+	cd build/types && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache -p fxstruct
 
 # Hours: torch's operators and modules through each entry point, then generated programs.
 sweep: $(VENV)/.test

@@ -1,5 +1,11 @@
 """Transparent activation checkpointing that fits training into a byte budget."""
 
+from pathlib import Path as _Path
+
+# `fxstruct.passes` is installed inside this package. In a checkout it is the folder beside it.
+if not _Path(__file__).with_name("passes").joinpath("__init__.py").exists():
+    __path__.append(str(_Path(__file__).parents[1]))
+
 from fxstruct import _released, passes  # noqa: F401
 from fxstruct._compile.backend import backend
 from fxstruct._errors import (

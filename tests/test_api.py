@@ -79,13 +79,17 @@ def test_what_pickles_name_is_still_there(path):
 def test_a_wheel_runs_the_first_example_outside_the_checkout(tmp_path):
     pytest.importorskip("build")
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    # This builds an sdist, and the wheel from that.
     subprocess.run(
-        [sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True
+        [sys.executable, "-m", "build", "-n", "-o", tmp_path, source], check=True, capture_output=True
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"fxstruct"}
     assert (site / "fxstruct" / "py.typed").exists()
+    expected = [*(ROOT / "fxstruct").rglob("*.py"), *(ROOT / "passes").rglob("*.py")]
+    assert len([*site.rglob("*.py")]) == len(expected), "pyproject.toml must list every folder"
+    assert not any(path.is_symlink() for path in (ROOT / "fxstruct").rglob("*")), "Git on Windows makes none"
     script = examples(ROOT / "README.md")[0] + "print(fxstruct.passes.__file__)"
     finished = subprocess.run([sys.executable, "-c", script], cwd=site, capture_output=True, text=True)
     assert finished.stdout.strip().rpartition("\n")[2].startswith(str(site)), finished.stderr
