@@ -15,6 +15,7 @@ from fxstruct._compat import (
     torch_pytree,
     torch_tensors,
 )
+from fxstruct._config import MAX_SMALL_READS, SMALL_SLICE
 from fxstruct._deferred import grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
 from fxstruct._deferred.expression import LazyExpression, extend, gradient_path, tiled_program
@@ -116,7 +117,11 @@ def _call(name: str, function: Any, arguments: Arguments) -> Any:
         if grad_fns.is_bypassed(state_of(tensor).expr.term):
             grad_fns.refuse_to_watch()
     wrappers = _wrappers_in(arguments)
-    if wrappers and _may_stay_lazy(name, function, state_of(wrappers[0]).expr):
+    if (
+        wrappers
+        and _may_stay_lazy(name, function, state_of(wrappers[0]).expr)
+        and not _is_scanned(wrappers[0])
+    ):
         result = defer(function, arguments, state_of(wrappers[0]).expr.policy)
         if result is not NotImplemented:
             return result
@@ -145,6 +150,18 @@ def _may_stay_lazy(name: str, function: object, expr: LazyExpression) -> bool:
     if torch_modes.is_in_custom_function():
         return name == "clone"  # DDP's own, of every output
     return (name != "clone" or expr.policy.is_active or expr.term not in expr.wide) and may_defer()
+
+
+def _is_scanned(wrapper: Tensor) -> bool:
+    """Count a read. Return whether a loop is training on small slices, each of which costs milliseconds."""
+    state = state_of(wrapper)
+    term = state.expr.term
+    if state.base and torch.is_grad_enabled() and term.requires_grad and term.bytes < SMALL_SLICE:
+        state.root.small_reads += 1
+        if state.root.small_reads > MAX_SMALL_READS:
+            state.expr.policy.useful -= state.expr.starts
+            return True
+    return False
 
 
 def may_defer() -> bool:

@@ -56,6 +56,7 @@ class LazyState:
     """What a wrapper holds."""
 
     whole: Tensor | None = None  # once it is computed
+    small_reads = 0  # of its views
     is_replaced = False  # its Python object has become the whole tensor, and only C++ still holds it
     edge_use: grad_fns.Bypass | None = None  # C++ may have sent a gradient to the wrapper's own grad_fn
 

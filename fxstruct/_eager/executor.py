@@ -101,6 +101,12 @@ class EagerExecutor:
             blocks = callee.blocks(self.options.blocks)
             if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
                 self._follow_blocks(blocks, records, stack)
+            elif self._host_bytes:
+                message = (
+                    "a model that is compiled whole offloads nothing inside its graphs. Compile its blocks, "
+                    "or use limit(compile=True)."
+                )
+                warn_once(self._step.runtime.budget.warned, "offload", message)
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
                 tile_growth = followed.tile_growth if followed else 1
                 stack.enter_context(self._deferring(tile_growth))

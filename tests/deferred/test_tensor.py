@@ -1,6 +1,7 @@
 """A deferred tensor cannot be told from the tensor that it stands for."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -229,3 +230,14 @@ def test_a_residual_stream_that_starts_deferred_does_not_stay_so(stem):
     assert not is_deferred
     assert peak < 4 * 4096 * 256
     torch.testing.assert_close(gradients, step()[1])
+
+
+def test_a_loop_over_small_slices_makes_the_tensor_whole_and_its_start_is_not_repeated():
+    up, x = nn.Linear(8, 64), torch.randn(4, 100, 8)
+    with deferring(1024, EagerLauncher(2)) as policy:
+        inputs, state = up(x), 0
+        for position in range(100):
+            state = torch.tanh(state + inputs[:, position])
+    assert type(inputs) is torch.Tensor and policy.wasted()
+    expected = functools.reduce(lambda state, row: torch.tanh(state + row), up(x).unbind(1), 0)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), up.weight) for y in (state, expected)))
