@@ -37,6 +37,7 @@ types:
 sweep: $(VENV)/.test
 	$(BIN)/python -m tests.sweeps region limit backend
 	$(BIN)/python -m tests.programs 20000
+	$(BIN)/python -m tests.architectures
 
 test-versions:
 	set -e; for torch in $(OTHER_TORCHES); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch; done

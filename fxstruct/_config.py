@@ -37,6 +37,8 @@ WORSE_OVERRUN = 1.5
 # Shares of the budget. A section leaves its plan once results exceed their planned sizes by the first,
 # and the step is a plan miss once unplanned operators have saved the second. Judgement.
 SURPLUS_SHARE, PLAN_MISS_SHARE = 0.01, 0.1
+# Times what a segment that no plan knows has saved: what its replay and its backward will hold. Judgement.
+REPLAY_COPIES = 1.5
 
 # The planner
 
@@ -89,8 +91,8 @@ WIDE_COPIES = 6
 FORWARD_COPIES = 2
 # Copies of its input that a block may hold at once when there are no gradients. Judgement.
 FORWARD_BLOCK_COPIES = 12
-# Share of the budget. A call with no gradients that is predicted to take less is neither tiled nor measured.
-# Judgement.
+# Share of the budget. A call with no gradients that is predicted to take less is neither tiled nor measured,
+# and a step that takes less is not recorded for the sake of blocks that it may skip. Judgement.
 SMALL_CALL_SHARE = 0.5
 # Copies of its widest value that one tile's forward and backward hold at once. Judgement.
 LIVE_TILES = 4

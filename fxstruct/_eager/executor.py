@@ -1,14 +1,15 @@
 """The eager executor: it runs a step's calls under a recording, and tells the controller how that went."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_engine
-from fxstruct._config import PLAN_MISS_SHARE
+from fxstruct._config import PLAN_MISS_SHARE, SMALL_CALL_SHARE
 from fxstruct._deferred import deferring
 from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.blocks import Callee, announcing
@@ -23,7 +24,7 @@ from fxstruct._ir.cost import ample_tile
 from fxstruct._regions.label import Region, RegionCall
 from fxstruct._report.plan import Plan
 from fxstruct._runtime.budget import guessed_budget
-from fxstruct._runtime.controller import Finished, PlanMiss, Result, StepSignature
+from fxstruct._runtime.controller import Finished, OutOfMemory, PlanMiss, Result, StepSignature
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.step import Step
 from fxstruct._runtime.trace import Trace
@@ -62,10 +63,13 @@ class EagerExecutor:
             self._thresholds = nearest.thresholds_for(signature.size, self._budget)
         else:
             self._thresholds = Thresholds.first(self._budget or guessed_budget(weights))
+        times = plan.growth(signature.size) if plan else 1
+        slack = plan.slack(times, self._budget) if plan and self._budget else math.inf
         self._runner = ActionRunner(
-            step, plan.orders if plan else None, len(options.blocks), self._host_bytes,
-            max(1, plan.growth(signature.size)) if plan else 1,
-        )  # fmt: skip
+            step, plan.orders if plan else None, len(options.blocks), self._host_bytes, times, slack
+        )
+        if plan and 0 < times < 1 and slack < math.inf:  # a short batch keeps more, as far as the margin
+            self._runner.spare_bytes = (slack - (plan.needs - plan.peak)) / times
 
     def _usable_host_bytes(self) -> int:
         step = self._step
@@ -88,17 +92,21 @@ class EagerExecutor:
         """Around one call of the model."""
         plan, runner = self._plan, self._runner
         if plan and self._calls:
-            planned = max(plan.scale, plan.profile.scale_of(self._calls[0]))
-            if plan.profile.scale_of(shapes, len(self._calls)) > planned:
+            first, scale = (
+                plan.profile.scale_of(self._calls[0]),
+                plan.profile.scale_of(shapes, len(self._calls)),
+            )
+            runner.spare_bytes = runner.spare_bytes if scale <= first else 0
+            if scale > max(plan.scale, first):
                 self._has_missed = True
                 runner.abandon_plan()
         self._calls.append(shapes)
         followed = None if self._has_missed else plan
+        blocks = callee.blocks(self.options.blocks)
         with contextlib.ExitStack() as stack:
-            if records := followed is None or followed.needs_recording:
+            if records := followed is None or self._needs_recording(followed, () if is_compiled else blocks):
                 guided = recording.guided(RegionCall(self.options.region), runner, tensors_in(arguments))
                 stack.enter_context(runner.running(stack.enter_context(guided)))
-            blocks = callee.blocks(self.options.blocks)
             if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
                 self._follow_blocks(blocks, records, stack)
             elif self._host_bytes:
@@ -114,16 +122,22 @@ class EagerExecutor:
                     stack.enter_context(self._tiling_blocks(callee.module, blocks, tile_growth))
             yield
 
+    def _needs_recording(self, plan: EagerPlan, blocks: Iterable[str]) -> bool:
+        """Even a plan that keeps everything needs one, to make room for a block that its profile skipped."""
+        is_tight = plan.needs > SMALL_CALL_SHARE * (self._budget or 0)
+        return plan.needs_recording or (is_tight and not set(plan.profile.trace.sections).issuperset(blocks))
+
     @contextlib.contextmanager
     def _deferring(self, tile_growth: int) -> Iterator[None]:
         wide, tile, *_ = self._thresholds
         ample, trace = ample_tile(self._step.device), self._runner.trace
         launcher = CompilingLauncher if self.options.backend else EagerLauncher
-        skipped = frozenset(self._thresholds.wasted)
+        small, skipped = launcher(2, tile, ample), frozenset(self._thresholds.wasted)
         with deferring(wide, launcher(2, tile * tile_growth, ample), skipped) as policy:
             self._made_whole.append(policy.made_whole)
+            self._runner.on_shortage = functools.partial(setattr, policy, "launcher", small)
             yield
-        policy.launcher = launcher(2, tile, ample)  # no plan models a loop outside the model
+        policy.launcher = small  # no plan models a loop outside the model
         policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step
         trace.deferred += policy.widths
         trace.declined |= policy.declined
@@ -163,6 +177,9 @@ class EagerExecutor:
         return (self._plan or self._profile().as_profiled()).report
 
     def result(self, measurement: Measurement) -> Result:
+        self._runner.end_step()
+        if self._runner.has_run_out and self._step.budget_bytes:
+            return OutOfMemory(self._step.budget_bytes)
         if self._plan is None:
             self._measured = measurement if measurement.trace else self._measured
             return Finished(measurement.peak, self._profile() if measurement.trace else None)

@@ -15,6 +15,7 @@ from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.costs import LoopCost, loop_cost, name_of, seconds_of
 from fxstruct._ir.cost import rates_for
 from fxstruct._runtime.trace import now
+from fxstruct._tape.memory import owner_of
 
 SaveKey = tuple[int, int]  # a saved tensor's section, and its place among those saved there
 
@@ -57,6 +58,7 @@ class OperatorTrace:
     boundaries: list[frozenset[int]] = dataclasses.field(default_factory=list)  # alive after each block
     requests: list[Request] = dataclasses.field(default_factory=list)
     released: dict[int, int] = dataclasses.field(default_factory=dict)  # after how many entries
+    outlasting: set[int] = dataclasses.field(default_factory=set)  # held by Python to the end of backward
     saved: set[int] = dataclasses.field(default_factory=set)
     kept: set[int] = dataclasses.field(default_factory=set)  # in this step
     offloaded: set[int] = dataclasses.field(default_factory=set)  # of those kept
@@ -85,7 +87,7 @@ class OperatorTracer:
         self.stored_bytes = 0  # in this section, by operators that cannot be repeated
         self._device, self._rates = device, rates_for(device)
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by storage
-        self._tensors: list[tuple[int, weakref.ref[Tensor]]] = []  # each with its buffer
+        self._tensors: dict[tuple[int, int], weakref.ref[Tensor]] = {}  # by buffer and id, while alive
 
     def begin_section(self, block: str) -> None:
         self.trace.sections.append(block)
@@ -104,8 +106,21 @@ class OperatorTracer:
 
     def end_call(self) -> None:
         """No plan can free what the model's Python still holds, as in a cache."""
-        self.trace.fixed.update(buffer for buffer, tensor in self._tensors if tensor() is not None)
+        self.trace.fixed.update(buffer for buffer, _ in list(self._tensors))
+
+    def end_step(self) -> None:
+        self.trace.outlasting.update(buffer for buffer, _ in list(self._tensors))
         self._tensors.clear()
+
+    def _follow(self, buffer: int, tensor: Tensor) -> None:
+        """A kept storage is the recording's too, so only its tensors show how long Python holds it."""
+        owner = owner_of(tensor)
+        if (key := (buffer, id(owner))) not in self._tensors:
+            self._tensors[key] = weakref.ref(owner, functools.partial(self._forget, key))
+
+    def _forget(self, key: tuple[int, int], _: object) -> None:
+        self._tensors.pop(key, None)
+        self.trace.released[key[0]] = len(self.trace.entries)
 
     def buffer_of(self, tensor: Tensor) -> int | None:
         found = self._live.get(id(tensor.untyped_storage()))
@@ -134,8 +149,9 @@ class OperatorTracer:
             if (key not in old if place < len(results) else key in self._live)
         }
         made = {self._new_buffer(tensors[place], is_stored): tensors[place] for place in places.values()}
-        seen = (*zip(sources, reads, strict=True), *made.items())
-        self._tensors += [(buffer, weakref.ref(tensor)) for buffer, tensor in seen if buffer is not None]
+        for buffer, tensor in (*zip(sources, reads, strict=True), *made.items()):
+            if buffer is not None:
+                self._follow(buffer, tensor)
         weights = [
             tensor
             for tensor, source in zip(reads, sources, strict=True)

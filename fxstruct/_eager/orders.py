@@ -1,11 +1,14 @@
 """A plan's actions, arranged by the events that an eager step shows: operators, and unpacked tensors."""
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
-from fxstruct._eager.operator_trace import SaveKey
+import numpy as np
+
+from fxstruct._eager.operator_trace import Entry, SaveKey
 from fxstruct._eager.step_model import TracedStep
 from fxstruct._planner.actions import MemoryPlan, Offload, Prefetch, Run, Wait
 from fxstruct._regions.policy import SavePolicy
@@ -18,13 +21,44 @@ class Order(NamedTuple):
     nbytes: int
     policy: SavePolicy
     keeps: Sequence[int]  # the places of results that are stored, although the others are recomputed
+    pins: Sequence[int]  # the places of results that are stored unless memory runs short
+    spares: Sequence[int]  # the places of dropped results that backward asks for
+    spare_bytes: int  # of those and of all dearer ones. A smaller step pins them if it has that much room
     offloads: Sequence[tuple[int, int]]  # the place and the buffer of results that go to the host
     waits: Sequence[int]  # buffers whose device memory is freed now
 
 
+class Section(NamedTuple):
+    """A block's call, or the code between two."""
+
+    number: int
+    orders: Sequence[Order]
+    steady: int  # the bytes that the step holds after it, whatever its size
+    scaling: int  # and those that scale with it
+
+
+class SectionNames:
+    """Names each section by its block, and not by its place, because a step may skip blocks."""
+
+    def __init__(self) -> None:
+        self._counts, self._latest = Counter[str](), ""
+
+    def next(self, block: str) -> tuple[str, int]:
+        name, self._latest = block or f"after {self._latest}", block or self._latest
+        self._counts[name] += 1
+        return name, self._counts[name]
+
+
 class Orders(NamedTuple):
-    sections: Sequence[Sequence[Order]]  # a section is a block's call, or the code between two
+    sections: Mapping[tuple[str, int], Section]
+    block_bytes: int  # the most that a block saves for backward
     prefetches: Mapping[SaveKey, Sequence[int]]  # the buffers to fetch when a saved tensor is unpacked
+    steady: np.ndarray  # likewise, at each step of the schedule
+    scaling: np.ndarray
+
+    def peak_change(self, growth: float) -> int:
+        """How much higher the peak is in a step that is `growth` times as large as the plan's."""
+        return int((self.steady + growth * self.scaling).max() - (self.steady + self.scaling).max())
 
 
 def orders_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Orders:
@@ -48,17 +82,52 @@ def orders_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Orders:
                     fetched = []
             case Run(op) if latest >= 0:
                 latest = entry_at.get(op, latest)
-    sections: list[list[Order]] = [[] for _ in traced.trace.sections]
-    for number, entry in enumerate(traced.trace.entries):
+    trace, graph = traced.trace, traced.model(scale).graph({})
+    needed = traced.tape.lasting.union(*(graph.ops[op].reads for op in plan.schedule[traced.boundary :]))
+    kept = needed - plan.dropped - offloaded
+    # What else the plan keeps is pinned. It stays recomputable from these until the call ends.
+    checkpoints = kept & traced.tape.fixed.union(trace.kept, traced.overwritten, *trace.boundaries)
+    passing: set[int] = set()  # neither recomputable nor kept, so the record of a reader would hold it
+    sections: list[list[Order]] = [[] for _ in trace.sections]
+    saved, spares = [0] * len(sections), (plan.dropped & trace.saved) - traced.overwritten - trace.constant
+    spare_bytes = _spare_bytes(trace.entries, spares, graph.sizes)
+    for number, entry in enumerate(trace.entries):
         results = list(zip(entry.places, entry.writes, strict=True))
-        is_stored = plan.dropped.isdisjoint(entry.writes)
+        is_stored = plan.dropped.isdisjoint(entry.writes) and (
+            not graph.ops[traced.positions[number]].recomputable
+            or not passing.isdisjoint(entry.reads)
+            or not offloaded.isdisjoint(entry.writes)
+            or checkpoints.issuperset(entry.writes)
+        )
+        passing.update(buffer for buffer in entry.writes if is_stored and buffer not in needed)
+        saved[entry.section] += sum(graph.sizes[buffer] for buffer in entry.writes if buffer in trace.saved)
         order = Order(
             entry.op,
             math.ceil(entry.nbytes * traced.growth_of(entry.writes, scale)),
             SavePolicy.SAVE if is_stored else SavePolicy.RECOMPUTE,
-            [p for p, buffer in results if not (is_stored or buffer in plan.dropped or buffer in offloaded)],
+            [place for place, buffer in results if not is_stored and buffer in checkpoints],
+            [p for p, buffer in results if not is_stored and buffer in kept and buffer not in checkpoints],
+            [place for place, buffer in results if buffer in spares],
+            spare_bytes.get(number, 0),
             [(place, buffer) for place, buffer in results if buffer in offloaded],
             waits.get(number, ()),
         )
         sections[entry.section].append(order)
-    return Orders(sections, prefetches)
+    steady, scaling = traced.memory(plan.dropped, plan.absences())
+    names, found = SectionNames(), {}
+    # A section's level is what is in use as the next one's first operator begins.
+    following = [*traced.positions, traced.boundary - 1]
+    for number, end in enumerate(itertools.accumulate(map(len, sections))):
+        at, op = following[end], graph.ops[following[end]]
+        own = sum(graph.sizes[buffer] for buffer in op.writes)
+        level = int(steady[at]) - op.workspace, int(scaling[at] * scale) - own
+        found[names.next(trace.sections[number])] = Section(number, sections[number], *level)
+    largest = max((size for size, block in zip(saved, trace.sections, strict=True) if block), default=0)
+    return Orders(found, largest, prefetches, steady, scaling * scale)
+
+
+def _spare_bytes(entries: Sequence[Entry], spares: Set[int], sizes: Sequence[int]) -> dict[int, int]:
+    """By entry, the running total of the spares' bytes, from the dearest to recompute for each byte."""
+    own = {n: sum(sizes[b] for b in entry.writes if b in spares) for n, entry in enumerate(entries)}
+    ranked = sorted(filter(own.get, own), key=lambda n: (entries[n].seconds / own[n], n), reverse=True)
+    return dict(zip(ranked, itertools.accumulate(own[n] for n in ranked), strict=True))

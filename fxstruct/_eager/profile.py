@@ -63,9 +63,7 @@ class EagerProfile:
 
     @functools.cached_property
     def _plain_memory(self) -> tuple[np.ndarray, np.ndarray]:
-        """With nothing recomputed: the bytes at each operator that stay as they are, and those that scale."""
-        steady, whole = (tape_search.replayed(self.traced.model(s).graph({}), set()).memory for s in (0, 1))
-        return steady, np.maximum(whole - steady, 1)
+        return self.traced.memory(set(), {})
 
     @property
     def deferred_bytes(self) -> int:
@@ -176,6 +174,11 @@ class EagerPlan(CachedPlan):
     @property
     def needs_recording(self) -> bool:
         return bool(self.memory_plan.dropped or self.memory_plan.transfers)
+
+    def slack(self, growth: float, budget: int) -> float:
+        """The bytes of `budget` that a step leaves free. If it cannot fit, there is nothing to watch over."""
+        free = budget - self.peak - self.orders.peak_change(growth)
+        return math.inf if self.is_lowest and free < 0 else max(free, 0)
 
     @functools.cached_property
     def orders(self) -> Orders:

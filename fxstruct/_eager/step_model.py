@@ -8,8 +8,9 @@ That enters the model as measured, at the place where it was seen.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
+import numpy as np
 import torch
 
 from fxstruct._config import TILE_GROWTHS, UNSEEN_SCRATCH
@@ -49,6 +50,7 @@ class TracedStep:
         ]
         self._steady = {buffer: trace.sizes[buffer] for buffer in trace.constant}  # bytes at any size
         self._unrecorded = self._new_buffer(_UNRECORDED)
+        self.overwritten = {buffer for entry in trace.entries for buffer in entry.overwrites}
         self._ops: list[StepOp] = []
         self.positions: list[int] = []  # of each entry among the operators
         self._add_forward(fixed | trace.unit_results)
@@ -73,10 +75,9 @@ class TracedStep:
     def _add_forward(self, fixed: frozenset[int]) -> None:
         trace, ops = self.trace, self._ops
         last_use = {b: count for count, e in enumerate(trace.entries, 1) for b in (*e.writes, *e.reads)}
-        overwritten = {buffer for entry in trace.entries for buffer in entry.overwrites}
         held_until = defaultdict(list)  # Python's variables outlast their last use
         for buffer, count in trace.released.items():
-            if count > last_use[buffer] and buffer not in overwritten:
+            if count > last_use[buffer] and buffer not in self.overwritten:
                 held_until[count].append(buffer)
         ops.append(StepOp((), (self._unrecorded,)))
         start, stored = trace.start, set(fixed)
@@ -108,6 +109,8 @@ class TracedStep:
             work = StepOp((level, *saved), (), elapsed[reached] - elapsed[position], origin=_TEMPORARIES)
             self._ops += [StepOp((), (level,)), work]
             reached = position
+        outlasting = self.trace.outlasting - self.overwritten  # such as a cache that the caller holds
+        self._ops[-1] = self._ops[-1]._replace(reads=tuple(outlasting.union(self._ops[-1].reads)))
 
     def first_unpacked(self, op: int) -> SaveKey | None:
         """The saved tensor whose unpacking starts the autograd node that `op` belongs to."""
@@ -164,6 +167,15 @@ class TracedStep:
         return StepModel(
             ops, buffers, self.boundary, frozenset(), frozenset(), (), self._device, tape=self.tape
         )
+
+    def memory(self, dropped: Set[int], absences: Mapping[int, range]) -> tuple[np.ndarray, np.ndarray]:
+        """At each step of a schedule: the bytes that stay as they are, and those that scale with the data."""
+        found = []
+        for graph in (self.model(0).graph({}), self.model(1).graph({})):
+            found.append(replayed(graph, dropped).memory)
+            for buffer, steps in absences.items():
+                found[-1][steps.start : steps.stop] -= graph.sizes[buffer]
+        return found[0], np.maximum(found[1] - found[0], 1)
 
     def growth_of(self, buffers: Sequence[int], scale: float) -> float:
         """How many times larger these buffers are in a step on `scale` times as much data."""

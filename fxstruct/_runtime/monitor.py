@@ -314,6 +314,8 @@ def _run_backward(backward: torch_engine.BackwardPass) -> Any:
                     if not backward.retains_graph:
                         monitor.close()
     for monitor in reached:
+        if is_part_of_forward:  # the backward of a gradient need not pass through the model's outputs
+            monitor.follow(gradient for gradient in result if gradient is not None)
         tell = monitor._step.check if is_part_of_forward else monitor._step.finish
         tell(monitor.measurement(backward.retains_graph, start))
     return result

@@ -33,6 +33,9 @@ class Executor(Protocol):
     def end_unit(self) -> None:
         """A sharding engine is about to free weights. Store what is alive, since no replay can make it."""
 
+    def make_room(self) -> bool:
+        """An operator has run out of memory. Returns whether any was freed, so that it may run again."""
+
     def saved(self, tensor: Tensor) -> object:
         """Autograd has saved `tensor`. The token that is returned lives as long as that saved tensor."""
 

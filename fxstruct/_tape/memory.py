@@ -116,7 +116,8 @@ class Memory:
         held = value.held
         assert held is not None
         if held.version_alias is None and not held.is_copy:
-            held.follow(tensor)
+            # An alias, so that a profile sees when the model's Python lets go of the tensor.
+            held.follow(tensor if buffer.born == FROM_OUTSIDE else torch_storage.version_alias(tensor))
         held.many_views |= geometry != value.geometry
         return value
 

@@ -24,7 +24,11 @@ def run_random(
     with drawing:
         if seeded is None:
             states = GeneratorStates(defaults + explicit)
-            return op(*args, **kwargs), _repeater(op, states)
+            try:
+                return op(*args, **kwargs), _repeater(op, states)
+            except torch.OutOfMemoryError:
+                states.restore()  # it may be run again
+                raise
         # With a generator of its own, the draw cannot be disturbed by another thread's.
         shared = explicit[0] if explicit else defaults[-1]
         frozen = shared.clone_state()

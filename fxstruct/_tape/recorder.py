@@ -1,5 +1,6 @@
 """The dispatch mode that records a region's operators. It runs for each one, so it is written for speed."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -213,11 +214,14 @@ class Recorder(torch_modes.QuietMode):
         run: Callable[..., object] | None = facts.run
         try:
             if recorded and facts.repeats is Repeats.FROM_SAME_SEED and _draws(facts, args, kwargs):
-                result, run = run_random(op, args, kwargs, tensors)
+                random = functools.partial(run_random, op, args, kwargs, tensors)
+                result, run = random() if written else self.surviving(random, (), {})
             elif recorded and on_trial:
                 result, run = run_on_trial(op, args, kwargs, tensors)
-            else:
+            elif written or (not recorded and facts.repeats is Repeats.FROM_SAME_SEED):  # not safe twice
                 result = facts.run(*args, **kwargs)
+            else:
+                result = self.surviving(facts.run, args, kwargs)
         except BaseException:
             for buffer, _ in targets:
                 buffer.forget()
@@ -246,6 +250,15 @@ class Recorder(torch_modes.QuietMode):
             save_policy = max(save_policy, SavePolicy(answer))
         self.note_results(None if save_policy else operation, save_policy, results, written, targets)
         return result
+
+    def surviving(self, run: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> Any:
+        """Make a call with no side effects, and make it again if it ran out of memory and some is freed."""
+        try:
+            return run(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            if self.executor is None or not self.executor.make_room():
+                raise
+        return run(*args, **kwargs)  # outside the handler, whose traceback holds the first try's tensors
 
     def note_results(
         self,

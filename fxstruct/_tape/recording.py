@@ -53,6 +53,7 @@ class Recording:
         self.recorder = Recorder(self.memory, executor)
         self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
+        self._pinned: dict[int, torch.UntypedStorage] = {}  # by id, oldest first
 
     @property
     def has_the_hooks(self) -> bool:
@@ -101,7 +102,8 @@ class Recording:
             recorder.outside_writes = call.writes
             # Even a paused recorder costs a call of Python for each operator of each tile.
             with modes.without(recorder) if trusted else contextlib.nullcontext():
-                output = apply(*args, **kwargs)
+                # The operators of any other Function pass the recorder, and are run again there.
+                output = recorder.surviving(apply, args, kwargs) if trusted else apply(*args, **kwargs)
         finally:
             recorder.paused, recorder.in_opaque, recorder.outside_writes = False, False, None
             self.memory.lent.clear()
@@ -154,12 +156,26 @@ class Recording:
         buffer = self.memory.buffers.get(id(tensor.untyped_storage()))
         return None if buffer is None else referent(buffer.leaving)
 
-    def checkpoint(self, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
+    def pin(self, tensor: Tensor) -> None:
+        """Keep a result alive, and recomputable too, so that the next checkpoint stores it."""
+        storage = tensor.untyped_storage()
+        self._pinned[id(storage)] = storage
+
+    def unpin(self, nbytes: float) -> int:
+        """Let go of the oldest pinned results, until they come to `nbytes`. Returns what they came to."""
+        freed = 0
+        while self._pinned and freed < nbytes:
+            freed += self._pinned.pop(next(iter(self._pinned))).nbytes()
+        return freed
+
+    def checkpoint(self, save_policy: SavePolicy = SavePolicy.SAVE, *, spares_pinned: bool = False) -> None:
         """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
         with _bookkeeping():
             for buffer in list(self.memory.buffers.values()):
-                if buffer.value is not None:
+                if buffer.value is not None and not (spares_pinned and buffer.key in self._pinned):
                     self.memory.store(buffer, save_policy)
+            if not spares_pinned:
+                self._pinned.clear()
             if save_policy is SavePolicy.OFFLOAD:
                 self.memory.finish_offloads()
 
@@ -178,7 +194,8 @@ class Recording:
 
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
-        values = (buffer.value for buffer in list(self.memory.buffers.values()))
+        buffers = self.memory.buffers.copy()
+        values = (buffers[key].value for key in buffers.keys() - self._pinned.keys())
         self.memory.segment.boundaries.update(weakref.ref(value) for value in values if value is not None)
 
     @contextlib.contextmanager

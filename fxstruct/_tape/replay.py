@@ -23,7 +23,8 @@ from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, ref
 
 def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
     """Recompute the data of `needed`, and of the other dropped tensors unless `segment` is on demand."""
-    again = torch_autograd.backward_keeps_graph()
+    # A gradient's own graph holds what it reads. To replay that again would be to hold it twice.
+    again = torch_autograd.backward_keeps_graph() and not (segment.on_demand and torch.is_grad_enabled())
     slots = [] if needed is None else [needed]
     if not segment.replays_on_demand:
         slots += (slot for reference in segment.slots if (slot := reference()) is not None)

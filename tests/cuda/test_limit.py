@@ -50,7 +50,7 @@ def test_a_total_holds_with_accumulation_and_the_optimizers_state():
 
 
 def test_with_no_number_it_fills_the_share_of_the_card_that_the_process_has():
-    torch.cuda.set_per_process_memory_fraction(22 * GIB / torch.cuda.mem_get_info()[1])
+    cap(22 * GIB)
     lengths = random.Random(0)
     assert (
         train(fxstruct.limit(large_llama()), [lengths.randint(1024, 8192) for _ in range(16)])
@@ -59,11 +59,67 @@ def test_with_no_number_it_fills_the_share_of_the_card_that_the_process_has():
 
 
 def test_a_total_too_small_for_the_optimizer_is_refused_with_figures():
-    with (
-        pytest.raises(fxstruct.BudgetError, match=r"optimizer state \(7\.7 GiB\)"),
-        pytest.warns(match="optimizer's step"),
-    ):
-        train(fxstruct.limit(large_llama(), total="14GiB"), [1024] * 3)
+    with pytest.raises(fxstruct.BudgetError, match=r"optimizer state \(7\.7 GiB\)"):
+        train(fxstruct.limit(large_llama(), total="14GiB"), [1024] * 2)
+    assert torch.cuda.max_memory_allocated() <= 14 * GIB
+
+
+def cap(nbytes):
+    torch.cuda.set_per_process_memory_fraction(nbytes / torch.cuda.mem_get_info()[1])
+
+
+def test_an_optimizer_too_large_for_the_device_is_refused_before_the_allocator_fails():
+    cap(14 * GIB)
+    with pytest.raises(fxstruct.BudgetError, match=r"optimizer state \(7\.7 GiB\)"):
+        train(fxstruct.limit(large_llama()), [1024] * 2)
+    assert not torch.cuda.memory_stats()["num_ooms"]
+
+
+def test_a_forward_that_runs_out_of_memory_lets_go_of_what_it_kept():
+    model, x, taken = Stack(16).cuda(), rows(2**18, "cuda"), []
+    cap(4 * GIB)
+    fxstruct.limit(model, defer=False)
+    assert max(peak(model, model, x, device="cuda") for _ in range(2)) > 2 * GIB
+
+    def take_what_is_free(*_):
+        torch.cuda.empty_cache()
+        taken.append(torch.UntypedStorage(4 * GIB - torch.cuda.memory_reserved() - 32 * MIB, device="cuda"))
+
+    model.layers[14].norm.register_forward_hook(take_what_is_free)
+    model(x).loss.backward()
+    assert torch.cuda.memory_stats()["num_ooms"] == 1
+
+
+@pytest.mark.long
+def test_trainer_with_evaluation_on_batches_of_many_lengths(tmp_path, monkeypatch):
+    """Llama 3.2 3B with LoRA on 24 GiB."""
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(
+        hf.masking_utils, "find_packed_sequence_indices", lambda positions: None
+    )  # it reads values
+    cap(24 * GIB)
+    config = hf.LlamaConfig(
+        vocab_size=128256, hidden_size=3072, intermediate_size=8192, num_hidden_layers=28,
+        num_attention_heads=24, num_key_value_heads=8, tie_word_embeddings=True,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
+    lengths = random.Random(0)
+
+    def data(sizes):
+        return [dict.fromkeys(("input_ids", "labels"), torch.zeros(n, dtype=torch.long)) for n in sizes]
+
+    arguments = hf.TrainingArguments(
+        tmp_path, num_train_epochs=1, per_device_train_batch_size=1, per_device_eval_batch_size=1,
+        gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=10, save_strategy="no", report_to=[],
+        dataloader_pin_memory=False,
+    )  # fmt: skip
+    batches = data([300, 16000, *(lengths.randint(300, 16000) for _ in range(198))])
+    trainer = hf.Trainer(fxstruct.limit(model), arguments, None, batches, data([300, 16000, 5000]))
+    trainer.train()
+    assert trainer.state.global_step == 100 and not torch.cuda.memory_stats()["num_ooms"]
+    assert torch.cuda.max_memory_allocated() > 18 * GIB
 
 
 def test_offloading_goes_below_what_recomputation_reaches():

@@ -1,6 +1,7 @@
 """`limit` inside the trainers that people use. Where a library is absent, its tests skip."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -123,6 +124,42 @@ def test_dpo_with_its_defaults(tmp_path):
         )  # fmt: skip
 
     compare(make_trainer, llama(8, 256, intermediate_size=1024), 14 * MIB, tolerance=1e-2)
+
+
+def trl_trainer(name, model, tmp_path, lora, checkpointing):
+    """One of TRL's trainers, on rows of 96 tokens."""
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    random.seed(0), torch.manual_seed(0)
+    lengths = {"text": 96} if name == "SFT" else {"prompt": 80}
+    lengths |= {"chosen": 16, "rejected": 16} if name == "DPO" else {}
+    data = {column: [f" {words(n, 256)}" for _ in range(12)] for column, n in lengths.items()}
+    options, parts = {"per_device_train_batch_size": 2 if name == "DPO" else 4}, {}
+    if name in ("GRPO", "Distillation"):
+        options["max_completion_length"] = 16
+    if name == "GRPO":
+        options["num_generations"] = 2
+        parts["reward_funcs"] = lambda completions, **_: [float(len(text)) for text in completions]
+    elif name == "Distillation":
+        parts["teacher_model"] = llama(2, 256)
+    elif name == "DPO" and not lora:
+        parts["ref_model"] = llama(2, 256)
+    config = getattr(trl, f"{name}Config")(
+        tmp_path, max_steps=3, bf16=False, gradient_checkpointing=checkpointing, **options, **QUIET
+    )
+    return getattr(trl, f"{name}Trainer")(
+        model, args=config, train_dataset=datasets.Dataset.from_dict(data), processing_class=tokenizer(256),
+        peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj"]) if lora else None, **parts,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "all weights"])
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO", "Distillation"])
+@pytest.mark.long
+def test_trl_is_measured_within_a_budget_that_bites(tmp_path, name, lora):
+    make_trainer = functools.partial(trl_trainer, name, tmp_path=tmp_path, lora=lora, checkpointing=False)
+    plain = llama(8, 256, intermediate_size=512)
+    roomy = compare(make_trainer, copy.deepcopy(plain), 1024 * MIB, tolerance=1e-3)
+    assert compare(make_trainer, plain, int(0.6 * roomy), tolerance=1e-3) > 0.4 * roomy
 
 
 @pytest.mark.pretrained
