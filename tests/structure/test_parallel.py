@@ -56,6 +56,7 @@ def test_shards_that_disagree_are_named_by_path(other, message):
         fxstruct.gather([{"a": [torch.ones(1, 2), "x"]}, other], "cpu")
 
 
+@pytest.mark.real_gpu
 def test_data_parallel(device):
     model, plain = twins(Stack(2).to(device))
     ids = ["cpu", "cpu"] if device == "cpu" else [0, torch.cuda.device_count() - 1]
