@@ -1,10 +1,12 @@
 """The ways into torch that take a tensor without asking its `__torch_function__`, on every release."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from fxstruct._compat import patches, torch_dynamo
 
@@ -21,16 +23,21 @@ class Entries:
             if name in ("data", "grad"):
                 announce(f"an assignment to .{name}", [value])
 
+        def before_buffer(module: object, name: str, value: object) -> None:
+            if not torch.compiler.is_compiling():
+                announce("a buffer", [value])
+
         def before(name: str) -> Callable[..., None]:
             return lambda *args: announce(name, args)
 
-        torch_dynamo.hide_from_dynamo(before_assignment, before(""))
+        torch_dynamo.hide_from_dynamo(before_assignment, before_buffer, before(""))
+        # The hook stays, because removing one while a module runs through them would raise.
+        self._watch_buffers = functools.cache(lambda: register_module_buffer_registration_hook(before_buffer))
         self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
         self._patches = (
             patches.observing_functions(before_function),
             patches.notifying(lambda: torch.Tensor, "__setattr__", before_assignment),
             patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
-            patches.notifying(lambda: torch.nn.Module, "register_buffer", before("a buffer")),
             patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
             patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),
         )
@@ -38,6 +45,7 @@ class Entries:
     def hold(self) -> object:
         """Return an object that keeps the patches on until it is dropped."""
         if (holder := self._holder()) is None:
+            self._watch_buffers()
             holder = patches.PatchHolder(*self._patches)
             self._holder = weakref.ref(holder)
         return holder

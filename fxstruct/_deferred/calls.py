@@ -76,14 +76,20 @@ class OperandSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    is_inference: bool  # and is used outside inference mode, where it cannot be saved or written
     counts_rows: bool  # its values are 0, 1, 2 and so on
+
+    @staticmethod
+    def of(tensor: Tensor, counts_rows: bool) -> "OperandSpec":
+        is_inference = tensor.is_inference() and not torch.is_inference_mode_enabled()
+        layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        return OperandSpec(*layout, tensor.requires_grad, is_inference, counts_rows)
 
 
 class CallModes(NamedTuple):
     """The state of the thread that decides what a call computes."""
 
     has_grad: bool
-    is_inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
     default_dtype: torch.dtype
     device_index: int | None
@@ -92,8 +98,7 @@ class CallModes(NamedTuple):
     def current(operands: Sequence[OperandSpec]) -> "CallModes":
         kinds = sorted({operand.device.type for operand in operands})
         return CallModes(
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled() and not torch.is_inference_mode_enabled(),
             tuple((k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)),
             torch.get_default_dtype(),
             torch.cuda.current_device() if "cuda" in kinds else None,
@@ -139,7 +144,7 @@ def _run_on_fakes(call: FrozenCall, operands: Sequence[OperandSpec], modes: Call
     with torch_fakes.FakeTensorMode():
         fakes = list(map(_fake, operands))
         given = [_term_of(fake, spec.counts_rows) for fake, spec in zip(fakes, operands, strict=True)]
-        with torch.inference_mode(modes.is_inference), torch.set_grad_enabled(modes.has_grad):
+        with torch.set_grad_enabled(modes.has_grad):
             lowering = Lowering(list(zip(fakes, given, strict=True)))
             value = lowering.run(call, [fakes], {})
         made = [t for t in (*torch_pytree.tree_leaves(value), *lowering.written) if isinstance(t, Tensor)]
@@ -161,7 +166,8 @@ def _run_on_fakes(call: FrozenCall, operands: Sequence[OperandSpec], modes: Call
 
 
 def _fake(spec: OperandSpec) -> Tensor:
-    fake = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
+    with torch.inference_mode(spec.is_inference):
+        fake = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
     return needing_grad(fake) if spec.requires_grad else fake
 
 

@@ -6,9 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
+from fxstruct._deferred.expression import gradient_path
+from fxstruct._deferred.grad_fns import Bypass
 from fxstruct._deferred.policy import Policy
 from fxstruct._deferred.sources import watch_optimizers
-from fxstruct._deferred.tensor import defer
+from fxstruct._deferred.tensor import DeferredTensor, defer
+from fxstruct._deferred.whole import state_of
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.rewriting import DeferredOutput
 from fxstruct._tiling.splits import Sizes
@@ -25,11 +28,19 @@ def with_deferred_outputs(
         results = list(run(*args))
         for output, make in zip(outputs, makers, strict=True):
             tensor = make([results[index] for index in output.operands])
+            if output.is_read and type(tensor) is DeferredTensor:
+                _note_bypass(tensor, results[: outputs[0].operands.start])
             for position in output.positions:
                 results[position] = tensor
         return results[: outputs[0].operands.start]
 
     return call if outputs else run
+
+
+def _note_bypass(tensor: Tensor, results: Sequence[object]) -> None:
+    bypass = Bypass(gradient_path([state_of(tensor).expr.term]))
+    for node in {result.grad_fn for result in results if type(result) is Tensor} - {None}:
+        node.register_prehook(bypass)  # type: ignore[union-attr]
 
 
 def _deferring(output: DeferredOutput, launcher: EagerLauncher) -> Callable[[Sequence[Any]], Tensor]:

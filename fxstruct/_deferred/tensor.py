@@ -227,10 +227,7 @@ def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy, st
             return NotImplemented
         operands = [state_of(t).expr if type(t) is DeferredTensor else t for t in tensors]
         counter = _row_counter(arguments[0][1]) if function is Tensor.__getitem__ else None
-        specs = tuple(
-            OperandSpec(t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t is counter)
-            for t in tensors
-        )
+        specs = tuple(OperandSpec.of(tensor, tensor is counter) for tensor in tensors)
         fake = dry_run(call, specs, CallModes.current(specs))
         if (
             fake is None
@@ -263,11 +260,9 @@ def _row_counter(index: object) -> Tensor | None:
 
 
 def _is_faithful(call: FakeCall, tensors: Sequence[Tensor]) -> bool:
-    """Whether the fakes, which are neither leaves nor inference tensors, acted as `tensors` would."""
+    """Whether an expression would do all that the call does, and give its results the same gradients."""
     wrappers = [tensor for tensor in tensors if type(tensor) is DeferredTensor]
     if call.written and not wrappers:  # such as a lookup with `max_norm`
-        return False
-    if any(tensors[index].is_inference() != torch.is_inference_mode_enabled() for index in call.written):
         return False
     taken_without_grad = any(t.requires_grad and not state_of(t).expr.term.requires_grad for t in wrappers)
     return not (taken_without_grad and any(result.term.requires_grad for result in call.results))

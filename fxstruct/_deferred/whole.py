@@ -187,9 +187,9 @@ def _replace(wrapper: Tensor) -> None:
     assert whole is not None
     if wrapper.grad_fn is not state.node:
         whole = grad_fns.value_of(wrapper, whole)
+    if not torch_tensors.can_swap(whole):  # the gradients of its relatives go around this alias
+        whole, state.edge_use = whole[...], grad_fns.Bypass(gradient_path([state.expr.term]))
     is_bypassed, swap = grad_fns.is_bypassed(state.expr.term), torch_tensors.swap_contents
-    if not torch_tensors.can_swap(whole):
-        whole = whole[...]
     own = {name: value for name, value in vars(wrapper).items() if name != STATE}
     own |= {STATE: (state.expr.term, state.edge_use)} if is_bypassed else {}
     can_swap = torch_tensors.can_swap(wrapper)  # or else it passes each call on

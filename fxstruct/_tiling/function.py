@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
 from fxstruct._config import LIVE_TILES
-from fxstruct._errors import Error
+from fxstruct._errors import Error, ReplayError
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
@@ -109,7 +109,7 @@ class _TiledLoop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         loop, launcher, sizes = ctx.call
-        saved = ctx.saved_tensors
+        saved = _saved_tensors(ctx)
         inputs, early = saved[: len(loop.inputs)], saved[len(loop.inputs) :]
         cotangents = [
             gradient for gradient, spec in zip(given, loop.outputs, strict=True) if spec.requires_grad
@@ -124,6 +124,18 @@ class _TiledLoop(torch.autograd.Function):
                 found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
             gradients = [next(found).to(spec.dtype) if spec.requires_grad else None for spec in loop.inputs]
         return None, None, None, None, *gradients
+
+
+def _saved_tensors(ctx: Any) -> Sequence[Tensor]:
+    try:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise ReplayError(
+            "A chain ran in tiles, and backward needs its inputs, but one has been modified by an inplace "
+            "operation since. Change it after backward, or give the chain a clone."
+        ) from error
 
 
 def _scaled(gradient: Tensor, spec: TensorSpec, scale: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of
 from fxstruct._tiling.program import Program
 from fxstruct._tiling.reading import GraphReading, NodeCall
-from fxstruct._tiling.terms import Term
+from fxstruct._tiling.terms import Term, ancestry
 from fxstruct._tiling.tying import look_up_and_pass_on, lookup_in
 
 _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "source_fn_stack")
@@ -32,6 +32,7 @@ class DeferredOutput(NamedTuple):
     symbols: list[sympy.Symbol]
     operands: range  # where the tensors, and then the sizes, are among the outputs
     wide_bytes: Size
+    is_read: bool  # the graph computes other results from it, in tiles
 
 
 class Rewritten(NamedTuple):
@@ -142,7 +143,9 @@ class _GraphWriter:
             # Two bytes an element, so that what is cast down on the way to the output is wide as well.
             wide_bytes = 2 * math.prod(piece.results[0].shape)
             program, symbols = piece.tiled.program, symbols_of(piece.tiled)
-            self.deferred.append(DeferredOutput(positions, program, symbols, operands, wide_bytes))
+            narrow = (term for chain in self.chains for other in chain.pieces for term in other.results)
+            is_read = piece.results[0] in ancestry(narrow, lambda term: not term.requires_grad)
+            self.deferred.append(DeferredOutput(positions, program, symbols, operands, wide_bytes, is_read))
         gone = {position for output in self.deferred for position in output.positions}
         kept = fx.map_arg(
             [None if i in gone else s for i, s in enumerate(sources)], lambda s: self._operand(call, s)
