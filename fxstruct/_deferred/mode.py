@@ -61,7 +61,7 @@ class _Deferring(TorchFunctionMode):
         elements = None if DeferredTensor in types else ELEMENTS.get(function)
         if (
             elements
-            and (width := _width(elements, args))
+            and (width := _width(elements, args, kwargs))
             and (start := _start(function, args)) not in policy.skipped
         ):
             if width < policy.wide_bytes:
@@ -76,13 +76,12 @@ class _Deferring(TorchFunctionMode):
 _defer = torch_dynamo.never_compiled(defer)
 
 
-def _width(elements: Callable[..., int], args: Sequence[Any]) -> int:
+def _width(elements: Callable[..., int], args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     """Return a bound on the bytes of the result, or 0 if the call does not widen."""
     try:
-        count = int(elements(*args))
-        return count and count * max(
-            (arg.element_size() for arg in args if isinstance(arg, Tensor)), default=8
-        )
+        count = int(elements(*args, **kwargs))
+        sizes = (arg.element_size() for arg in args if isinstance(arg, Tensor))
+        return count and count * max(sizes, default=(kwargs.get("dtype") or torch.float32).itemsize)
     except Exception:  # an operand was passed by name, or the call itself will say what is wrong
         return 0
 

@@ -20,6 +20,7 @@ from fxstruct._deferred import grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
 from fxstruct._deferred.expression import LazyExpression, extend, gradient_path, tiled_program
 from fxstruct._deferred.policy import Policy, Start
+from fxstruct._deferred.rewrites import rewritten
 from fxstruct._deferred.sources import Source, before_write
 from fxstruct._deferred.whole import LazyState, LazyView, ViewCall, is_lazy, make_whole, state_of
 from fxstruct._structure import tensors_in
@@ -219,6 +220,16 @@ def end_forward(policy: Policy) -> None:
 
 def defer(function: Callable[..., Any], arguments: Arguments, policy: Policy, start: Start = None) -> Any:
     """The call's result, with its wide tensors deferred. NotImplemented if it must be made on whole ones."""
+
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = _defer_as_it_is(function, (args, kwargs), policy, start)
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+    result = rewritten(call, function, *arguments)
+    return _defer_as_it_is(function, arguments, policy, start) if result is NotImplemented else result
+
+
+def _defer_as_it_is(function: Callable[..., Any], arguments: Arguments, policy: Policy, start: Start) -> Any:
     if (frozen := freeze(function, arguments)) is None:
         return NotImplemented
     call, tensors = frozen

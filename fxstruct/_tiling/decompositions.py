@@ -80,6 +80,18 @@ def _eye(n: int, m: int | None = None, dtype: torch.dtype | None = None, **optio
     return (rows.unsqueeze(1) == columns).to(dtype or torch.get_default_dtype())
 
 
+def _triangle(keeps: Callable[[Tensor, Tensor], Tensor], self: Tensor, diagonal: int = 0) -> Tensor:
+    """A tile does not know its position, so it is given its part of each range."""
+    rows, columns = (torch.arange(size, device=self.device) for size in self.shape[-2:])
+    return self.masked_fill(keeps(columns, (rows + diagonal).unsqueeze(1)).logical_not(), 0)
+
+
+def _diagonal_copy(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    if self.dim() != 2 or offset or self.shape[0] != self.shape[1]:
+        return NotImplemented
+    return one_from_each_row(self, torch.arange(self.shape[0], device=self.device))
+
+
 def _log_sigmoid(self: Tensor) -> tuple[Tensor, Tensor]:
     """Its second result is a scratch buffer whose shape depends on the device."""
     return -torch.nn.functional.softplus(-self, threshold=40), self.new_empty(0)
@@ -101,6 +113,12 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **_each(_elementwise_loss, *ELEMENTWISE_LOSSES),
     **_each(_nll_loss, "nll_loss_forward", "nll_loss2d_forward"),
     **_each(_scattered_sum, "index_add", "scatter_add"),
+    aten.triu.default: functools.partial(_triangle, torch.ge),
+    aten.tril.default: functools.partial(_triangle, torch.le),
+    aten.diagonal_copy.default: _diagonal_copy,
+    aten._unsafe_index.Tensor: lambda self, indices: aten.index.Tensor(
+        self, indices
+    ),  # how torch decomposes resizing
     aten.copy.default: _copy,
     aten.scatter_reduce.two: _scatter_reduce,
     aten.index_put.default: _index_put,

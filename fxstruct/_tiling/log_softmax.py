@@ -8,6 +8,7 @@ For a compiler the three are written so that they make one kernel, which reads e
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -90,9 +91,8 @@ def _by_reductions(scores: Tensor, dim: int, index: Tensor) -> Tensor:
 def _nll_loss(
     self: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, softmax: _Softmax
 ) -> Any:
-    if reduction or self.dim() < 2 or target.dtype is not torch.int64:
-        logs = self.log_softmax(softmax.dim, softmax.dtype)
-        return aten.nll_loss_forward(logs, target, weight, reduction, ignore_index)
+    """A loop only holds it with no reduction, and with classes as the second dimension."""
+    target = target.long()
     counted = target != ignore_index
     target = target * counted
     gathered = _gather(self, 1, target.unsqueeze(1), softmax).squeeze(1)
@@ -100,7 +100,10 @@ def _nll_loss(
     return torch.where(counted, -weighted, 0), gathered.new_zeros(())
 
 
-_FUSED = {aten.gather.default: _gather, aten.nll_loss_forward.default: _nll_loss}
+_FUSED: dict[Any, Callable[..., Any]] = {
+    aten.gather.default: _gather,
+    **dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _nll_loss),
+}
 
 
 class _LogSoftmaxGather(torch.autograd.Function):

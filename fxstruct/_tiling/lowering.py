@@ -66,6 +66,15 @@ class Lowering(torch_modes.TorchDispatchMode):
             self.is_exact = False
         return term if tensor.requires_grad else detached(term)
 
+    def fake_of(self, term: Term) -> Tensor:
+        """A new fake that stands for `term` in the call."""
+        example = term.example
+        fake = torch.empty_strided(
+            example.shape, example.stride(), dtype=example.dtype, device=example.device
+        )
+        self._terms[id(fake)] = fake, term
+        return fake
+
     def term_of(self, tensor: Tensor) -> Term:
         if id(tensor) not in self._terms:
             self.is_exact = False
@@ -87,7 +96,8 @@ class Lowering(torch_modes.TorchDispatchMode):
                     result = DECOMPOSITIONS[op](**arguments)
                 elif op is aten.index.Tensor and self._counts_rows(*args):
                     result = one_from_each_row(arguments["self"], arguments["indices"][1])
-                elif op.namespace == "aten":  # composites reach here from decompositions, and in inference
+                elif op.namespace == "aten" and not op.__name__.startswith("upsample_"):  # those have kernels
+                    # Composites reach here from decompositions, and in inference.
                     result = op.decompose(*args, **kwargs or {})
             self._decomposing.remove(op)
         if result is NotImplemented:

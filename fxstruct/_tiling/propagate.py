@@ -1,5 +1,6 @@
 """Propagating a split along a chain, from its narrow results back to its inputs."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -14,6 +15,7 @@ from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.loop import Loop, TensorSpec
+from fxstruct._tiling.picking import with_rows_picked_first
 from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
 from fxstruct._tiling.splits import SUM, Placement, Split, splits_in
 from fxstruct._tiling.terms import Term, ancestry, mapped
@@ -42,6 +44,13 @@ def tile_terms(
 
     `early` allows early gradients.
     """
+    if picked := with_rows_picked_first(results, wide, given):
+        with contextlib.suppress(Untileable):  # the error must name one of the caller's terms
+            return _tile(*picked, given, early)
+    return _tile(results, wide, given, early)
+
+
+def _tile(results: Sequence[Term], wide: Collection[Term], given: Collection[Term], early: bool) -> Tiled:
     chain = _Propagation(results, wide, given)
     needed, loops = set(results), list[_Draft]()
     for term in reversed(chain.terms):

@@ -40,14 +40,18 @@ def has_rule(term: Term) -> bool:
     return term.name in _RESIZING or _axes_of(term) is not None
 
 
+def axes_of(term: Term) -> Iterable[Axis]:
+    axes = _axes_of(term)
+    return axes(term) if axes else ()
+
+
 def strategies(term: Term, placement: Placement, splits: Splits) -> Iterator[Strategy]:
     """Yield each way to compute a tile of `term` that has `placement`, from tiles of its operands."""
     if placement is SUM:
         yield from _through_linear(term)
     elif term.name in _RESIZING:
         yield from _RESIZING[term.name](term, placement)
-    axes = _axes_of(term)
-    for axis in axes(term) if axes else ():
+    for axis in axes_of(term):
         if placement is SUM and axis.result is None:
             operand, dim = next(
                 pair for pair in zip(term.operands, axis.operands, strict=False) if pair[1] is not None
@@ -233,6 +237,18 @@ def _nll_loss(term: Term) -> Iterable[Axis]:
     return (Axis(dim, [dim + (dim > 0), dim]) for dim in range(term.rank))
 
 
+def _distances(term: Term) -> Iterator[Axis]:
+    """From each row of the first operand to each row of the second."""
+    rows = term.rank - 2
+    yield from (axis for axis in _pointwise(term) if axis.result is not None and axis.result < rows)
+    yield Axis(rows, [term.operands[0].rank - 2])
+    yield Axis(rows + 1, [None, term.operands[1].rank - 2])
+
+
+def _resampling(term: Term) -> Iterable[Axis]:
+    return Axis(0, [0]), Axis(1, [1])
+
+
 def _view(term: Term, split: Split) -> Iterator[Strategy]:
     """Yield a strategy for each dimension of the operand that holds the whole tiled axis."""
     before = math.prod(term.shape[: split.dim]) * split.outer
@@ -292,6 +308,9 @@ _AXES: dict[str, Axes] = _table(
     (_product("bik,bkj->bij"), "bmm baddbmm"),
     (_product("ik,k->i"), "mv addmv"),
     (_product("k,k->"), "dot"),
+    (_distances, "_cdist_forward _euclidean_dist"),
+    (_resampling, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"),
+    (_resampling, "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_bilinear2d_aa"),
     (_permuted(lambda term: range(term.rank)[::-1]), "t"),
     (_permuted(_swapped), "transpose"),
     (_permuted(lambda term: term.get("dims")), "permute"),

@@ -39,6 +39,20 @@ CALLS = [
     ("a ab b", torch.addmv),
     ("a a", torch.dot),
     ("abc dc", lambda x, y: torch.einsum("abc,dc->dab", x, y)),
+    ("abc dc", lambda x, y: torch.cdist(x, y, p=1.5)),
+    ("abc adc", lambda x, y: torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist")),
+    ("abc", lambda x: F.interpolate(x, 7, mode="linear") + F.interpolate(x, 7)),
+    (
+        "abcd",
+        lambda x: sum(F.interpolate(x, (7, 8), mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+    ),
+    ("abcd", lambda x: F.interpolate(x, (7, 8), mode="bilinear", antialias=True)),
+    (
+        "abcd1",
+        lambda x: F.interpolate(x, scale_factor=2, mode="trilinear") + F.interpolate(x, scale_factor=2),
+    ),
+    ("abc", lambda x: x.triu(1) + x.tril(-1) * 2),
+    ("aa", torch.diag),
     ("ab", lambda x: x.t() * 2),
     ("abc", lambda x: x.transpose(-1, 0).permute(1, -1, 0) * 2),
     ("abc", lambda x: x.flatten(0, 1) * 2),
@@ -177,7 +191,6 @@ def test_every_rule_is_tried():
 @pytest.mark.parametrize(
     "function",
     [
-        torch.tril,
         lambda x: torch.bernoulli(x),
         lambda x: x.repeat(2, 2),
         lambda x: x.roll(1),
