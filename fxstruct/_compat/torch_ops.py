@@ -55,3 +55,8 @@ def has_effects(op: Operator) -> bool:
     if op.namespace in (*_COMMUNICATION, "profiler", "streams") or op is torch.ops.aten.record_stream.default:
         return True
     return not op.__name__.startswith("_linalg") and _this.effect_of(op) is not None
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail unless `condition` holds, as a kernel's own check does: without waiting for a GPU."""
+    torch.ops.aten._assert_async.msg(condition, message)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxstruct._compat import torch_tensors
+from fxstruct._compat import torch_ops, torch_tensors
 from fxstruct._tiling.quantized import dense_weight
 
 Call = Callable[..., Any]
@@ -127,9 +127,7 @@ def _one_hot(call: Call, tensor: Tensor, num_classes: int = -1) -> Any:
     if type(tensor) is not Tensor or tensor.dtype is not torch.int64 or num_classes < 1:
         return NotImplemented
     in_range = ((tensor >= 0) & (tensor < num_classes)).all()
-    torch.ops.aten._assert_async.msg(
-        in_range, "Class values must be non-negative and smaller than num_classes."
-    )
+    torch_ops.assert_on_device(in_range, "Class values must be non-negative and smaller than num_classes.")
     return call(F.one_hot, tensor, num_classes)
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_ops
 from fxstruct._tiling.program import Instruction, Program, Result
 from fxstruct._tiling.terms import flat
 
@@ -81,7 +82,7 @@ def _gather(self: Tensor, dim: int, index: Tensor, softmax: _Softmax, sparse_gra
 def _by_reductions(scores: Tensor, dim: int, index: Tensor) -> Tensor:
     """The score is picked by a masked sum, so backward needs no sum over a one-hot row."""
     classes = torch.arange(scores.size(dim), device=scores.device)
-    aten._assert_async.msg(((index >= 0) & (index < scores.size(dim))).all(), "a label is out of bounds")
+    torch_ops.assert_on_device(((index >= 0) & (index < scores.size(dim))).all(), "a label is out of bounds")
     is_picked = classes.reshape(-1, *[1] * (scores.dim() - dim - 1)) == index
     top = scores.detach().amax(dim, keepdim=True)
     total = (scores - top).exp().sum(dim, keepdim=True)

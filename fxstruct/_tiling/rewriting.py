@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_fakes
 from fxstruct._sizes import Size, expression
+from fxstruct._structure import tensors_in
 from fxstruct._tiling.chains import Chain, Piece
 from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of
@@ -139,6 +140,11 @@ class _GraphWriter:
             positions = [index for index, node in enumerate(sources) if call.reads.get(node) == piece.results]
             start = len(sources) + len(extra)
             extra += self._operands(piece)
+            trained = [term for term in piece.tiled.inputs if term.requires_grad]
+            if trained and not self._has_backward():  # only a graph with a backward is planned and measured
+                smallest = piece.tiled.inputs.index(min(trained, key=lambda term: term.bytes))
+                index = start - len(sources) + smallest
+                extra[index] = self.graph.call_function(torch.clone, (extra[index],))
             operands = range(start, len(sources) + len(extra))
             # Two bytes an element, so that what is cast down on the way to the output is wide as well.
             wide_bytes = 2 * math.prod(piece.results[0].shape)
@@ -151,6 +157,15 @@ class _GraphWriter:
             [None if i in gone else s for i, s in enumerate(sources)], lambda s: self._operand(call, s)
         )
         self.graph.output((*kept, *extra)).meta.update(call.node.meta)
+
+    def _has_backward(self) -> bool:
+        """Whether the new graph computes anything that needs a gradient, beside views of its inputs."""
+        kept = (
+            c for c in self.reading.calls if c.node.op.startswith("call_") and c.node not in self.replaced
+        )
+        computing = (call for call in kept if not call.makes or not all(term.is_view for term in call.makes))
+        results = (tensor for call in computing for tensor in tensors_in(call.value))
+        return bool(self.pieces) or any(tensor.requires_grad for tensor in results)
 
     def _operands(self, piece: Piece) -> list[fx.Node]:
         node_of = self._node_of if piece.after.node.op == "output" else self._tiled_input

@@ -208,3 +208,11 @@ def test_a_refusal_names_what_stopped_tiling(job, options, message):
 def test_bad_options_are_refused(options):
     with pytest.raises(fxstruct.OptionError, match=next(iter(options))):
         fxstruct.backend(**options)
+
+
+def test_a_graph_that_is_only_a_head_defers_its_output():
+    head, x, labels = torch.nn.Linear(16, VOCABULARY), torch.randn(LENGTH, 16), torch.arange(LENGTH)
+    run, plans = compiled(lambda x: head(x).log_softmax(-1), LOGITS // 2)
+    found, expected = (outcome(head, lambda x, f=f: F.cross_entropy(f(x), labels), [x]) for f in (run, head))
+    torch.testing.assert_close(found, expected)
+    assert plans[-1].deferred
