@@ -58,7 +58,7 @@ def timed(step, clock, count=1):
     return clock() - start
 
 
-def measure(job, stack):
+def measure(job, stack, build):
     model = build(job)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
     run, ids = stack(model), torch.randint(VOCABULARY, (job.rows, job.length), device="cuda")
@@ -81,7 +81,7 @@ def measure(job, stack):
     }
 
 
-def attempt(job, name, stack, is_capped=True):
+def attempt(job, name, stack, is_capped=True, build=build):
     """The figures of a stack, or its fault. It leaves the process as it found it."""
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(job.card.memory * GIB / total if is_capped else 1.0)
@@ -91,7 +91,7 @@ def attempt(job, name, stack, is_capped=True):
         # Transformers reads the positions to learn that no mask is needed. The null runtime has no values.
         contexts.enter_context(mock.patch("transformers.masking_utils.find_packed_sequence_indices", _none))
         try:
-            run = measure(job, stack)
+            run = measure(job, stack, build)
         except torch.OutOfMemoryError:
             run = {"fault": "out of memory"}
         except fxstruct.Error as error:

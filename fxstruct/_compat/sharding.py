@@ -5,25 +5,43 @@ replay never asks for weights. It runs a unit's operators only within that unit'
 """
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat.patches import SharedPatch, notifying
+from fxstruct._compat.patches import PatchHolder, SharedPatch, notifying
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _ZERO = "deepspeed.runtime.zero.parameter_offload"
 _ZERO_WEIGHTS = "deepspeed.runtime.zero.partition_parameters"
+_ZERO_LINEAR = "deepspeed.runtime.zero.linear"
 _LEAF, _SET_BY_FXSTRUCT = "_z3_leaf", "fxstruct"
 
+linear: Callable[..., Tensor] = torch._C._nn.linear  # `zero.Init` replaces `F.linear` for good
 
-class UnitWatcher(NamedTuple):
-    end: Callable[[Sequence[Tensor]], None]  # a unit's forward is over, and these weights are about to go
-    absent: Callable[[], contextlib.AbstractContextManager[object]]  # around ZeRO's own operators
+
+class UnitWatcher:
+    """Is told what an engine does during a forward."""
+
+    def end_unit(self, freed: Sequence[Tensor]) -> None:
+        """A unit's forward is over, and these weights are about to be freed."""
+
+    def absent(self) -> contextlib.AbstractContextManager[object]:
+        """A context around ZeRO's own operators."""
+        return contextlib.nullcontext()
+
+    def hook_output(self, identity: Callable[[Tensor], Tensor], output: Tensor) -> bool:
+        """Return whether it has taken care of the identity whose backward has ZeRO gather the weights."""
+        return False
+
+    def may_save_views(self) -> bool:
+        """Whether an operator may save a view of a weight now, and not keep the weight's memory by that."""
+        return False
 
 
 class _Watchers(threading.local):
@@ -55,18 +73,18 @@ def set_unit(module: nn.Module, is_unit: bool) -> None:
 def watching_units(watcher: UnitWatcher) -> Iterator[None]:
     """Tell `watcher` of the units that run on this thread."""
     outer = _watchers.innermost_first
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, _watchers, "innermost_first", outer)
+    holder = may_be_sharding() and PatchHolder(*(patch for name, patch in _PATCHES if name in sys.modules))
+    try:
         _watchers.innermost_first = watcher, *outer
-        for engine, patch in _PATCHES if may_be_sharding() else ():
-            if engine in sys.modules:
-                stack.enter_context(patch)
         yield
+    finally:
+        _watchers.innermost_first = outer
+        del holder
 
 
 def _end_unit(freed: Sequence[Tensor]) -> None:
     for watcher in _watchers.innermost_first:
-        watcher.end(freed)
+        watcher.end_unit(freed)
 
 
 def _end_fsdp_unit(group: Any, *_: object) -> None:
@@ -96,6 +114,30 @@ def _ending_zero_unit(release: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _offering_outputs(apply_to_tensors: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(identity: Callable[[Tensor], Tensor], output: Tensor) -> Tensor:
+        is_done = any(watcher.hook_output(identity, output) for watcher in _watchers.innermost_first)
+        return output if is_done else identity(output)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        is_for_outputs = "PreBackward" in getattr(getattr(function, "__self__", None), "__name__", "")
+        return apply_to_tensors(
+            functools.partial(hook, function) if is_for_outputs else function, *args, **kwargs
+        )
+
+    return call
+
+
+def _plain_linear(apply: Callable[..., Tensor]) -> Any:
+    """ZeRO's linear is a custom Function, which cannot be tiled. It exists only to save no view."""
+
+    def call(*args: Any) -> Tensor:
+        is_needed = not any(watcher.may_save_views() for watcher in _watchers.innermost_first)
+        return (apply if is_needed else linear)(*args)
+
+    return staticmethod(call)
+
+
 def _zero() -> Any:
     return sys.modules[_ZERO].DeepSpeedZeRoOffload
 
@@ -105,4 +147,9 @@ _PATCHES = (
     (_ZERO, SharedPatch(_zero, "pre_sub_module_forward_function", _unwatched)),
     (_ZERO, SharedPatch(_zero, "post_sub_module_forward_function", _ending_zero_unit)),
     (_ZERO, SharedPatch(lambda: sys.modules[_ZERO_WEIGHTS].Init, "_all_gather", _unwatched)),
+    (_ZERO, SharedPatch(lambda: sys.modules[_ZERO], "apply_to_tensors_only", _offering_outputs)),
+    (
+        _ZERO,
+        SharedPatch(lambda: sys.modules[_ZERO_LINEAR].LinearFunctionForZeroStage3, "apply", _plain_linear),
+    ),
 )

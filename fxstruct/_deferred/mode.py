@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxstruct._compat import torch_dynamo, torch_modes
+from fxstruct._compat import sharding, torch_dynamo, torch_modes
 from fxstruct._deferred import sources
+from fxstruct._deferred.engines import DeferringWatcher
 from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.starts import ELEMENTS
 from fxstruct._deferred.tensor import DeferredTensor, defer, end_forward, may_defer
@@ -28,7 +29,7 @@ def deferring(
     sources.watch_optimizers()
     policy = Policy(wide_bytes, launcher, is_active=True, skipped=skipped)
     try:
-        with _Deferring(policy):
+        with _Deferring(policy), sharding.watching_units(DeferringWatcher()):
             yield policy
     finally:
         policy.is_active, policy.interception = False, None

@@ -82,6 +82,10 @@ class Source:
                 self._alias, self._version, self.is_copy = copy_span(self.tensor), None, True
         _live.pop(id(self), None)
 
+    def pass_through(self, identity: Callable[[Tensor], Tensor]) -> None:
+        """Have the gradients of what reads it from now on go through `identity`, which returns an alias."""
+        self._alias = identity(self._alias)
+
     def lies_in(self, storages: set[int]) -> bool:
         return torch_tensors.storage_key(self._alias) in storages
 

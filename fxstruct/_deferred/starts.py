@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxstruct._compat import sharding
+
 
 def _linear(rows: Tensor, weight: Tensor, *_: object, **__: object) -> int:
     widens = weight.shape[0] >= 2 * weight.shape[1]
@@ -80,7 +82,7 @@ def _named(elements: Callable[..., int], names: str) -> dict[object, Callable[..
 
 
 ELEMENTS: dict[object, Callable[..., int]] = {
-    F.linear: _linear,
+    sharding.linear: _linear,
     torch.einsum: _einsum,
     Tensor.__getitem__: _rows,
     F.embedding: lambda index, weight, *_, **__: _rows(weight, index),

@@ -16,7 +16,7 @@ from fxstruct._compat import (
     torch_tensors,
 )
 from fxstruct._config import MAX_SMALL_READS, SMALL_SLICE
-from fxstruct._deferred import grad_fns, whole
+from fxstruct._deferred import engines, grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
 from fxstruct._deferred.expression import LazyExpression, extend, gradient_path, tiled_program
 from fxstruct._deferred.policy import Policy, Start
@@ -96,16 +96,9 @@ def _answer(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
             return function(*args, **kwargs)
     if name == "grad_fn":
         return whole.grad_fn_for_caller(args[0], state_of(args[0]).expr.term)
-    if name == "register_hook" and _is_fsdp_hook(args[-1]) and state_of(args[0]).whole is None:
-        made = (source.tensor for source in state_of(args[0]).expr.sources.values() if not source.is_weight)
-        return next((t.register_hook(args[-1]) for t in made if t.requires_grad), NotImplemented)
+    if name == "register_hook" and state_of(args[0]).whole is None:
+        return engines.register_hook(state_of(args[0]).expr, args[-1])
     return NotImplemented
-
-
-def _is_fsdp_hook(hook: object) -> bool:
-    """Whether `hook` is from torch.distributed, which only wants to know that backward has begun."""
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
 
 
 def _wrappers_in(value: object) -> list[Tensor]:

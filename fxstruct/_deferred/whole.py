@@ -27,7 +27,14 @@ from fxstruct._tiling.terms import Term
 STATE = "_fxstruct_state"
 
 # Callers that look at a grad_fn and hang nothing on it.
-_ONLOOKERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.", "torch._subclasses.", "fxstruct.")
+_ONLOOKERS = (
+    "deepspeed.",
+    "torch.distributed.",
+    "torch.nn.parallel.",
+    "torch._dynamo.",
+    "torch._subclasses.",
+    "fxstruct.",
+)
 
 
 class ViewCall:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_engine
+from fxstruct._compat import sharding, torch_engine
 from fxstruct._config import PLAN_MISS_SHARE, SMALL_CALL_SHARE
 from fxstruct._deferred import deferring
 from fxstruct._deferred.policy import Start, WholeChain
@@ -55,6 +55,7 @@ class EagerExecutor:
         self._calls: list[Shapes] = []
         self._made_whole: list[dict[Start, WholeChain]] = []  # for each call, also after it has returned
         self._has_missed = False
+        self._is_partitioned = sharding.may_be_sharding() and any(map(sharding.is_partitioned, weights))
         self._measured = Measurement(None, Trace([]), False, math.inf)
         self._host_bytes = self._usable_host_bytes()
         if plan is not None:
@@ -124,6 +125,8 @@ class EagerExecutor:
 
     def _needs_recording(self, plan: EagerPlan, blocks: Iterable[str]) -> bool:
         """Even a plan that keeps everything needs one, to make room for a block that its profile skipped."""
+        if self._is_partitioned:  # or autograd would hold views of the gathered weights
+            return True
         is_tight = plan.needs > SMALL_CALL_SHARE * (self._budget or 0)
         return plan.needs_recording or (is_tight and not set(plan.profile.trace.sections).issuperset(blocks))
 

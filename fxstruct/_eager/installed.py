@@ -133,7 +133,7 @@ def _enter(
 
 @torch_dynamo.never_compiled
 def _leave(stack: contextlib.ExitStack, error: BaseException | None) -> None:
-    stack.__exit__(type(error) if error else None, error, None)
+    stack.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
 
 _run_outside_the_graph = torch.compiler.disable(

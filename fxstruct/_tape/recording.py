@@ -43,7 +43,7 @@ def current() -> "Recording | None":
     return recording
 
 
-class Recording:
+class Recording(sharding.UnitWatcher):
     """The recording of one outermost region."""
 
     def __init__(self, call: RegionCall, inputs: Sequence[object], executor: Executor | None) -> None:
@@ -142,6 +142,8 @@ class Recording:
         if buffer.value or self.memory.offloaded(buffer, tensor):
             return True
         buffer.saved = True
+        if buffer.is_parameter:
+            return saved.is_partitioned_view(tensor)
         return self.recorder.executor is not None and buffer.born >= 0 and not is_parameter(tensor)
 
     def keep(self, tensor: Tensor, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
@@ -191,6 +193,12 @@ class Recording:
             if segment.units > 1:
                 segment.warn("its weights are sharded in several parts. Shard or mark each block as a whole.")
             segment = segment.outer
+
+    def absent(self) -> contextlib.AbstractContextManager[None]:
+        return modes.without(self.recorder)
+
+    def may_save_views(self) -> bool:
+        return self.has_the_hooks and self.users_hooks is None
 
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
@@ -288,13 +296,12 @@ def _new_recording(
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), current()
     memory, holder = recording.memory, patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE)
-    watcher = sharding.UnitWatcher(recording.end_unit, functools.partial(modes.without, recording.recorder))
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
         with (
             modes.stacked([recording.recorder, *torch_modes.dispatch_modes()]),
             patches.intercepting_functions(recording.call_function),
-            sharding.watching_units(watcher),
+            sharding.watching_units(recording),
         ):
             _thread.recording = recording
             memory.segment.adopt = None if executor else memory.adopt

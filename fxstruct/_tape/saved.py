@@ -167,8 +167,8 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
         if not is_ordinary(tensor):
             return Stored(tensor, memory.segment)
         buffer = buffer or memory.meet(tensor)
-    if buffer.is_parameter and (weight := owner_of(tensor)) is not tensor and sharding.is_partitioned(weight):
-        return StoredView(tensor, weight, memory.segment)
+    if buffer.is_parameter and is_partitioned_view(tensor):
+        return StoredView(tensor, owner_of(tensor), memory.segment)
     saved: Stored | Dropped
     if (value := buffer.value or memory.offloaded(buffer, tensor)) is not None:
         saved = Dropped(tensor, buffer, value, memory)
@@ -184,6 +184,12 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
             if (token := executor.saved(tensor)) is not None:
                 return Tracked(saved, executor, token)
     return saved
+
+
+def is_partitioned_view(tensor: Tensor) -> bool:
+    weight = owner_of(tensor)
+    is_view = weight is not tensor and sharding.is_partitioned(weight)
+    return is_view and weight.untyped_storage() is tensor.untyped_storage()
 
 
 def _save_wrapper(wrapper: Tensor, recorder: Recorder) -> Saved:
