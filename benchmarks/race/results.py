@@ -107,5 +107,7 @@ def draw(results, path):
     panels[0].set_yticks(range(len(names)), [JOBS[name].title for name in names])
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle("Tokens a second, {clock} on {hardware}, torch {torch}".format(**results["setting"]))
+    figure.suptitle(
+        "Tokens a second, {clock} on {hardware}, torch {torch}".format(**results["setting"]), wrap=True
+    )
     figure.savefig(path)

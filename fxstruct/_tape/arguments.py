@@ -156,12 +156,14 @@ def version_of(tensor: Tensor) -> int:
 
 
 def _options(arg: object) -> Hashable:
-    """All that may decide what a Function writes. Sizes do not, but a layout decides what it copies first."""
+    """All that may decide what a Function writes. A tensor's layout decides whether it is copied first."""
     if isinstance(arg, Tensor):
         if not torch_tensors.is_ordinary(arg):
             return type(arg)
         order = tuple(sorted(range(arg.dim()), key=arg.stride().__getitem__))
-        return type(arg), arg.dtype, arg.is_cpu, arg.requires_grad, order, span_bytes(arg) == arg.nbytes
+        sizes = tuple(min(size, 2) for size in arg.shape)  # at 0 nothing shows, and at 1 any stride serves
+        is_dense = span_bytes(arg) == arg.nbytes
+        return type(arg), arg.dtype, arg.is_cpu, arg.requires_grad, order, sizes, is_dense
     if isinstance(arg, list | tuple):
         return tuple(map(_options, arg))
     if isinstance(arg, float):

@@ -130,6 +130,19 @@ def test_an_argument_that_is_returned_is_written_although_it_is_zero_at_first():
         torch.testing.assert_close(y.grad, x.grad)
 
 
+def test_a_first_call_with_no_rows_shows_nothing():
+    fused = scaling(returns_it=False)
+
+    def body(x):
+        return (x + 1).exp() + fused.apply(x, 3.0, True).sin()
+
+    for count in (0, 4096):
+        x, y = (torch.ones(count, requires_grad=True) for _ in range(2))
+        body(x * 1).sum().backward()
+        fxstruct.region(body)(y * 1).sum().backward()
+        torch.testing.assert_close(y.grad, x.grad)
+
+
 def overwriting_later(package):
     def forward(ctx, x):
         with kernel(x) as (data,):
