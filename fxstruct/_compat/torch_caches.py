@@ -21,6 +21,9 @@ __getattr__ = on_first_use(
     counters="torch._dynamo.utils:counters",
     custom_passes="torch._inductor.custom_graph_pass:",
     autograd_cache="torch._functorch._aot_autograd.autograd_cache:",
+    OutputCode="torch._inductor.output_code:OutputCode",
+    BundledCode="torch._functorch._aot_autograd.aot_autograd_result:BundledOutputCodeLoadable",
+    BoxedBool="torch._inductor.utils:BoxedBool",
 )
 _this = sys.modules[__name__]
 

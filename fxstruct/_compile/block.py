@@ -7,9 +7,11 @@ recomputes element-wise results itself. So one compile serves every partition th
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxstruct._compat import patches, torch_aot, torch_dynamo, torch_inductor
+from fxstruct._compile.cache import source_digest
 from fxstruct._compile.double_backward import refusing_double_backward
 from fxstruct._compile.fused_groups import with_fused_groups
 from fxstruct._compile.lowering import Run
@@ -21,13 +23,15 @@ _AUTOGRAD_SETTINGS = {
     "ban_recompute_long_fusible_chains": False,
     "donated_buffer": False,  # a saved tensor may be read again, by a replay or a second backward
     "check_custom_op_aliasing": False,
-    "enable_autograd_cache": False,  # it holds a forward as one piece of code
+    "bundled_autograd_cache": True,  # the other kind holds a forward only as one piece of Inductor's code
+    "force_non_lazy_backward_lowering": True,  # while these settings hold
 }
 
 
 def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object) -> Run:
     """The Dynamo backend of `limit(compile=True)`. Pickles name this function."""
-    with torch_aot.functorch_config.patch(_AUTOGRAD_SETTINGS):
+    tag = torch.compiler.config.cache_key_tag + source_digest()  # apart from Inductor's own forwards
+    with torch_aot.functorch_config.patch(_AUTOGRAD_SETTINGS), torch.compiler.config.patch(cache_key_tag=tag):
         run = torch_inductor.compile_fx(
             module, inputs, inner_compile=_compile_graph, config_patches={"emulate_precision_casts": True}
         )
@@ -43,4 +47,4 @@ def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object)
 def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     if options.get("is_backward") or options.get("is_inference"):
         return torch_inductor.compile_fx_inner(module, inputs, **options)
-    return torch_aot.boxed(with_fused_groups(module, torch_inductor.compile_keeping_strides))
+    return with_fused_groups(module, torch_inductor.compile_keeping_strides)

@@ -4,39 +4,25 @@ Each group is compiled alone and called as one operator, so a recording sees eve
 can keep, recompute or offload its results with no further compile.
 """
 
-import itertools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxstruct._compat import torch_aot
+from fxstruct._compile.fused_forward import FUSED, Kernel, fused_forward
 from fxstruct._ir.cost import op_name, tensors_of
 from fxstruct._ir.nodes import Role, has_effects, may_vary, roles_of
 from fxstruct._regions.operators import PURE_HIGHER_ORDER
 
-Kernel = Callable[[list[Any]], Sequence[Tensor]]  # empties its list of arguments
 
-_kernels: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-_library = torch.library.Library("fxstruct", "FRAGMENT")
-_library.define("fused(int kernel, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-_library.impl(
-    "fused", lambda kernel, tensors, sizes: _kernels[kernel]([*sizes, *tensors]), "CompositeExplicitAutograd"
-)
-
-
-def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Kernel:
+def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Any:
     """A function that runs `module`, with each group of operators that fuse as one call of a kernel."""
     splitter = _Splitter(module, compile_group)
     for node in module.graph.nodes:
         splitter.visit(node)
-    outer = fx.GraphModule(module, torch_aot.boxed_copy(splitter.graph))
-    outer.meta["kernels"] = splitter.kernels  # the registry's references are weak
-    return lambda arguments: outer.forward(arguments)
+    return fused_forward(fx.GraphModule(module, splitter.graph), splitter.kernels)
 
 
 class _Splitter:
@@ -132,9 +118,8 @@ class _Splitter:
             copy(node)
             del self._pending[node]
         body.output(tuple(map(copy, results)))
+        arguments = len(self.kernels), [*map(self._value, tensors)], [*map(self._value, self._sizes)]
+        call = self.graph.call_function(FUSED, arguments)
         self.kernels.append(self._compile(fx.GraphModule(self._module, body)))
-        _kernels[number := next(_numbers)] = self.kernels[-1]
-        arguments = number, [*map(self._value, tensors)], [*map(self._value, self._sizes)]
-        call = self.graph.call_function(torch.ops.fxstruct.fused.default, arguments)
         for index, node in enumerate(results):
             self._values[node] = self.graph.call_function(operator.getitem, (call, index))

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import fxstruct
 from fxstruct._compat import torch_inductor
@@ -45,6 +46,12 @@ def test_one_compile_serves_every_block_and_every_budget(compiles, eager_random_
         peaks.append(peak(model, model, x) / whole)
     assert peaks[0] <= 0.25 < peaks[1] <= 0.45
     assert len(compiles) == 1 and not any("forward" in vars(layer) for layer in model.layers)
+
+    torch.compiler.reset()  # as after a restart
+    hits = counters["aot_autograd"]["autograd_cache_hit"]
+    model.load_state_dict(plain.state_dict())
+    assert_same_training(model, model, plain, x)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
 
 
 @pytest.mark.long
