@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 import sys
 import sysconfig
 import threading
@@ -68,6 +69,12 @@ def _stacks() -> list[FrameType]:
 
 def _place_of(frame: FrameType) -> tuple[str, int, str | None]:
     return frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__")
+
+
+def users_line() -> str:
+    """The innermost running line of the user's or a library's code, as `file.py:12`."""
+    file, line, _ = _place_of(min(_stacks(), key=lambda frame: _distance_from_the_user(frame) == 2))
+    return f"{os.path.basename(file)}:{line}"
 
 
 def warn(message: str) -> None:

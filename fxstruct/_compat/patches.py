@@ -19,7 +19,7 @@ class SharedPatch:
         self._owner, self._name, self._replace = owner, name, replace
         self._lock = threading.RLock()  # a holder may be collected while it is taken
         self._users = 0
-        self._holders: dict[int, weakref.ref[object]] = {}
+        self._holders: dict[int, list[weakref.ref[object]]] = {}
         self._is_on = False
         self._original: Any = _ABSENT
 
@@ -34,10 +34,11 @@ class SharedPatch:
             self._update()
 
     def hold(self, holder: object) -> None:
-        """Keep the patch on for as long as `holder` is alive, which no interrupt can get wrong."""
+        """Keep the patch on for as long as `holder` is alive."""
         key = id(holder)
         with self._lock:
-            self._holders[key] = weakref.ref(holder, lambda _: self._release(key))
+            # Python drops an interrupt that lands in a callback, so a second one follows it.
+            self._holders[key] = [weakref.ref(holder, lambda _: self._release(key)) for _ in range(2)]
             self._update()
 
     def _release(self, key: int) -> None:
@@ -47,7 +48,7 @@ class SharedPatch:
 
     def _update(self) -> None:
         owner, name = self._owner(), self._name
-        is_wanted = self._users > 0 or any(holder() is not None for holder in list(self._holders.values()))
+        is_wanted = self._users > 0 or bool(self._holders)
         if is_wanted and not self._is_on:
             original, replacement = vars(owner).get(name, _ABSENT), self._replace(getattr(owner, name))
             if not self._is_on:  # a collection may have come between

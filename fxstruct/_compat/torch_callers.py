@@ -1,6 +1,5 @@
 """Who is calling a model or a compiled graph, and how. No supported release has a public way to ask."""
 
-import os
 import sys
 import traceback
 
@@ -51,16 +50,4 @@ def calling_module() -> str:
         name: str = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name != "__torch_function__" and not name.startswith(between):
             return name
-    return ""
-
-
-def users_line() -> str:
-    """The innermost running line that is neither torch's nor fxstruct's, as `file.py:12`."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if (
-            package not in ("torch", "fxstruct", "contextlib")
-            and frame.f_code.co_name != "__torch_function__"
-        ):
-            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

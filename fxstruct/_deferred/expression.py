@@ -13,11 +13,12 @@ from fxstruct._config import CACHED_CALLS, MAX_LAZY_TERMS
 from fxstruct._deferred.calls import FakeCall
 from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.sources import Source
+from fxstruct._errors import logger
 from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._tiling import rules
 from fxstruct._tiling.chains import widens
 from fxstruct._tiling.program import Program
-from fxstruct._tiling.propagate import Untileable, tile_terms
+from fxstruct._tiling.propagate import tile_terms
 from fxstruct._tiling.terms import Arguments, Term, ancestry, mapped
 
 aten = torch.ops.aten
@@ -112,7 +113,8 @@ def tiled_program(results: Sequence[Term], wide: Collection[Term]) -> tuple[Prog
 def _tile(chain: _ChainKey) -> tuple[Program, list[int]] | None:
     try:
         tiled = tile_terms(chain.results, chain.wide)
-    except Untileable:
+    except Exception as error:  # deciding never raises, since the whole tensor will do
+        logger.debug("%s cannot be tiled: %r", chain.results, error)
         return None
     return tiled.program, list(map(chain.terms.index, tiled.inputs))
 

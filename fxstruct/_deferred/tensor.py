@@ -23,6 +23,7 @@ from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.rewrites import rewritten
 from fxstruct._deferred.sources import Source, before_write
 from fxstruct._deferred.whole import LazyState, LazyView, ViewCall, is_lazy, make_whole, state_of
+from fxstruct._errors import Error
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import run_program
 
@@ -70,6 +71,8 @@ class DeferredTensor(Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         """Run `op` on whole tensors. Only C++ callers get here, after autograd has seen the wrapper."""
+        if torch.Tag.inplace_view in op.tags and type(args[0]) is cls:
+            raise Error(f"{op} cannot reshape a deferred tensor from C++. Call .data_ptr() on it first.")
 
         def value(tensor: DeferredTensor) -> Tensor:
             with torch_modes.above_autograd(), torch_tensors.no_torch_function():
@@ -82,9 +85,13 @@ class DeferredTensor(Tensor):
         """Become the plain tensor, for a block that is compiled or tiled as one."""
         return make_whole(self, "a block")
 
+    # Torch does not offer these two to `__torch_function__`.
+
     def as_subclass(self, cls: Any) -> Any:
-        """Torch does not offer this method to `__torch_function__`."""
         return Tensor.as_subclass(make_whole(self, "as_subclass"), cls)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return Tensor.set_(make_whole(self, "set_"), *args, **kwargs)
 
 
 def _answer(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:

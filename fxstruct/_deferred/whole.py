@@ -21,6 +21,7 @@ from fxstruct._deferred import grad_fns
 from fxstruct._deferred.calls import FrozenCall, OperandSpec
 from fxstruct._deferred.expression import LazyExpression, evaluate, gradient_path
 from fxstruct._deferred.policy import WholeChain
+from fxstruct._errors import users_line
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.terms import Term
 
@@ -177,7 +178,7 @@ def _compute(state: LazyState, operator: str) -> list[Tensor]:
     for member in members:
         if member.view:
             values[member.expr.term] = take(member.view, values)
-    chain = WholeChain(state.root.expr.term.bytes, operator, torch_callers.users_line())
+    chain = WholeChain(state.root.expr.term.bytes, operator, users_line())
     for member in members:
         member.whole, policy = values[member.expr.term], member.expr.policy
         for start in member.expr.starts:

@@ -51,13 +51,14 @@ class Thresholds(NamedTuple):
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
         """Defer the next narrower results too, and after those tile whole blocks. Or undo one of these."""
         budget, fits, profiled_peak, price, whole = outlook
-        if trace.wasted.keys() - self.wasted.keys():
-            without = self._replace(wasted={**self.wasted, **trace.wasted})
-            return without if fits else without.revised(trace, outlook)
         tile = Thresholds.first(budget).tile
         if trace.deferred and not fits and 2 * tile <= self.tile:
             return self._replace(tile=tile)
+        if self.wasted and not fits:  # the call that needed one whole may not come in every step
+            return self._replace(wasted={})
         may_change = self.changes < _config.MAX_RETILINGS
+        if fits and may_change and trace.wasted:
+            return self._replace(wasted={**self.wasted, **trace.wasted}, changes=self.changes + 1)
         # Tiles keep a chain's input and result whole, so only what is wider than those gains.
         hidden = max((trace.sizes[buffer] for boundary in trace.boundaries for buffer in boundary), default=0)
         least = max(2 * hidden, _config.NARROWEST_SHARE * max(budget, _config.LEAST_TILING_BUDGET))

@@ -194,6 +194,7 @@ LAZY = {
     "flatten": lambda run, a, b: a.reshape(-1, a.shape[-1]),
     "slice": lambda run, a, b: a[..., 1:],
     "row": lambda run, a, b: a[:1],
+    "no rows": lambda run, a, b: run.score(a[:0].softmax(-1)),
     "chunk": lambda run, a, b: a.chunk(2)[-1],
     "view as": lambda run, a, b: a.view_as(b),
     "in place": lambda run, a, b: a.mul_(0.5),

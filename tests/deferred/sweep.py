@@ -5,6 +5,7 @@ python -m tests.deferred.sweep        # all of it, or with a number every so man
 
 import contextlib
 import itertools
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -88,7 +89,11 @@ def check(*call):
             return (
                 "raises as with a real tensor" if isinstance(actual, type(expected)) else "RAISES OTHERWISE"
             )
-        return "goes on where autograd refuses" if "inplace" in str(expected) else "MISSES AN ERROR"
+        return (
+            "goes on where autograd refuses"
+            if re.search("inplace|derivative for", str(expected))
+            else "MISSES AN ERROR"
+        )
     if isinstance(actual, Exception):
         return "refused" if isinstance(actual, fxstruct.Error) else "CRASHES"
     if agree(expected, actual):

@@ -101,6 +101,7 @@ READS = [
     lambda t: torch.vmap(torch.sin)(t),
     lambda t: checkpoint(lambda x: x.logsumexp(-1), t, use_reentrant=False),
     lambda t: torch.compile(lambda x: x.logsumexp(-1), backend="aot_eager")(t),
+    lambda t: t.detach().set_(torch.ones(300)) * t,
     Doubled.apply,
     lambda t: Cloned.apply(t).logsumexp(-1),
     lambda t: Doubled.apply(t.div_(2)),
