@@ -8,6 +8,15 @@ from torch import nn
 
 from fxstruct._compat import torch_dynamo
 
+# Packages that look at a tensor's grad_fn and hang nothing on it.
+GRAD_FN_READERS = (
+    "torch.distributed.",
+    "torch.nn.parallel.",
+    "torch._dynamo.",
+    "torch._subclasses.",
+    "fxstruct.",
+)
+
 
 def outermost_caller(*, or_compiled: bool = True) -> object | None:
     """The outermost module being called on this thread, or the context of a compiled function around it."""

@@ -27,16 +27,6 @@ from fxstruct._tiling.terms import Term
 
 STATE = "_fxstruct_state"
 
-# Callers that look at a grad_fn and hang nothing on it.
-_ONLOOKERS = (
-    "deepspeed.",
-    "torch.distributed.",
-    "torch.nn.parallel.",
-    "torch._dynamo.",
-    "torch._subclasses.",
-    "fxstruct.",
-)
-
 
 class ViewCall:
     """A call that took views of a deferred tensor, to be made again once that is whole."""
@@ -230,7 +220,7 @@ def grad_fn_for_caller(tensor: Tensor, term: Term) -> object:
     """Return what the caller may take for the grad_fn, or NotImplemented if it needs the plain model's."""
     with torch_tensors.no_torch_function():
         node, caller = tensor.grad_fn, torch_callers.calling_module()
-    if node is None or caller.startswith(_ONLOOKERS):
+    if node is None or caller.startswith(torch_callers.GRAD_FN_READERS):
         return node
     if not grad_fns.is_bypassed(term):
         return NotImplemented
