@@ -32,7 +32,7 @@ class UnitWatcher:
         """A unit's forward is over, and these weights are about to be freed."""
 
     def absent(self) -> contextlib.AbstractContextManager[object]:
-        """A context around ZeRO's own operators."""
+        """A context around an engine's own operators."""
         return contextlib.nullcontext()
 
     def hook_output(self, identity: Callable[[Tensor], Tensor], output: Tensor) -> bool:
@@ -93,7 +93,7 @@ def _end_fsdp_unit(group: Any, *_: object) -> None:
 
 
 def _unwatched(method: Callable[..., Any]) -> Callable[..., Any]:
-    """ZeRO prefetches differently from step to step, and what it gathers is no activation."""
+    """An engine gathers differently from step to step, and what it gathers is no activation."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -138,12 +138,18 @@ def _plain_linear(apply: Callable[..., Tensor]) -> Any:
     return staticmethod(call)
 
 
+def _fsdp() -> Any:
+    return sys.modules[_FSDP].FSDPParamGroup
+
+
 def _zero() -> Any:
     return sys.modules[_ZERO].DeepSpeedZeRoOffload
 
 
 _PATCHES = (
-    (_FSDP, notifying(lambda: sys.modules[_FSDP].FSDPParamGroup, "post_forward", _end_fsdp_unit)),
+    (_FSDP, notifying(_fsdp, "post_forward", _end_fsdp_unit)),
+    (_FSDP, SharedPatch(_fsdp, "unshard", _unwatched)),
+    (_FSDP, SharedPatch(_fsdp, "wait_for_unshard", _unwatched)),
     (_ZERO, SharedPatch(_zero, "pre_sub_module_forward_function", _unwatched)),
     (_ZERO, SharedPatch(_zero, "post_sub_module_forward_function", _ending_zero_unit)),
     (_ZERO, SharedPatch(lambda: sys.modules[_ZERO_WEIGHTS].Init, "_all_gather", _unwatched)),

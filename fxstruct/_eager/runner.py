@@ -71,6 +71,7 @@ class ActionRunner:
         self._checkpoints = OnlineCheckpoints(self._budget)
         self._kept_boundaries: set[int] = set()
         self._skips_boundary = False  # the latest
+        self._unit_results = frozenset[int]()  # of the latest unit of a sharding engine
 
     @contextlib.contextmanager
     def running(self, recording: Recording) -> Iterator[None]:
@@ -130,7 +131,7 @@ class ActionRunner:
         """Decide whether to keep this boundary. If they would take too much, only some are kept."""
         tracer = self._tracer
         self._recording.note_boundary()
-        self.trace.boundaries.append(frozenset(tracer.droppable))
+        self.trace.boundaries.append(frozenset(tracer.droppable) or self._unit_results)
         number, width = len(self.trace.boundaries), tracer.droppable_bytes
         # To replay a block is to hold what it stored, which a checkpoint after it would have let go.
         may_skip = self._is_profiling and number < self._blocks and 2 * tracer.stored_bytes < width
@@ -205,7 +206,8 @@ class ActionRunner:
                 copy.let_go()
 
     def end_unit(self) -> None:
-        self.trace.unit_results.update(self._tracer.droppable)
+        self._unit_results = frozenset(self._tracer.droppable)
+        self.trace.unit_results |= self._unit_results
         self._checkpoint(may_offload=bool(self.trace.sections[-1]))
 
     def make_room(self) -> bool:
