@@ -103,7 +103,8 @@ def _nll_loss(
 
 _FUSED: dict[Any, Callable[..., Any]] = {
     aten.gather.default: _gather,
-    **dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _nll_loss),
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
 }
 
 

@@ -52,3 +52,21 @@ def test_a_float16_head_trains_where_cublas_accumulates_in_16_bits(enter):
         assert peak_bytes(lambda: run(ids)[0].backward(), "cuda") <= 6 * WEIGHT
     finally:
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def test_tiled_scores_with_dropout_draw_as_many_numbers_as_whole_ones_in_less_memory():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q, k, v = super().forward(x).view(-1, 3, 8, 64).permute(1, 2, 0, 3)
+            return (F.dropout((q @ k.mT).softmax(-1), 0.1) @ v).sum()
+
+    model, x = Attention(512, 1536, device="cuda"), torch.zeros(4096, 512, device="cuda")
+
+    def measure():
+        torch.manual_seed(0)
+        return peak_bytes(lambda: model(x).backward(), "cuda"), torch.cuda.default_generators[0].get_offset()
+
+    plain_peak, plain_offset = measure()
+    fxstruct.limit(model, budget := int(0.65 * plain_peak))
+    peak, offset = measure()
+    assert peak <= budget and offset == plain_offset
