@@ -88,7 +88,7 @@ def test_early_gradients_compute_the_head_once():
     assert ops.counts["_softmax"] == 3
     with OpCounts() as ops, torch.no_grad():
         graph(*inputs)
-    assert ops.counts["_softmax"] == 3 and not ops.counts["_log_softmax_backward_data"]
+    assert ops.counts["_log_softmax"] == 3 and not ops.counts["_log_softmax_backward_data"]
 
 
 @pytest.mark.parametrize("job", [jobs.Shifted, jobs.Preference])
@@ -154,7 +154,7 @@ def after_its_input_changes(wide, x):
     "finish",
     [
         lambda wide, x: F.dropout(wide, 0.5).square().sum(),
-        lambda wide, x: wide.tril().square().sum(),
+        lambda wide, x: wide.repeat(2, 2).square().sum(),
         lambda wide, x: wide.softmax(0).softmax(1).square().sum(),
         lambda wide, x: (wide.square().sum(), wide),
         through_a_view,
