@@ -61,7 +61,7 @@ gpu-rehearsal: $(CUDA_VENV)/.cuda
 # As on a typical GPU machine, fxstruct itself is not installed here.
 $(CUDA_VENV)/.cuda:
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft liger-kernel psutil hypothesis matplotlib pytest pytest-xdist
+	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft liger-kernel bitsandbytes torchao psutil hypothesis matplotlib pytest pytest-xdist
 	touch $@
 
 $(VENV)/.torch:
