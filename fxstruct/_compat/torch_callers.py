@@ -10,6 +10,7 @@ from fxstruct._compat import torch_dynamo
 
 # Packages that look at a tensor's grad_fn and hang nothing on it.
 GRAD_FN_READERS = (
+    "deepspeed.runtime.utils",
     "torch.distributed.",
     "torch.nn.parallel.",
     "torch._dynamo.",

@@ -109,14 +109,17 @@ class MemoryBudget:
             hook = register(functools.partial(_call_if_alive, weakref.WeakMethod(method)))
             weakref.finalize(self, hook.remove)
 
+    def _updates_the_model(self, optimizer: Optimizer) -> bool:
+        return any(id(w) in self._weights for group in optimizer.param_groups for w in group["params"])
+
     def _before_update(self, optimizer: Optimizer) -> None:
         """Before an optimizer of the model allocates its state, raise if that cannot fit."""
         assert self._optimizers is not None and self._device is not None
         if optimizer in self._optimizers or optimizer.state:
             return
-        device, weights = self._device, [w for group in optimizer.param_groups for w in group["params"]]
-        if not any(id(weight) in self._weights for weight in weights):
+        if not self._updates_the_model(optimizer):
             return
+        device = self._device
         if torch_engine.in_backward():
             self.optimizers_in_backward += 1
         # Another library's may wrap a real optimizer, which a trial on meta tensors would step.
@@ -138,6 +141,7 @@ class MemoryBudget:
             self.total
             and not torch_engine.in_backward()  # there it is part of the step
             and (most := device_memory.allocated(self._device).most) > max(self._record, self.total)
+            and self._updates_the_model(optimizer)
         ):
             message = (
                 f"the optimizer's step peaked at {format_bytes(most)}, over the total of "
