@@ -58,6 +58,7 @@ SIZES = {
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 # What the table above gets wrong, by model type.
 OWN = {
+    "bamba": {"attn_layer_indices": [1]},
     "codegen": {"n_head": 4, "rotary_dim": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},

@@ -25,6 +25,7 @@ from fxstruct._regions.label import Region, RegionCall
 from fxstruct._report.plan import Plan
 from fxstruct._runtime.budget import guessed_budget
 from fxstruct._runtime.controller import Finished, OutOfMemory, PlanMiss, Result, StepSignature
+from fxstruct._runtime.device_memory import release_cached_segments
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.step import Step
 from fxstruct._runtime.trace import Trace
@@ -71,6 +72,9 @@ class EagerExecutor:
         )
         if plan and 0 < times < 1 and slack < math.inf:  # a short batch keeps more, as far as the margin
             self._runner.spare_bytes = (slack - (plan.needs - plan.peak)) / times
+        is_roomy = plan and not plan.needs_recording and slack > (1 - SMALL_CALL_SHARE) * (self._budget or 0)
+        if step.runtime.budget.fills_device and step.runtime.controller.has_changed_size and not is_roomy:
+            release_cached_segments()
 
     def _usable_host_bytes(self) -> int:
         step = self._step

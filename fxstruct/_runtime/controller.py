@@ -118,6 +118,11 @@ class Controller:
     def has_profiles(self) -> bool:
         return any(cache.profiles for cache in self._caches.values())
 
+    @property
+    def has_changed_size(self) -> bool:
+        """Whether the latest step to begin differs in size from the one before."""
+        return len(self._recent) > 1 and self._recent[-1] != self._recent[-2]
+
     def budget_bytes(self, signature: StepSignature, budget: Parsed | None) -> int | None:
         """The budget as a number. A share has none until a step has been profiled."""
         if isinstance(budget, float) and (profile := self.nearest_profile(signature)):

@@ -53,6 +53,12 @@ def stranded_bytes(largest_allocation: int) -> int:
     return 0 if _has_expandable_segments() else STRANDED_BLOCKS * largest_allocation
 
 
+def release_cached_segments() -> None:
+    """Before a step of another size. Carved into its tensors, the last step's segments would leave gaps."""
+    if not _has_expandable_segments():
+        torch.cuda.empty_cache()
+
+
 def _has_expandable_segments() -> bool:
     settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
     return "expandable_segments:True" in "".join(settings).replace(" ", "")

@@ -157,7 +157,7 @@ def trl_trainer(name, model, tmp_path, lora, checkpointing):
 @pytest.mark.long
 def test_trl_is_measured_within_a_budget_that_bites(tmp_path, name, lora):
     make_trainer = functools.partial(trl_trainer, name, tmp_path=tmp_path, lora=lora, checkpointing=False)
-    plain = llama(8, 256, intermediate_size=512)
+    plain = llama(8, 256, intermediate_size=2048)  # TRL's own loss takes 50 MiB at any size
     roomy = compare(make_trainer, copy.deepcopy(plain), 1024 * MIB, tolerance=1e-3)
     assert compare(make_trainer, plain, int(0.6 * roomy), tolerance=1e-3) > 0.4 * roomy
 
