@@ -96,6 +96,8 @@ FORWARD_BLOCK_COPIES = 12
 SMALL_CALL_SHARE = 0.5
 # Copies of its widest value that one tile's forward and backward hold at once. Judgement.
 LIVE_TILES = 4
+# The same for a tile that Inductor has fused. A 16-bit head holds one, counted in its generated code.
+LIVE_FUSED_TILES = 2
 # Shares of the budget. With no profile, results of the first are deferred and a tile may take the second.
 # Results under the third are never deferred. Judgement.
 WIDE_SHARE, TILE_SHARE, NARROWEST_SHARE = 0.1, 0.25, 0.02

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_engine, torch_modes
+from fxstruct._config import LIVE_FUSED_TILES
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.log_softmax import fuse_log_softmax_gather
 from fxstruct._tiling.loop import Loop, TensorSpec
@@ -21,7 +22,9 @@ aten = torch.ops.aten
 
 @dataclasses.dataclass(frozen=True)
 class CompilingLauncher(EagerLauncher):
-    """Runs as many tiles as `EagerLauncher`, each compiled once for every length and number of rows."""
+    """Runs tiles that are compiled once, for every length and number of rows."""
+
+    live_tiles = LIVE_FUSED_TILES
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         if _splits_a_weight(loop, inputs):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class EagerLauncher:
     tiles: int = 1
     tile_bytes: int | None = None
     ample: AmpleTile | None = None
+    live_tiles: ClassVar[int] = LIVE_TILES
 
     def fewest(self, loop: Loop, sizes: Sizes) -> int:
         rows, widest = (int(torch_fakes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
@@ -43,7 +44,7 @@ class EagerLauncher:
         if not self.tile_bytes:
             return self.tiles
         widest = int(torch_fakes.evaluate(loop.widest_bytes, sizes))
-        return max(self.fewest(loop, sizes), -(-LIVE_TILES * widest // self.tile_bytes))
+        return max(self.fewest(loop, sizes), -(-self.live_tiles * widest // self.tile_bytes))
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         return sweep_forward(loop, self.count(loop, sizes), inputs, sizes)
