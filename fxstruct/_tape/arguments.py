@@ -93,7 +93,8 @@ class Arguments:
         if not self._loans:
             return took_address
         # A kernel that works in place returns its argument, and may happen to leave the values as they were.
-        changed = {id(tensor.untyped_storage()) for tensor in with_storage(outputs)}
+        returned = {id(tensor.untyped_storage()) for tensor in with_storage(outputs)}
+        changed = {buffer.key for buffer in self._buffers if buffer.escaped and buffer.key in returned}
         versions = zip(self._tensors, self._buffers, self._versions, strict=True)
         changed.update(buffer.key for tensor, buffer, version in versions if version_of(tensor) != version)
         for buffer in self._buffers:

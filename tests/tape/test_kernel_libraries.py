@@ -88,7 +88,12 @@ def assert_trains(fused, entry):
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_backward_that_overwrites_what_an_earlier_result_is_recomputed_from(entry):
     fused = product()
-    assert_trains(lambda a, b: (a + 1).exp().tanh() + (b + 1).tanh() + fused.apply(a, b), entry)
+
+    def body(a, b):
+        a = fxstruct.keep(a)
+        return (a + 1).sin() + (b + 1).sin() + fused.apply(a, b)
+
+    assert_trains(body, entry)
 
 
 def test_a_backward_that_overwrites_a_regions_input_before_any_replay():
