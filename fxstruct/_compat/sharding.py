@@ -60,6 +60,10 @@ def is_partitioned(weight: Tensor) -> bool:
     return not vars(weight).get("ds_persist", True)
 
 
+def any_partitioned(weights: Sequence[Tensor]) -> bool:
+    return may_be_sharding() and any(map(is_partitioned, weights))
+
+
 def set_unit(module: nn.Module, is_unit: bool) -> None:
     """Have ZeRO-3, if it is ever used, gather all of a block at once, or leave that to the user again."""
     own = vars(module)

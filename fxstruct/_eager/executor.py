@@ -56,7 +56,7 @@ class EagerExecutor:
         self._calls: list[Shapes] = []
         self._made_whole: list[dict[Start, WholeChain]] = []  # for each call, also after it has returned
         self._has_missed = False
-        self._is_partitioned = sharding.may_be_sharding() and any(map(sharding.is_partitioned, weights))
+        self._is_partitioned = sharding.any_partitioned(weights)
         self._measured = Measurement(None, Trace([]), False, math.inf)
         self._host_bytes = self._usable_host_bytes()
         if plan is not None:

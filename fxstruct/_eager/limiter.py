@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._call import calling
-from fxstruct._compat import torch_autograd, torch_callers, torch_engine, torch_modes, torch_tensors
+from fxstruct._compat import sharding, torch_autograd, torch_callers, torch_engine, torch_modes, torch_tensors
 from fxstruct._eager.blocks import Callee
 from fxstruct._eager.compiled_blocks import DynamoBackend
 from fxstruct._eager.executor import EagerExecutor, EagerOptions
@@ -96,6 +96,8 @@ class Limiter:
             len(trained),
             any(weight.grad is not None for weight in trained),  # then they take no new memory
             budget.optimizers_in_backward,
+            # ZeRO-3 learns the order of the modules in its first step, and prefetches only in later ones.
+            sharding.any_partitioned(weights) and self.runtime.controller.has_profiles,
         )
         signature = StepSignature(kind, shapes)
         step.join(signature, functools.partial(EagerExecutor, self.options, signature, weights))
