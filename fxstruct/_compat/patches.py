@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -41,7 +42,9 @@ class SharedPatch:
             self._holders[key] = [weakref.ref(holder, lambda _: self._release(key)) for _ in range(2)]
             self._update()
 
-    def _release(self, key: int) -> None:
+    def _release(self, key: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # modules have lost their globals by now
+            return
         with self._lock:
             self._holders.pop(key, None)
             self._update()
