@@ -1,6 +1,7 @@
 """The eager executor: it runs a step's calls under a recording, and tells the controller how that went."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -181,7 +182,9 @@ class EagerExecutor:
         )
 
     def report(self) -> Plan:
-        return (self._plan or self._profile().as_profiled()).report
+        if self._plan is not None:
+            return self._plan.report
+        return dataclasses.replace(self._profile().as_profiled().report, is_profiling=True)
 
     def result(self, measurement: Measurement) -> Result:
         self._runner.end_step()

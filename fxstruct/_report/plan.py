@@ -52,6 +52,7 @@ class Plan:
     input_bytes: Size = 0  # the batch, where `resident` does not count it
     device_type: str = "cpu"
     lowest: "Plan | None" = None  # the same step at the lowest peak, for `largest`
+    is_profiling: bool = False  # its step had no plan yet
     host_bytes: int = 0  # the host memory that offloaded activations take
 
     @property
@@ -129,7 +130,9 @@ class Plan:
         known = "".join(
             f", {name} {format_bytes(size)}" for name, size in figures.items() if size is not None
         )
+        profiling = ["This step kept as little as it could. Later ones use the budget, and are faster."]
         lines = [
+            *text.labelled("Profiling", profiling if self.is_profiling else []),
             f"Peak memory  {before} before, {peak} after{known}",
             f"Extra time   about {self.work.extra / max(self.work.base, 1e-12):.0%}",
             *text.labelled(
