@@ -62,17 +62,20 @@ def on_demand(graph: StepGraph, dropped: Set[int], boundaries: Set[int]) -> Sche
     schedule = list(range(boundary + 1))
     for index in range(boundary + 1, len(ops)):
         chain: set[int] = set()
+        met: set[int] = set()  # the boundaries that the chain passes through
         pending = list(ops[index].reads)
         while pending:
             buffer = pending.pop()
-            at_hand = buffer not in dropped or (buffer in restored and last_read.get(buffer, 0) >= index)
-            if not at_hand and producers[buffer] not in chain:
-                chain.add(producers[buffer])
-                pending += ops[producers[buffer]].reads
+            if buffer in dropped and (buffer not in restored or last_read.get(buffer, 0) < index):
+                if buffer in boundaries:
+                    met.add(buffer)
+                if producers[buffer] not in chain:
+                    chain.add(producers[buffer])
+                    pending += ops[producers[buffer]].reads
         if chain:
-            made = [buffer for producer in chain for buffer in ops[producer].writes]
-            latest = max((producers[buffer] for buffer in made if buffer in boundaries), default=-1)
-            restored.update(buffer for buffer in made if buffer in boundaries or producers[buffer] > latest)
+            latest = max((producers[buffer] for buffer in met), default=-1)
+            made = (buffer for producer in chain if producer > latest for buffer in ops[producer].writes)
+            restored.update(met, (buffer for buffer in made if buffer not in boundaries))
             schedule += sorted(chain)
         schedule.append(index)
     return schedule

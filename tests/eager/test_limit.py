@@ -99,6 +99,19 @@ def test_the_plan_reports_what_the_allocator_saw():
     assert plan.budget_bytes == 12 * MIB and "layers.*" in str(plan)
 
 
+def test_the_plan_is_accurate_for_blocks_that_end_in_a_norm():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 128, batch_first=True), 4)
+    x = torch.randn(8, 64, 32)
+    whole = peak_bytes(lambda: model(x).square().mean().backward())
+    fxstruct.limit(model, int(0.6 * whole), defer=False)
+    for _ in range(2):
+        model.zero_grad()
+        model(x).square().mean().backward()
+    plan = fxstruct.plan_of(model)
+    assert plan.peak_bytes == pytest.approx(plan.measured_peak_bytes, rel=0.02)
+    assert plan.baseline_peak_bytes == pytest.approx(whole, rel=0.02)
+
+
 class Flat(nn.Module):
     """No blocks, and operators that work in place."""
 
