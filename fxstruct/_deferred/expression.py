@@ -85,11 +85,6 @@ def _wide(history: Sequence[Term], known: frozenset[Term], wide_bytes: int) -> f
     return frozenset(wide)
 
 
-def gradient_path(terms: Collection[Term]) -> frozenset[Term]:
-    """Return the terms that the gradients of `terms` pass through."""
-    return frozenset(term for term in ancestry(terms, lambda t: not t.requires_grad) if term.requires_grad)
-
-
 @dataclasses.dataclass(frozen=True)
 class _ChainKey:
     """Equal for chains that differ only in their sources. Terms from one dry run share their example."""

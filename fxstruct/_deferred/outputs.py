@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
-from fxstruct._deferred.expression import gradient_path
 from fxstruct._deferred.grad_fns import Bypass
 from fxstruct._deferred.policy import Policy
 from fxstruct._deferred.sources import watch_optimizers
@@ -15,6 +14,7 @@ from fxstruct._deferred.whole import state_of
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.rewriting import DeferredOutput
 from fxstruct._tiling.splits import Sizes
+from fxstruct._tiling.terms import gradient_path
 
 
 def with_deferred_outputs(

@@ -18,7 +18,7 @@ from fxstruct._compat import (
 from fxstruct._config import MAX_SMALL_READS, SMALL_SLICE
 from fxstruct._deferred import engines, grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
-from fxstruct._deferred.expression import LazyExpression, extend, gradient_path, tiled_program
+from fxstruct._deferred.expression import LazyExpression, extend, tiled_program
 from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.rewrites import rewritten
 from fxstruct._deferred.sources import Source, before_write
@@ -26,6 +26,7 @@ from fxstruct._deferred.whole import LazyState, LazyView, ViewCall, is_lazy, mak
 from fxstruct._errors import Error
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import run_program
+from fxstruct._tiling.terms import gradient_path
 
 # What the wrapper knows by itself.
 _METADATA = frozenset({

@@ -19,11 +19,11 @@ from fxstruct._compat import (
 )
 from fxstruct._deferred import grad_fns
 from fxstruct._deferred.calls import FrozenCall, OperandSpec
-from fxstruct._deferred.expression import LazyExpression, evaluate, gradient_path
+from fxstruct._deferred.expression import LazyExpression, evaluate
 from fxstruct._deferred.policy import WholeChain
 from fxstruct._errors import users_line
 from fxstruct._structure import tensors_in
-from fxstruct._tiling.terms import Term
+from fxstruct._tiling.terms import Term, gradient_path
 
 STATE = "_fxstruct_state"
 

@@ -18,7 +18,7 @@ from fxstruct._tiling.loop import Loop, TensorSpec
 from fxstruct._tiling.picking import with_rows_picked_first
 from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
 from fxstruct._tiling.splits import SUM, Placement, Split, splits_in
-from fxstruct._tiling.terms import Term, ancestry, mapped
+from fxstruct._tiling.terms import Term, ancestry, detached, gradient_path, mapped
 
 Wanted = tuple[Term, Placement | None]
 
@@ -200,11 +200,12 @@ class _Draft:
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         trained = [term for term in self.outputs if term.requires_grad]
         early &= len(trained) == 1 and trained[0].rank == 0 and trained[0].example.is_floating_point()
+        path = gradient_path(self.outputs)
         return Loop(
             body=writer.program([written[wanted] for wanted in self.outputs.items()]),
             length=self.length,
-            inputs=tuple(_spec(*wanted) for wanted in inputs),
-            outputs=tuple(_spec(*wanted) for wanted in self.outputs.items()),
+            inputs=tuple(_spec(*wanted, path) for wanted in inputs),
+            outputs=tuple(_spec(*wanted, path) for wanted in self.outputs.items()),
             has_early_gradients=early,
             widest_bytes=_bytes(widest),
             flops=sum(2 * math.prod(t.shape) * t.operands[-2].shape[-1] for t in products),
@@ -216,11 +217,11 @@ def _bytes(term: Term) -> Size:
     return math.prod(term.shape) * term.example.element_size()
 
 
-def _spec(term: Term, placement: Placement | None) -> TensorSpec:
+def _spec(term: Term, placement: Placement | None, trained: Collection[Term]) -> TensorSpec:
     example = term.example
     layout = sorted(range(term.rank), key=lambda dim: -torch_fakes.hint(example.stride()[dim]))
     split = placement if isinstance(placement, Split) else None
-    return TensorSpec(term.shape, example.dtype, example.device, tuple(layout), split, term.requires_grad)
+    return TensorSpec(term.shape, example.dtype, example.device, tuple(layout), split, term in trained)
 
 
 def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft], early: bool) -> Tiled:
@@ -238,7 +239,12 @@ def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft
             values[term] = Input(len(inputs))
             inputs.append(term)
         elif draft := made_by.get(term):
-            loop, arguments = draft.loop(early), {"inputs": tuple(value_of(t) for t, _ in draft.inputs())}
+            loop = draft.loop(early)
+            given = [  # what the body reads only through `detach` gets no gradient, not even zeros
+                value_of(t if spec.requires_grad else detached(t))
+                for (t, _), spec in zip(draft.inputs(), loop.inputs, strict=True)
+            ]
+            arguments = {"inputs": tuple(given)}
             values.update({t: writer.write(loop, arguments, part) for part, t in enumerate(draft.outputs)})
         else:
             values[term] = writer.write(term.op, mapped(term.arguments, value_of), term.part)

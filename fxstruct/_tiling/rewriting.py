@@ -18,7 +18,7 @@ from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.module import TiledChain, symbols_of
 from fxstruct._tiling.program import Program
 from fxstruct._tiling.reading import GraphReading, NodeCall
-from fxstruct._tiling.terms import Term, ancestry
+from fxstruct._tiling.terms import Term, gradient_path
 from fxstruct._tiling.tying import look_up_and_pass_on, lookup_in
 
 _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "source_fn_stack")
@@ -150,7 +150,7 @@ class _GraphWriter:
             wide_bytes = 2 * math.prod(piece.results[0].shape)
             program, symbols = piece.tiled.program, symbols_of(piece.tiled)
             narrow = (term for chain in self.chains for other in chain.pieces for term in other.results)
-            is_read = piece.results[0] in ancestry(narrow, lambda term: not term.requires_grad)
+            is_read = piece.results[0] in gradient_path(narrow)
             self.deferred.append(DeferredOutput(positions, program, symbols, operands, wide_bytes, is_read))
         gone = {position for output in self.deferred for position in output.positions}
         kept = fx.map_arg(

@@ -88,3 +88,8 @@ def ancestry(terms: Iterable[Term], stop: Callable[[Term], bool] = lambda term: 
             found.add(term)
             pending += () if stop(term) else term.operands
     return sorted(found, key=lambda term: term.number)
+
+
+def gradient_path(terms: Iterable[Term]) -> frozenset[Term]:
+    """Return the terms that the gradients of `terms` pass through."""
+    return frozenset(term for term in ancestry(terms, lambda t: not t.requires_grad) if term.requires_grad)

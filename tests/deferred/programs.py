@@ -162,7 +162,8 @@ def write_data(run, a, b):
 def assign_to_data(run, a, b):
     target = torch.zeros((), dtype=a.dtype)
     target.data = a.detach()
-    return target
+    run.see(target)
+    run.see(target.data_ptr() == a.data_ptr())
 
 
 def assign_to_buffer(run, a, b):
@@ -291,7 +292,13 @@ def check(seed):
         if isinstance(error, type(expected)) and len(run.seen) == len(plain.seen):
             return "raises as the plain program does"
         # Autograd refuses these to protect what it saved, or a view. A deferred tensor is computed anew.
-        lost = "modified by an inplace", "a second time", "is a view and", "detach views in-place"
+        lost = (
+            "modified by an inplace",
+            "a second time",
+            "is a view and",
+            "A view was created in",
+            "detach views in-place",
+        )
         return (
             "goes on where autograd refuses" if any(s in str(expected) for s in lost) else "MISSES AN ERROR"
         )

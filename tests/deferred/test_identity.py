@@ -282,3 +282,9 @@ def test_an_interrupt_at_any_moment_of_a_call_leaves_nothing_behind(moments=60):
         assert torch_autograd.top_hooks(True) is None and torch.is_grad_enabled(), moment
         assert patched() == before, moment
     torch.testing.assert_close(torch.autograd.grad(model(x), model.weight), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_detached_teacher_gets_no_gradient_from_the_tiles():
+    student, teacher = Scorer(), Scorer()
+    F.mse_loss(student.deferred(), teacher.deferred().detach()).backward()
+    assert student.head.weight.grad.any() and gradients_of(teacher) == [None] * 4
