@@ -118,6 +118,9 @@ GUESSED_BUDGET = 32 * MIB
 BLOCK_COPIES = 32
 # Bytes. A block with a smaller input is not worth the seconds that tracing it takes. Judgement.
 SMALLEST_TILED_BLOCK = 32 * MIB
+# Items of its batch for each block, from which a whole encoder is tiled along the batch. One item then
+# holds no more than a tiled block does. Follows from BLOCK_COPIES, and the 8 inputs that such a block holds.
+ENCODER_ITEMS_PER_BLOCK = 4
 # Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
 # query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
 ATTENTION_GROUPS = 4

@@ -10,39 +10,39 @@ from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_fakes
 from fxstruct._config import ATTENTION_GROUPS
-from fxstruct._tiling.chains import Obstacle
 from fxstruct._tiling.function import Launcher
 from fxstruct._tiling.reading import read
 from fxstruct._tiling.rewriting import as_module, rewrite
-from fxstruct._tiling.stretches import stretches
+from fxstruct._tiling.stretches import Stretches, stretches
 
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _BATCH, _HEADS = 0, 1
 
 
 def tile_block(
-    graph: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any, launcher: Launcher
-) -> tuple[fx.GraphModule, list[Obstacle]]:
-    """Return Dynamo's graph of a block with each row-wise stretch as one loop, and what stays whole.
+    graph: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any, launcher: Launcher, by_batch: bool = False
+) -> tuple[fx.GraphModule, Stretches]:
+    """Return Dynamo's graph of a block with each row-wise stretch as one loop, and what was found.
 
     The stretches cut attention's operands into groups and join its results, so no copy of either is made,
     and each group is an ordinary operator that a plan may store, offload or recompute.
+    With `by_batch` the rows are the items of the batch, and a stretch runs on through attention.
     """
-    for node in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+    attentions = graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    for node in () if by_batch else attentions:
         split_attention(node)
     graph.recompile()
-    read(graph, fakes, fake_mode)  # the first run finds out which sizes are equal
-    reading = read(graph, fakes, fake_mode)
+    if any(isinstance(fake, torch.SymInt) for fake in fakes):
+        read(graph, fakes, fake_mode)  # the first run finds out which sizes are equal
+    reading = read(graph, fakes, fake_mode, by_batch)
     inputs = [
         term
         for call, fake in zip((c for c in reading.calls if c.node.op == "placeholder"), fakes, strict=True)
         if isinstance(fake, Tensor) and not isinstance(fake, nn.Parameter)
         for term in reading.terms_of(call.value)
     ]
-    if not inputs:
-        return graph, []
-    chains, obstacles = stretches(reading, inputs)
-    return as_module(graph, rewrite(reading, chains, launcher)), obstacles
+    found = stretches(reading, inputs) if inputs else Stretches([], 0, None)
+    return as_module(graph, rewrite(reading, found.chains, launcher)), found
 
 
 def split_attention(node: fx.Node) -> None:

@@ -24,6 +24,8 @@ __getattr__ = on_first_use(
     compile_lock="torch._dynamo.convert_frame:compile_lock",
     register_backend="torch._dynamo:register_backend",
     maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+    DynamoError="torch._dynamo.exc:TorchDynamoException",
+    RecompileLimitError="torch._dynamo.exc:FailOnRecompileLimitHit",
     TensorifyState="torch._dynamo.symbolic_convert:TensorifyState",
     DynamicInt="torch.fx.experimental.sym_node:DynamicInt",
 )

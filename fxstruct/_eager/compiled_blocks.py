@@ -19,6 +19,9 @@ from fxstruct._deferred import DeferredTensor
 from fxstruct._deferred.mode import not_deferring
 
 DynamoBackend = Callable[..., Callable[..., Any]]
+Around = Callable[
+    [nn.Module, Callable[..., Any]], Callable[..., Any]
+]  # a block's forward, from its usual one
 
 _thread = threading.local()
 
@@ -36,7 +39,10 @@ def is_compiled_outside(model: nn.Module, path: str, blocks: Collection[str]) ->
 
 @contextlib.contextmanager
 def compiling(
-    blocks: Mapping[str, nn.Module], backend: DynamoBackend | None, begin: Callable[[str], None]
+    blocks: Mapping[str, nn.Module],
+    backend: DynamoBackend | None,
+    begin: Callable[[str], None],
+    around: Around | None = None,
 ) -> Iterator[dict[str, nn.Module]]:
     """For one call of the model. `begin` gets a block's name as it starts, and "" as it ends.
 
@@ -63,16 +69,21 @@ def compiling(
                 function = getattr(block, attribute)
             elif backend is not None:
                 attribute, function = "forward", compiled(block.forward, type(block), backend)
+                function = around(block, function) if around else function
             else:
                 eager[name] = block
+                if around:
+                    stack.enter_context(replaced(vars(block), "forward", around(block, block.forward)))
                 continue
-            stack.enter_context(_replaced(vars(block), attribute, functools.partial(run, name, function)))
+            stack.enter_context(replaced(vars(block), attribute, functools.partial(run, name, function)))
         yield eager
 
 
-def compiled(function: Callable[..., Any], kind: type, backend: DynamoBackend) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], kind: type, backend: DynamoBackend, fullgraph: bool = False
+) -> Callable[..., Any]:
     """`function`, compiled. All functions of one kind share their graphs."""
-    return functools.partial(_compiled_caller(kind, backend), function)
+    return functools.partial(_compiled_caller(kind, backend, fullgraph), function)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -80,14 +91,14 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _compiled_caller(kind: type, backend: DynamoBackend) -> Callable[..., Any]:
+def _compiled_caller(kind: type, backend: DynamoBackend, fullgraph: bool) -> Callable[..., Any]:
     # Dynamo caches graphs, and counts recompiles, by code object.
     code = _call.__code__.replace(co_name=kind.__name__)
-    return torch.compile(types.FunctionType(code, globals()), backend=backend)
+    return torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph)
 
 
 @contextlib.contextmanager
-def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     had, before = name in attributes, attributes.get(name)
     try:
         attributes[name] = value

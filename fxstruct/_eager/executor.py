@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxstruct._compat import sharding, torch_engine
 from fxstruct._config import PLAN_MISS_SHARE, SMALL_CALL_SHARE
 from fxstruct._deferred import deferring
 from fxstruct._deferred.policy import Start, WholeChain
 from fxstruct._eager.blocks import Callee, announcing
-from fxstruct._eager.compiled_blocks import DynamoBackend, compiling
+from fxstruct._eager.compiled_blocks import Around, DynamoBackend, compiling
 from fxstruct._eager.profile import EagerPlan, EagerProfile
 from fxstruct._eager.runner import ActionRunner
 from fxstruct._eager.shapes import Shapes, growth
@@ -114,7 +114,7 @@ class EagerExecutor:
                 guided = recording.guided(RegionCall(self.options.region), runner, tensors_in(arguments))
                 stack.enter_context(runner.running(stack.enter_context(guided)))
             if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
-                self._follow_blocks(blocks, records, stack)
+                stack.enter_context(self._following_blocks(callee, records, followed))
             elif self._host_bytes:
                 message = (
                     "a model that is compiled whole offloads nothing inside its graphs. Compile its blocks, "
@@ -122,10 +122,7 @@ class EagerExecutor:
                 )
                 warn_once(self._step.runtime.budget.warned, "offload", message)
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
-                tile_growth = followed.tile_growth if followed else 1
-                stack.enter_context(self._deferring(tile_growth))
-                if followed is None or followed.profile.trace.tiled:
-                    stack.enter_context(self._tiling_blocks(callee.module, blocks, tile_growth))
+                stack.enter_context(self._deferring(followed.tile_growth if followed else 1))
             yield
 
     def _needs_recording(self, plan: EagerPlan, blocks: Iterable[str]) -> bool:
@@ -137,37 +134,44 @@ class EagerExecutor:
 
     @contextlib.contextmanager
     def _deferring(self, tile_growth: int) -> Iterator[None]:
-        wide, tile, *_ = self._thresholds
-        ample, trace = ample_tile(self._step.device), self._runner.trace
-        launcher = CompilingLauncher if self.options.backend else EagerLauncher
-        small, skipped = launcher(2, tile, ample), frozenset(self._thresholds.wasted)
-        with deferring(wide, launcher(2, tile * tile_growth, ample), skipped) as policy:
+        skipped, trace = frozenset(self._thresholds.wasted), self._runner.trace
+        with deferring(self._thresholds.wide, self._launcher(tile_growth), skipped) as policy:
             self._made_whole.append(policy.made_whole)
-            self._runner.on_shortage = functools.partial(setattr, policy, "launcher", small)
+            self._runner.on_shortage = functools.partial(setattr, policy, "launcher", self._launcher())
             yield
-        policy.launcher = small  # no plan models a loop outside the model
+        policy.launcher = self._launcher()  # no plan models a loop outside the model
         policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step
         trace.deferred += policy.widths
         trace.declined |= policy.declined
         trace.wasted |= policy.wasted()
 
-    @contextlib.contextmanager
-    def _tiling_blocks(self, model: nn.Module, blocks: dict[str, nn.Module], growth: int) -> Iterator[None]:
-        launcher = EagerLauncher(2, self._thresholds.tile, ample_tile(self._step.device))
-        tiling = BlockTiling(self._thresholds.hidden, launcher, growth)
-        with tiling.installed(model, list(blocks.values())):
-            yield
-        self._runner.trace.tiled += tiling.inputs
+    def _launcher(self, growth: int = 1) -> EagerLauncher:
+        launcher = CompilingLauncher if self.options.backend else EagerLauncher
+        return launcher(2, self._thresholds.tile * growth, ample_tile(self._step.device))
 
-    def _follow_blocks(
-        self, blocks: dict[str, nn.Module], records: bool, stack: contextlib.ExitStack
-    ) -> None:
+    def _following_blocks(
+        self, callee: Callee, records: bool, plan: EagerPlan | None
+    ) -> contextlib.AbstractContextManager[None]:
+        blocks = callee.blocks(self.options.blocks)
+
         def begin(name: str) -> None:
             if records and not torch_engine.in_backward():
                 self._runner.begin_section(name)
 
-        eager = stack.enter_context(compiling(blocks, self.options.backend, begin))
-        stack.enter_context(announcing(eager if records else {}, begin))
+        @contextlib.contextmanager
+        def following(around: Around | None) -> Iterator[None]:
+            with (
+                compiling(blocks, self.options.backend, begin, around) as eager,
+                announcing(eager if records else {}, begin),
+            ):
+                yield
+
+        if not self.options.defers or (plan and not (plan.defers and plan.profile.trace.tiled.inputs)):
+            return following(None)
+        growth, done = plan.tile_growth if plan else 1, self._runner.trace.tiled
+        return BlockTiling(self._thresholds.hidden, self._launcher(), growth, done).installed(
+            callee, blocks, following
+        )
 
     def _profile(self) -> EagerProfile:
         trace, device = self._runner.trace, self._step.device

@@ -49,6 +49,15 @@ class Request(NamedTuple):
 
 
 @dataclasses.dataclass
+class TiledBlocks:
+    """Which whole blocks ran in tiles."""
+
+    inputs: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
+    declined: int = 0  # the bytes of the largest input of a block that ran whole
+    obstacles: dict[str, None] = dataclasses.field(default_factory=dict)  # why something stayed whole
+
+
+@dataclasses.dataclass
 class OperatorTrace:
     start: float
     entries: list[Entry] = dataclasses.field(default_factory=list)
@@ -68,7 +77,7 @@ class OperatorTrace:
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer
     wasted: dict[Start, WholeChain] = dataclasses.field(default_factory=dict)  # deferred, and made whole
-    tiled: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
+    tiled: TiledBlocks = dataclasses.field(default_factory=TiledBlocks)
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
 

@@ -68,7 +68,7 @@ class EagerProfile:
     @property
     def deferred_bytes(self) -> int:
         """An estimate of what tiling saved: each wide result is saved, with one like it made from it."""
-        blocks = BLOCK_COPIES * sum(self.trace.tiled)
+        blocks = BLOCK_COPIES * sum(self.trace.tiled.inputs)
         return 2 * sum(self.trace.deferred) + max(self.trace.deferred, default=0) + blocks
 
     @property
@@ -192,10 +192,11 @@ class EagerPlan(CachedPlan):
         lines = tuple(
             f"{count} x {format_bytes(size * self.scale)}" for size, count in deferred.most_common()
         )
-        lines += tuple(
-            f"{count} whole blocks, on {format_bytes(size * self.scale)}"
-            for size, count in Counter(profile.trace.tiled if self.defers else ()).most_common()
-        )
+        blocks = Counter(profile.trace.tiled.inputs if self.defers else ()).most_common()
+        tiled = [
+            f"{count} whole blocks, on inputs of {format_bytes(size * self.scale)}" for size, count in blocks
+        ]
+        plan = dataclasses.replace(plan, tiled=(*tiled, *profile.trace.tiled.obstacles))
         baseline = plan.baseline
         if whole := int(profile.deferred_bytes * self.scale):
             origin = Origin("wide results, as estimated")

@@ -68,9 +68,13 @@ class Thresholds(NamedTuple):
             if not fits or (may_change and _config.WIDE_COPIES * width * price > again):
                 changes = self.changes + (1 if fits else 0)
                 return self._replace(wide=width * 9 // 10, tile=min(tile, self.tile), changes=changes)
-        if not fits and _config.SMALLEST_TILED_BLOCK <= hidden * 9 // 10 < self.hidden and not trace.tiled:
-            return self._replace(hidden=hidden * 9 // 10)
-        if fits and may_change and 0 < (block := max(trace.tiled, default=0)) * _config.BLOCK_COPIES < budget:
+        if not fits and trace.tiled.declined >= _config.SMALLEST_TILED_BLOCK:
+            return self._replace(hidden=trace.tiled.declined * 9 // 10)
+        if (
+            fits
+            and may_change
+            and 0 < (block := max(trace.tiled.inputs, default=0)) * _config.BLOCK_COPIES < budget
+        ):
             return self._replace(hidden=block * 11 // 10, changes=self.changes + 1)
         if fits and may_change and (width := min(trace.deferred, default=0)):
             again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)

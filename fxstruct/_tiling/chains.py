@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fxstruct._config import CHAIN_SEARCH_RANGE, ENOUGH_NARROWING, LOSS_NARROWING, SMALLEST_TILED_BYTES
 from fxstruct._regions.operators import DENSE_MATMULS
+from fxstruct._sizes import Size
 from fxstruct._tiling import rules
 from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
 from fxstruct._tiling.reading import GraphReading, NodeCall
@@ -78,6 +79,8 @@ def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMA
 
 
 class ChainFinder:
+    lengths: Sequence[Size] = ()  # of the axes to tile along, if that is settled
+
     def __init__(self, reading: GraphReading, defer: bool, smallest_bytes: int) -> None:
         self.reading, self.smallest_bytes = reading, smallest_bytes
         self.maker = {term: call for call in reading.calls for term in call.makes}
@@ -214,7 +217,7 @@ class ChainFinder:
         given = {term for term in reading.locations if term not in made and not self._is_broadcast(term)}
 
         def piece(results: list[Term], after: NodeCall, wide: Collection[Term]) -> Piece:
-            tiled = tile_terms(results, wide, given, early=not reading.in_region)
+            tiled = tile_terms(results, wide, given, early=not reading.in_region, lengths=self.lengths)
             for source in tiled.inputs:
                 writer = reading.overwritten_at.get(source)
                 if writer and writer not in calls and writer.position <= after.position:

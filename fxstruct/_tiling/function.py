@@ -43,8 +43,11 @@ class EagerLauncher:
     def count(self, loop: Loop, sizes: Sizes) -> int:
         if not self.tile_bytes:
             return self.tiles
-        widest = int(torch_fakes.evaluate(loop.widest_bytes, sizes))
-        return max(self.fewest(loop, sizes), -(-self.live_tiles * widest // self.tile_bytes))
+        widest, saved = (int(torch_fakes.evaluate(s, sizes)) for s in (loop.widest_bytes, loop.saved_bytes))
+        return max(
+            self.fewest(loop, sizes),
+            -(-self.live_tiles * max(widest, saved // LIVE_TILES) // self.tile_bytes),
+        )
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         return sweep_forward(loop, self.count(loop, sizes), inputs, sizes)

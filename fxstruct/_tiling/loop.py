@@ -49,6 +49,7 @@ class Loop:
     # the tile is at hand, and backward only scales them.
     has_early_gradients: bool
     widest_bytes: Size  # of any value in the body, were it whole
+    saved_bytes: Size = dataclasses.field(default=0, repr=False)  # for its backward, likewise
     # One forward of all tiles: the arithmetic of its products, and the bytes that its other steps move.
     flops: Size = dataclasses.field(default=0, repr=False)
     moved_bytes: Size = dataclasses.field(default=0, repr=False)

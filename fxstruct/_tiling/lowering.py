@@ -14,6 +14,7 @@ from torch import Tensor
 from fxstruct._compat import torch_fakes, torch_modes, torch_ops, torch_tensors
 from fxstruct._sizes import expression
 from fxstruct._tiling.decompositions import DECOMPOSITIONS, one_from_each_row
+from fxstruct._tiling.rules import is_batched
 from fxstruct._tiling.terms import Arguments, Term, detached, flat, leaf, mapped
 
 aten = torch.ops.aten
@@ -30,14 +31,18 @@ def storage_of(tensor: Tensor) -> int:
 class Lowering(torch_modes.TorchDispatchMode):
     """Records one call. `operands` gives the term of each fake that the call may read.
 
-    `floats` gives one for each symbolic float, by its expression.
+    `floats` gives one for each symbolic float, by its expression. With `by_batch`, the kernels that take a
+    whole batch may be tiled along it.
     """
 
     def __init__(
-        self, operands: Sequence[tuple[Tensor, Term]], floats: Mapping[object, Term] | None = None
+        self,
+        operands: Sequence[tuple[Tensor, Term]],
+        floats: Mapping[object, Term] | None = None,
+        by_batch: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._floats = floats or {}
+        self._floats, self._by_batch = floats or {}, by_batch
         self._has_grad = torch.is_grad_enabled()
         self._given = {id(tensor) for tensor, _ in operands}
         self._terms = {
@@ -134,9 +139,10 @@ class Lowering(torch_modes.TorchDispatchMode):
         reads_no_values = op.__name__.startswith("new_") or "_like" in op.__name__
         flows = op is not aten.detach.default and not reads_no_values
         flows &= any(isinstance(value, Term) and value.requires_grad for value in flat(arguments))
+        batched = self._by_batch and is_batched(op.overloadpacket.__name__, arguments)
         for part, tensor in results:
             is_float = tensor.is_floating_point() or tensor.is_complex()
-            self._terms[id(tensor)] = tensor, Term(tensor, op, arguments, part, flows and is_float)
+            self._terms[id(tensor)] = tensor, Term(tensor, op, arguments, part, flows and is_float, batched)
 
     def _argument(self, value: Any) -> object:
         return self.term_of(value) if isinstance(value, Tensor) else expression(value)

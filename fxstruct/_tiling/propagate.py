@@ -20,6 +20,8 @@ from fxstruct._tiling.program import Input, Program, ProgramBuilder, Value
 from fxstruct._tiling.splits import SUM, Placement, Split, splits_in
 from fxstruct._tiling.terms import Term, ancestry, detached, gradient_path, mapped
 
+_LINEAR = ("add", "sub", "neg", "sum", "cat", "stack", "clone", "_to_copy")
+
 Wanted = tuple[Term, Placement | None]
 
 
@@ -38,11 +40,15 @@ class Tiled(NamedTuple):
 
 
 def tile_terms(
-    results: Sequence[Term], wide: Collection[Term], given: Collection[Term] = (), early: bool = True
+    results: Sequence[Term],
+    wide: Collection[Term],
+    given: Collection[Term] = (),
+    early: bool = True,
+    lengths: Collection[Size] = (),
 ) -> Tiled:
     """A program for `results` in which no `wide` term is ever whole. It reads leaves and `given` terms.
 
-    `early` allows early gradients.
+    `early` allows early gradients. If there are `lengths`, each loop is along an axis of one of those.
     """
     if picked := with_rows_picked_first(results, wide, given):
         with contextlib.suppress(Untileable):  # the error must name one of the caller's terms
@@ -52,6 +58,8 @@ def tile_terms(
 
 def _tile(results: Sequence[Term], wide: Collection[Term], given: Collection[Term], early: bool) -> Tiled:
     chain = _Propagation(results, wide, given)
+    if lengths:
+        chain.settle(lengths)
     needed, loops = set(results), list[_Draft]()
     for term in reversed(chain.terms):
         if term not in needed or chain.is_input(term):
@@ -94,6 +102,14 @@ class _Propagation:
         self._outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in shaped for dim in range(t.rank))
         self._strategies: dict[tuple[Size, Term, Placement], rules.Strategy | None] = {}
         self.obstacle: Term | None = None  # the first wide term that has no rule
+
+    def settle(self, lengths: Collection[Size]) -> None:
+        """Allow only these axes, and search from the inputs on, so that a deep chain does not recurse far."""
+        self.lengths = {length: rows for length, rows in self.lengths.items() if length in lengths}
+        for term, length in itertools.product(self.terms, self.lengths):
+            for dim, size in enumerate(term.shape):
+                for split in self.splits(length, dim, size):
+                    self.strategy(term, split, length)
 
     def is_input(self, term: Term) -> bool:
         return term.op is None or term in self._given
@@ -208,9 +224,23 @@ class _Draft:
             outputs=tuple(_spec(*wanted, path) for wanted in self.outputs.items()),
             has_early_gradients=early,
             widest_bytes=_bytes(widest),
+            saved_bytes=sum(map(_bytes, _saved(computed))),
             flops=sum(2 * math.prod(t.shape) * t.operands[-2].shape[-1] for t in products),
             moved_bytes=sum(_bytes(t) for term in others for t in (term, *term.operands)),
         )
+
+
+def _saved(computed: Sequence[Term]) -> set[Term]:
+    """Those of a tile's terms that autograd is likely to save: the operands of all that is not linear."""
+    found = set()
+    for term in computed:
+        is_scaling = term.name in ("mul", "div") and len(term.operands) == 1
+        if term.requires_grad and not (term.is_view or is_scaling or term.name in _LINEAR):
+            for operand in term.operands:
+                while operand.is_view:
+                    operand = operand.operands[0]
+                found.add(operand)
+    return found.intersection(computed)
 
 
 def _bytes(term: Term) -> Size:

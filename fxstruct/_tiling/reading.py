@@ -50,11 +50,13 @@ class NodeCall:
 class GraphReading(fx.Interpreter):
     """The calls of one graph, and of the regions in it."""
 
-    def __init__(self, module: fx.GraphModule, fake_mode: Any, caller: fx.Node | None = None) -> None:
+    def __init__(
+        self, module: fx.GraphModule, fake_mode: Any, caller: fx.Node | None = None, by_batch: bool = False
+    ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self.owner, self.in_region, self._fake_mode = module, caller is not None, fake_mode
-        self._caller = caller
+        self._caller, self.by_batch = caller, by_batch
         self.calls: list[NodeCall] = []
         self.regions: dict[str, GraphReading] = {}  # by the name of the body
         self.locations: dict[Term, Location] = {}  # where the graph holds a term
@@ -139,7 +141,7 @@ class GraphReading(fx.Interpreter):
             self._note_writes(call, operands if "mutation" in call.name else [], None)
             return
         floats = {self.env[s].node.expr: self._floats[s] for s in node.all_input_nodes if s in self._floats}
-        lowering = Lowering([(tensor, self._terms[id(tensor)]) for tensor in operands], floats)
+        lowering = Lowering([(tensor, self._terms[id(tensor)]) for tensor in operands], floats, self.by_batch)
         if operands:
             call.value = lowering.run(function, (args, kwargs), {})
         else:  # it may switch autocast, which a lowering would switch back in part
@@ -152,7 +154,7 @@ class GraphReading(fx.Interpreter):
         made = [
             term for term in ancestry(results.values(), self._seen.__contains__) if term not in self._seen
         ]
-        is_random = any(term.op and torch.Tag.nondeterministic_seeded in term.op.tags for term in made)
+        is_random = any(term.is_random for term in made)
         unchanged = [t for t in results if id(t) in self._terms and not any(t is w for w in lowering.written)]
         if not results or not lowering.is_exact or is_random or any(results[t] in made for t in unchanged):
             self._forget(call, [t for t in unchanged if t.requires_grad != self._terms[id(t)].requires_grad])
@@ -208,8 +210,13 @@ class GraphReading(fx.Interpreter):
         return (getattr(owner, "__module__", None) or "torch").partition(".")[0] in _TORCH_MODULES
 
 
-def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> GraphReading:
-    """Read the graph as terms. `fakes` stand for its placeholders, and are left as they are."""
+def read(
+    module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any, by_batch: bool = False
+) -> GraphReading:
+    """Read the graph as terms. `fakes` stand for its placeholders, and are left as they are.
+
+    `by_batch` is as for `Lowering`.
+    """
 
     def own(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -217,7 +224,7 @@ def read(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> GraphR
         alias = value.detach().requires_grad_(value.requires_grad)
         return alias if value.is_leaf else alias.clone()  # which may be written in place
 
-    reading = GraphReading(module, fake_mode)
+    reading = GraphReading(module, fake_mode, by_batch=by_batch)
     with torch.set_grad_enabled(torch.is_grad_enabled()), torch_fakes.running_on_fakes(fake_mode):
         reading.run(*map(own, fakes), enable_io_processing=False)
     if reading.failure:

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxstruct._regions.operators import is_attention
 from fxstruct._sizes import Size
 from fxstruct._tiling.decompositions import ELEMENTWISE_LOSSES
 from fxstruct._tiling.splits import SUM, Placement, Split, quotient, same
 from fxstruct._tiling.terms import Arguments, Term
 
 aten = torch.ops.aten
+
+_POOLS = ("avg_pool2d", "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices")
 
 
 class Axis(NamedTuple):
@@ -67,8 +70,10 @@ def _along(axis: Axis, split: Split) -> Strategy:
 
 
 def _axes_of(term: Term) -> Axes | None:
-    if term.op is None or torch.Tag.nondeterministic_seeded in term.op.tags:
+    if term.op is None or term.is_random:
         return None
+    if term.is_batched:
+        return _batch
     if term.name in ("max", "min") and len(term.operands) == 2:
         return _pointwise
     return _AXES.get(term.name, _pointwise if torch.Tag.pointwise in term.op.tags else None)
@@ -106,6 +111,22 @@ def _dims(term: Term, name: str = "dim") -> set[int]:
 def _pointwise(term: Term) -> Iterator[Axis]:
     for dim in range(term.rank):
         yield Axis(dim, [_aligned(operand, term.shape, dim) for operand in term.operands])
+
+
+def is_batched(name: str, arguments: Arguments) -> bool:
+    """Whether this is a kernel for a whole batch, which a tile could run on some of its items.
+
+    Only a loop over a whole encoder does. A chain ends there, and leaves the result to be stored.
+    """
+    is_batched_kernel = is_attention(name) or name == "convolution" or name.endswith(_POOLS)
+    return is_batched_kernel and not arguments.get("dropout_p")
+
+
+def _batch(term: Term) -> Iterator[Axis]:
+    source, *others = term.operands
+    if not term.part and source.rank == term.rank > 2:
+        aligned = [_aligned(other, term.shape, 0) for other in others if is_attention(term.name)]
+        yield Axis(0, [0, *aligned])
 
 
 def _product(equation: str) -> Axes:

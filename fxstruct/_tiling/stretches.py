@@ -6,13 +6,15 @@ and the residual stream.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from fxstruct._compat import torch_fakes
 from fxstruct._config import ENOUGH_ROWS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
-from fxstruct._tiling.chains import ChainFinder, Survey
+from fxstruct._tiling.chains import Chain, ChainFinder, Obstacle
 from fxstruct._tiling.reading import GraphReading
 from fxstruct._tiling.splits import Split, splits_in
 from fxstruct._tiling.terms import Term
@@ -20,9 +22,15 @@ from fxstruct._tiling.terms import Term
 Rows = tuple[Size, Split | None]  # the length of a tiled axis, and where a term has it
 
 
-def stretches(reading: GraphReading, inputs: Sequence[Term]) -> Survey:
-    """One chain with a piece for each stretch, if there is any. `inputs` are those that are not weights."""
-    return _StretchFinder(reading, inputs).find()
+class Stretches(NamedTuple):
+    chains: list[Chain]  # one with a piece for each stretch, or none
+    whole_bytes: int  # of the results that stay whole
+    obstacle: Obstacle | None  # the call that makes the most bytes whole, other than attention and the output
+
+
+def stretches(reading: GraphReading, inputs: Sequence[Term]) -> Stretches:
+    """`inputs` are those that are not weights. In a graph read by batch, rows are items of the batch."""
+    return _StretchFinder(reading, inputs).stretches()
 
 
 class _StretchFinder(ChainFinder):
@@ -33,8 +41,10 @@ class _StretchFinder(ChainFinder):
         rows = {size: torch_fakes.hint(example) for size, example in sizes}
         enough = max(2, min(ENOUGH_ROWS, max(rows.values(), default=0)))
         self.lengths = [size for size in rows if rows[size] >= enough]
+        if reading.by_batch:
+            self.lengths = list(self.hidden.shape[:1])
         self.outers = dict.fromkeys(math.prod(t.shape[:dim]) for t in self.maker for dim in range(t.rank))
-        self.data = set(inputs)
+        self.inputs, self.data = set(inputs), set(inputs)
         for call in reading.calls:
             if not call.is_movable and not self.data.isdisjoint(call.operands):
                 self.data.update(reading.terms_of(call.value))
@@ -42,11 +52,21 @@ class _StretchFinder(ChainFinder):
                 if not self.data.isdisjoint(term.operands):
                     self.data.add(term)
 
-    def find(self) -> Survey:
+    def stretches(self) -> Stretches:
         wide = self._row_wise()
         chain = self._chain(wide, ()) if wide else None
-        large = (o for t, o in self.whole.items() if t in self.data and t.elements >= self.hidden.elements)
-        return Survey([chain] if chain else [], list(large))
+        whole = (self.data - self.inputs).difference(chain.wide if chain else ())
+        obstacles = [
+            obstacle
+            for term, obstacle in self.whole.items()
+            if term in whole and obstacle.call.node.op != "output"
+            if self.reading.by_batch or "attention" not in obstacle.call.name
+        ]
+        weights = Counter[str]()
+        for obstacle in obstacles:
+            weights[obstacle.cause] += obstacle.term.bytes
+        worst = max(obstacles, key=lambda obstacle: weights[obstacle.cause], default=None)
+        return Stretches([chain] if chain else [], _bytes(t for t in whole if not t.is_view), worst)
 
     def _row_wise(self) -> list[Term]:
         """Return the terms that need never be whole, by following the rows forward from the inputs."""
@@ -59,6 +79,8 @@ class _StretchFinder(ChainFinder):
             least = min((needs for _, needs in options), key=_bytes, default=frozenset(sources))
             for operand in least:
                 del tiled[operand]
+                call = self.maker[term]
+                self.whole[operand] = Obstacle(operand, call, f"{call.name} mixes its rows")
             if (rows := {rows for rows, needs in options if needs <= least}) and term not in self.whole:
                 tiled[term] = rows
         crossing = self._crossing()
@@ -88,5 +110,5 @@ class _StretchFinder(ChainFinder):
         }
 
 
-def _bytes(terms: frozenset[Term]) -> int:
+def _bytes(terms: Iterable[Term]) -> int:
     return sum(term.bytes for term in terms)

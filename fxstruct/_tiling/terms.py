@@ -26,6 +26,7 @@ class Term:
     arguments: Arguments = dataclasses.field(default_factory=dict)
     part: int | None = None  # which result, if the operator has several
     requires_grad: bool = False
+    is_batched: bool = False  # its operator has no rule, but treats each item of its batch alike and apart
 
     def __post_init__(self) -> None:
         self.number = next(_numbers)  # operands have lower numbers
@@ -39,6 +40,12 @@ class Term:
     @property
     def name(self) -> str:
         return "input" if self.op is None else str(self.op.overloadpacket.__name__)
+
+    @property
+    def is_random(self) -> bool:
+        return (
+            self.op is not None and torch.Tag.nondeterministic_seeded in self.op.tags and not self.is_batched
+        )
 
     @property
     def rank(self) -> int:
