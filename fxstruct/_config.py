@@ -225,6 +225,10 @@ MAX_SCHEDULED_NODES = 2500
 # Blocks. `explain` traces a shallower stack whole, at a second a block, and looks for patterns of
 # blocks up to this long. Judgement.
 FEWEST_BLOCKS, LONGEST_PERIOD = 20, 8
+# Steps on fakes with which `largest` closes in on a size for `limit`. Judgement.
+DRY_STEPS = 4
+# Bytes. In such a step an integer tensor up to this size is real, as a million positions are. Judgement.
+LARGEST_REAL_INDEX = 64 * MIB
 # A backward kernel runs early if its result is this many times smaller than an operand. Judgement.
 EARLY_KERNEL_SHRINK = 64
 # Readers of a buffer, from which they are not tried early, so that ordering stays linear. Judgement.

@@ -57,13 +57,13 @@ def limit(
     for name, value in (("defer", defer), ("compile", compile)):
         if not isinstance(value, bool):
             raise OptionError(f"{name}= is True or False, not {value!r}.")
-    host_bytes = _parse_offload(offload)
+    host_bytes = parse_offload(offload)
     root = torch_modules.uncompiled(model)
     _check_installable(root)
     memory = MemoryBudget(budget, total, fills_device=budget is None and total is None)
     if memory.fills_device and not torch.cuda.is_available():  # otherwise the model may yet be moved
         device_memory.require_gpu(torch.device("cpu"))
-    blocks = _blocks(root, regions)
+    blocks = block_names(root, regions)
     for module in root.modules():  # one step has one budget
         installed.remove(module)
     backend = (compile_block if blocks else compile_by_name) if compile else None
@@ -88,7 +88,7 @@ def plan_of(model: nn.Module) -> Plan:
     return dataclasses.replace(plan, resident=resident_of(model, None, step.device))
 
 
-def _parse_offload(offload: object) -> bool | int:
+def parse_offload(offload: object) -> bool | int:
     try:
         return offload if isinstance(offload, bool) else parse_bytes(offload)
     except OptionError:
@@ -107,7 +107,7 @@ def _check_installable(model: nn.Module) -> None:
         raise OptionError(f"{name} is a lazy module. Run it once before limiting it.")
 
 
-def _blocks(model: nn.Module, regions: Selectors) -> list[str]:
+def block_names(model: nn.Module, regions: Selectors) -> list[str]:
     try:
         chosen = select(model, regions)
     except OptionError:

@@ -94,10 +94,13 @@ def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
     """`torch.compile` that neither uses up nor is stopped by the recompiles that the user is allowed."""
     isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
-    with _this.dynamo_config.patch(
-        automatic_dynamic_shapes=False, recompile_limit=256, accumulated_recompile_limit=4096
-    ):
+    with _this.dynamo_config.patch(automatic_dynamic_shapes=False), many_recompiles():
         yield functools.partial(torch.compile, backend=backend, **options)
+
+
+def many_recompiles() -> contextlib.AbstractContextManager[None]:
+    """Past its limit of eight, Dynamo would run a function as it is."""
+    return cast(Any, _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096))
 
 
 def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:

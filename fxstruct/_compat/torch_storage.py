@@ -21,6 +21,7 @@ __getattr__ = on_first_use(
     "eager regions",
     lazy_clone="torch:_lazy_clone",
     is_copy_on_write="torch._C:_is_cow_tensor",
+    empty_host_cache="torch._C:_host_emptyCache",
     use_count="torch._C:_storage_Use_Count",
 )
 

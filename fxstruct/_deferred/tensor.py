@@ -259,7 +259,8 @@ def _defer_as_it_is(function: Callable[..., Any], arguments: Arguments, policy: 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_own = type(tensor) in (Tensor, torch.nn.Parameter) and not torch_tensors.is_functorch_wrapper(tensor)
+    is_own = type(tensor) in (Tensor, torch.nn.Parameter, torch_tensors.FakeTensor)  # `explain` runs on fakes
+    is_own = is_own and not torch_tensors.is_functorch_wrapper(tensor)
     return is_own and torch_tensors.is_ordinary(tensor)
 
 

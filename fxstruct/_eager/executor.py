@@ -195,6 +195,8 @@ class EagerExecutor:
         if self._runner.has_run_out and self._step.budget_bytes:
             return OutOfMemory(self._step.budget_bytes)
         if self._plan is None:
+            if self._host_bytes:  # blocks of other sizes, cached by earlier work, cannot serve as slabs
+                offload.release_unused(self._step.device, self._host_bytes)
             self._measured = measurement if measurement.trace else self._measured
             return Finished(measurement.peak, self._profile() if measurement.trace else None)
         if self._has_missed or self._runner.unplanned_bytes > PLAN_MISS_SHARE * (

@@ -148,7 +148,7 @@ class BlockTiling:
     def _run(self, function: Forward, call: _TiledCall, args: Any, kwargs: Any) -> Any:
         args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
         _thread.call = call
-        with not_deferring():
+        with not_deferring(), torch_dynamo.many_recompiles():
             output = function(*args, **kwargs)
         if call.obstacle:
             self._done.obstacles[f"a tiled block has whole values: {call.obstacle}"] = None

@@ -31,7 +31,7 @@ def scratch(node: fx.Node, channels_last: bool = False) -> Size:
 
     `channels_last` says that the compiler passes a convolution its operands in that layout.
     """
-    return _untaken(node) + _working_memory(node, channels_last)
+    return _untaken(node) + working_memory(node, channels_last)
 
 
 def _untaken(node: fx.Node) -> Size:
@@ -43,7 +43,7 @@ def _untaken(node: fx.Node) -> Size:
     return sum(_untaken(taken[i]) if i in taken else bytes_of(part) for i, part in enumerate(value))
 
 
-def _working_memory(node: fx.Node, channels_last: bool) -> Size:
+def working_memory(node: fx.Node, channels_last: bool = False) -> Size:
     name, results = op_name(node), tensors_of(node)
     if name in ("run_and_save_rng_state", "run_with_rng_state"):
         wrapped = next(arg for arg in node.args if torch_ops.is_operator(arg))

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -54,6 +54,7 @@ class Plan:
     lowest: "Plan | None" = None  # the same step at the lowest peak, for `largest`
     is_profiling: bool = False  # its step had no plan yet
     host_bytes: int = 0  # the host memory that offloaded activations take
+    search: Callable[[str, int, bool], int] | None = None  # `largest` for `limit`, by whether that is a total
 
     @property
     def _after(self) -> Timeline:
@@ -87,8 +88,11 @@ class Plan:
         """The largest size of `dim` that fits, or 0 if none does. Other sizes stay as in the example.
 
         `within` bounds this plan's peak. `total` bounds every tensor on the device, and is answered by the
-        plan with the lowest peak where that is known, as the backend plans again for a larger size.
+        plan with the lowest peak where that is known, as the backend plans again for a larger size. After
+        `explain(offload=)`, both answer for `limit`, whose first step must fit too.
         """
+        if self.search and (within is None) != (total is None):
+            return self.search(dim, parse_bytes(total if within is None else within), within is None)
         if within is not None and total is None:
             limit, formula = parse_bytes(within), self.peak_formula
         elif total is not None and within is None:

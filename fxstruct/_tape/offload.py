@@ -18,6 +18,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_storage
 from fxstruct._config import HOST_SHARE, PINNED_SLAB
 from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
@@ -63,6 +64,12 @@ def usable_host_bytes(offload: bool | int) -> int:
     """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
     size = _default_host_bytes() if offload is True else offload
     return size - size % PINNED_SLAB
+
+
+def release_unused(device: torch.device, host_bytes: int) -> None:
+    """If the process has pinned more than `host_bytes`, give back what torch's allocator only caches."""
+    if device.type == "cuda" and torch.cuda.host_memory_stats()["allocated_bytes.current"] > host_bytes:
+        torch_storage.empty_host_cache()
 
 
 @functools.cache
