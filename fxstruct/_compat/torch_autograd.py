@@ -23,6 +23,7 @@ __getattr__ = on_first_use(
     current_autograd_node="torch._C:_current_autograd_node",
     next_node_number="torch._C._autograd:_get_sequence_nr",
     FunctionBase="torch.autograd.function:_SingleLevelFunction",
+    traced_function="torch._functorch.autograd_function:autograd_function_apply",
 )
 _this = sys.modules[__name__]
 
@@ -56,3 +57,35 @@ raw_saved_tensors: Callable[[Any], Any] = operator.attrgetter("_raw_saved_tensor
 
 def is_flat_parameter(tensor: Tensor) -> bool:
     return hasattr(tensor, "_is_flat_param") or hasattr(tensor, "_fsdp_flattened")
+
+
+def apply_traced(forward: Any, backward: Any, *args: Any, non_differentiable_idx: Any, **options: Any) -> Any:
+    """Run a Function that Dynamo has traced. Torch's own operator saves where no hook sees, in a cycle."""
+    return _traced_function(
+        forward, backward, (*non_differentiable_idx,), (*options.get("dirty_idx", ()),)
+    ).apply(*args)
+
+
+@functools.cache
+def _traced_function(forward: Any, backward: Any, constant: tuple[int, ...], dirty: tuple[int, ...]) -> Any:
+    class TracedFunction(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            output, saved = forward(*args)
+            ctx.others = {
+                index: value for index, value in enumerate(saved) if not isinstance(value, torch.Tensor)
+            }
+            ctx.save_for_backward(
+                *(None if index in ctx.others else value for index, value in enumerate(saved))
+            )
+            outputs = output if isinstance(output, (tuple, list)) else [output]
+            ctx.mark_dirty(*(outputs[index] for index in dirty))
+            ctx.mark_non_differentiable(*(outputs[index] for index in constant))
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            saved = (ctx.others.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors))
+            return backward(*gradients, *saved)
+
+    return TracedFunction

@@ -98,6 +98,16 @@ def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
         yield functools.partial(torch.compile, backend=backend, **options)
 
 
+def guarding_hooks(function: Function) -> Function:
+    """A compiled function that blocks share. Dynamo would give one with hooks the graph of one without."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _this.dynamo_config.patch(skip_nnmodule_hook_guards=False):
+            return function(*args, **kwargs)
+
+    return cast(Function, call)
+
+
 def many_recompiles() -> contextlib.AbstractContextManager[None]:
     """Past its limit of eight, Dynamo would run a function as it is."""
     return cast(Any, _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxstruct._compat import torch_callers, torch_pytree
+from fxstruct._compat import torch_callers, torch_dynamo, torch_pytree
 from fxstruct._deferred import DeferredTensor
 from fxstruct._deferred.mode import not_deferring
 
@@ -94,7 +94,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _compiled_caller(kind: type, backend: DynamoBackend, fullgraph: bool) -> Callable[..., Any]:
     # Dynamo caches graphs, and counts recompiles, by code object.
     code = _call.__code__.replace(co_name=kind.__name__)
-    return torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph)
+    caller = torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph)
+    return torch_dynamo.guarding_hooks(caller)
 
 
 @contextlib.contextmanager

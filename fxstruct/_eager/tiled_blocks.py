@@ -2,6 +2,7 @@
 
 Dynamo gives a block's graph, and `tile_block` rewrites it. The result runs under the recording like any
 other code, so a loop is one more operator that a plan may store, offload or recompute.
+A block that is not one graph, or in which tiles would not pay, runs as it would have.
 
 An *encoder* is a module around one stack of blocks. If its batch is large and its items are independent,
 all of it is one loop along the batch, and not even the boundaries between its blocks are ever whole.
@@ -20,8 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_dynamo, torch_fakes, torch_pytree
-from fxstruct._config import ENCODER_ITEMS_PER_BLOCK, ENOUGH_ROWS
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_ops, torch_pytree
+from fxstruct._config import ENCODER_ITEMS_PER_BLOCK, ENOUGH_ROWS, FUNCTION_COPIES
 from fxstruct._deferred.mode import not_deferring
 from fxstruct._deferred.tensor import DeferredTensor
 from fxstruct._eager.blocks import Callee
@@ -30,7 +31,6 @@ from fxstruct._eager.operator_trace import TiledBlocks
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.module import TiledChain
-from fxstruct._tiling.stretches import Stretches
 from fxstruct.passes._tile_block import tile_block
 
 Forward = Callable[..., Any]
@@ -41,13 +41,19 @@ _refused: weakref.WeakKeyDictionary[nn.Module, dict[bool, str]] = weakref.WeakKe
 
 @dataclasses.dataclass
 class _TiledCall:
-    launcher: EagerLauncher
-    most_whole: int | None  # for an encoder: the bytes that may stay whole, if tiling it is to pay
-    obstacle: str | None = None
+    """One call of a module that is to run in tiles."""
+
+    module: nn.Module
+    forward: Forward
+    hidden: int  # bytes
+    blocks: int = 0  # in an encoder
+    launcher: EagerLauncher = EagerLauncher()  # noqa: RUF009
+    obstacle: str | None = None  # why it, or a value in it, stays whole
+    has_run: bool = False
 
 
 class _StaysWhole(Exception):
-    """An encoder's graph has not run, because it is not one loop."""
+    """A graph has not run, because tiles would not pay."""
 
 
 class BlockTiling:
@@ -79,10 +85,10 @@ class BlockTiling:
             self._stack.enter_context(following(self._around))
             calls = dict[nn.Module, Forward].fromkeys(_norms(modules.values(), inside), self._norm)
             for name, stack in _encoders(modules, blocks).items():
-                calls[modules[name]] = functools.partial(self._encoder, name, modules[name], stack, install)
+                calls[modules[name]] = functools.partial(self._encoder, name, stack, install)
             for module, call in calls.items():
                 self._stack.enter_context(
-                    replaced(vars(module), "forward", functools.partial(call, module.forward))
+                    replaced(vars(module), "forward", functools.partial(call, module, module.forward))
                 )
 
         with self._stack:
@@ -90,30 +96,36 @@ class BlockTiling:
             yield
 
     def _around(self, block: nn.Module, whole: Forward) -> Forward:
-        """A block's forward: `whole`, unless its input is large. No tile takes more than that input."""
-        forward = block.forward
+        """A block's forward, which is `whole` unless its input is large."""
+        forward, done = block.forward, self._done
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if (hidden := _largest_float(args, kwargs)) < self._hidden_bytes:
-                self._done.declined = max(self._done.declined, hidden)
-                return whole(*args, **kwargs)
-            self._done.inputs.append(hidden)
-            return self._run(compiled(forward, type(block), _backend), self._call(min, hidden), args, kwargs)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = _TiledCall(block, forward, _largest_float(args, kwargs))
+            if call.hidden < self._hidden_bytes:
+                done.declined = max(done.declined, call.hidden)
+            elif (output := self._tiled(call, args, kwargs)) is NotImplemented:
+                done.obstacles[f"a block is not tiled: {call.obstacle}"] = None
+            else:
+                done.inputs.append(call.hidden)
+                if call.obstacle:
+                    done.obstacles[f"a tiled block has whole values: {call.obstacle}"] = None
+                return output
+            return whole(*args, **kwargs)
 
-        return call
+        return run
 
-    def _norm(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        hidden = _largest_float(args, kwargs)
-        if hidden < self._hidden_bytes or any(isinstance(arg, DeferredTensor) for arg in args):
-            return forward(*args, **kwargs)
-        return self._run(compiled(forward, nn.Module, _backend), self._call(min, hidden), args, kwargs)
+    def _norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        call = _TiledCall(norm, forward, _largest_float(args, kwargs))
+        is_tiled = call.hidden >= self._hidden_bytes and not any(isinstance(a, DeferredTensor) for a in args)
+        output = self._tiled(call, args, kwargs) if is_tiled else NotImplemented
+        return forward(*args, **kwargs) if output is NotImplemented else output
 
     def _encoder(
         self,
         name: str,
-        encoder: nn.Module,
         blocks: Sequence[nn.Module],
         install: Callable[[], None],
+        encoder: nn.Module,
         forward: Forward,
         /,
         *args: Any,
@@ -121,61 +133,85 @@ class BlockTiling:
     ) -> Any:
         items, hidden = _batch_of(blocks[0], tensors_in([args, *kwargs.values()], only_sequences=True))
         fewest = max(ENOUGH_ROWS, ENCODER_ITEMS_PER_BLOCK * len(blocks))
-        if hidden < self._hidden_bytes or items < fewest or threading.get_ident() != self._thread:
-            return forward(*args, **kwargs)
-        refused = _refused.setdefault(encoder, {})
-        if encoder.training not in refused:
+        if hidden >= self._hidden_bytes and items >= fewest and threading.get_ident() == self._thread:
+            call = _TiledCall(encoder, forward, hidden, len(blocks))
             self._stack.close()
-            try:
-                function = compiled(forward, type(encoder), _backend, fullgraph=True)
-                output = self._run(function, self._call(max, hidden, len(blocks) * hidden), args, kwargs)
+            output = self._tiled(call, args, kwargs)
+            install()
+            if output is not NotImplemented:
                 self._done.inputs += [hidden] * len(blocks)
                 return output
-            except (_StaysWhole, torch_dynamo.DynamoError, torch_dynamo.RecompileLimitError) as error:
-                # Nothing has run yet, so the encoder can still run block by block.
-                refused[encoder.training] = str(error).partition("\n")[0]
-            finally:
-                install()
-        self._done.obstacles[f"{name} is not tiled along its batch: {refused[encoder.training]}"] = None
+            self._done.obstacles[f"{name} is not tiled along its batch: {call.obstacle}"] = None
         return forward(*args, **kwargs)
 
-    def _call(
-        self, choose: Callable[[int, int], int], hidden: int, most_whole: int | None = None
-    ) -> _TiledCall:
-        tile_bytes = choose(self._launcher.tile_bytes or hidden, hidden) * self._growth
-        return _TiledCall(dataclasses.replace(self._launcher, tile_bytes=tile_bytes), most_whole)
-
-    def _run(self, function: Forward, call: _TiledCall, args: Any, kwargs: Any) -> Any:
-        args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
-        _thread.call = call
-        with not_deferring(), torch_dynamo.many_recompiles():
-            output = function(*args, **kwargs)
-        if call.obstacle:
-            self._done.obstacles[f"a tiled block has whole values: {call.obstacle}"] = None
-        return output
+    def _tiled(self, call: _TiledCall, args: Any, kwargs: Any) -> Any:
+        """Run the module in tiles. NotImplemented says that it cannot be, and that nothing has run."""
+        refused, mode = _refused.setdefault(call.module, {}), call.module.training
+        if mode not in refused:
+            # A block's tile takes no more than its input. An encoder's is all that its step holds.
+            tile_bytes = (max if call.blocks else min)(self._launcher.tile_bytes or call.hidden, call.hidden)
+            call.launcher = dataclasses.replace(self._launcher, tile_bytes=tile_bytes * self._growth)
+            args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
+            _thread.call = call
+            try:
+                with not_deferring(), torch_dynamo.many_recompiles():
+                    return compiled(call.forward, type(call.module), _backend, fullgraph=True)(
+                        *args, **kwargs
+                    )
+            except (_StaysWhole, torch_dynamo.DynamoError, torch_dynamo.RecompileLimitError) as error:
+                if call.has_run:
+                    raise
+                cause = str(error).partition("\n")[0]
+                refused[mode] = cause if isinstance(error, _StaysWhole) else f"it is not one graph ({cause})"
+            finally:
+                del _thread.call
+        call.obstacle = refused[mode]
+        return NotImplemented
 
 
 def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    context, call = torch_dynamo.TracingContext.get(), _thread.call
-    by_batch, found = call.most_whole is not None, Stretches([], 0, None)
+    """The graph in tiles. If that would not pay, what this returns raises `_StaysWhole` at once."""
     try:
-        fakes = torch_fakes.as_fakes(context, inputs)
-        graph, found = tile_block(graph, fakes, context.fake_mode, call.launcher, by_batch)
-        obstacle = found.obstacle and found.obstacle.cause
-    except Exception as error:  # the graph can always run as it is
-        obstacle = f"it does not run on fake tensors ({error!r})"
-    is_refused = by_batch and (not found.chains or found.whole_bytes >= call.most_whole)
+        graph, obstacle = _tile(graph, inputs, _thread.call)
+        refusal = None
+    except Exception as error:  # the module can always run as it is
+        refusal = str(error) if isinstance(error, _StaysWhole) else f"it does not run on fakes ({error!r})"
     chains = [module for module in graph.modules() if isinstance(module, TiledChain)]
 
     def run(*args: Any) -> Any:
-        if is_refused:
-            raise _StaysWhole(obstacle or "it returns the results of its blocks")
-        _thread.call.obstacle = None if by_batch else obstacle or _thread.call.obstacle
+        if refusal:
+            raise _StaysWhole(refusal)
+        _thread.call.obstacle, _thread.call.has_run = obstacle, True
         for chain in chains:
             chain.launcher = _thread.call.launcher
         return graph.forward(*args)
 
     return run
+
+
+def _tile(
+    graph: fx.GraphModule, inputs: Sequence[Tensor], call: _TiledCall
+) -> tuple[fx.GraphModule, str | None]:
+    graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
+    nested = [
+        node for g in graphs for node in g.nodes if isinstance(node.target, torch_ops.HigherOrderOperator)
+    ]
+    for node in nested:
+        if node.target is not torch_autograd.traced_function or node.graph is not graph.graph:
+            raise _StaysWhole(f"{node.target} needs a compiler, or must run as it was written")
+    results = tensors_in([node.meta["example_value"] for node in nested])
+    if sum(torch_fakes.hint(t.numel()) * t.element_size() for t in results) > FUNCTION_COPIES * call.hidden:
+        raise _StaysWhole("its custom Functions cannot run in tiles")
+    context = torch_dynamo.TracingContext.get()
+    fakes = torch_fakes.as_fakes(context, inputs)
+    graph, found = tile_block(graph, fakes, context.fake_mode, call.launcher, by_batch=bool(call.blocks))
+    obstacle = found.obstacle and found.obstacle.cause
+    if not found.chains or (call.blocks and found.whole_bytes >= call.blocks * call.hidden):
+        raise _StaysWhole(obstacle or "it returns what tiles would save")
+    for node in graph.graph.find_nodes(op="call_function", target=torch_autograd.traced_function):
+        node.target = torch_autograd.apply_traced
+    graph.recompile()
+    return graph, obstacle
 
 
 def _largest_float(args: Sequence[object], kwargs: Mapping[str, object]) -> int:
