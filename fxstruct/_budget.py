@@ -44,3 +44,12 @@ def parse_bytes(size: object) -> int:
 def format_bytes(size: float) -> str:
     power = min(4, int(math.log(max(abs(size), 1), 1024)))
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{int(size)} B"
+
+
+def parse_offload(offload: object) -> bool | int:
+    try:
+        return offload if isinstance(offload, bool) else parse_bytes(offload)
+    except OptionError:
+        raise OptionError(
+            f'offload= is True or False, or the most host memory to pin, such as "48GiB", not {offload!r}.'
+        ) from None

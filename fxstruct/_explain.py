@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from fxstruct._budget import Budget, Parsed, parse_budget, parse_bytes
+from fxstruct._budget import Budget, Parsed, parse_budget, parse_bytes, parse_offload
 from fxstruct._compat import torch_fakes, torch_modules
 from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.dry_run import DryRun, name_size, named_sizes
@@ -29,9 +29,8 @@ from fxstruct._errors import OptionError, TraceError, logger, near_matches, reje
 from fxstruct._ir.depth import Irregular
 from fxstruct._ir.optimizers import OptimizerLike
 from fxstruct._ir.resident import resident_of
-from fxstruct._limit import block_names, parse_offload
 from fxstruct._marking import mark
-from fxstruct._regions.selectors import Selectors, select
+from fxstruct._regions.selectors import Selectors, block_names, select
 from fxstruct._report.plan import Plan
 from fxstruct._report.progress import progress
 from fxstruct._runtime.monitor import Measurement

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from fxstruct._budget import Budget, parse_bytes
+from fxstruct._budget import Budget, parse_offload
 from fxstruct._compat import sharding, torch_modules
 from fxstruct._compile.backend import compile_by_name
 from fxstruct._compile.block import compile_block
@@ -14,7 +14,7 @@ from fxstruct._eager import installed
 from fxstruct._eager.limiter import Limiter
 from fxstruct._errors import Error, OptionError, reject_unknown
 from fxstruct._ir.resident import resident_of
-from fxstruct._regions.selectors import Selectors, select
+from fxstruct._regions.selectors import Selectors, block_names
 from fxstruct._report.plan import Plan
 from fxstruct._runtime import device_memory
 from fxstruct._runtime import step as running
@@ -88,15 +88,6 @@ def plan_of(model: nn.Module) -> Plan:
     return dataclasses.replace(plan, resident=resident_of(model, None, step.device))
 
 
-def parse_offload(offload: object) -> bool | int:
-    try:
-        return offload if isinstance(offload, bool) else parse_bytes(offload)
-    except OptionError:
-        raise OptionError(
-            f'offload= is True or False, or the most host memory to pin, such as "48GiB", not {offload!r}.'
-        ) from None
-
-
 def _check_installable(model: nn.Module) -> None:
     name = type(model).__name__
     if isinstance(model, torch.jit.ScriptModule) or not (
@@ -105,15 +96,3 @@ def _check_installable(model: nn.Module) -> None:
         raise OptionError(f"{name} has no Python forward to limit. Limit the module that a step calls.")
     if getattr(model, "cls_to_become", None) is not None:
         raise OptionError(f"{name} is a lazy module. Run it once before limiting it.")
-
-
-def block_names(model: nn.Module, regions: Selectors) -> list[str]:
-    try:
-        chosen = select(model, regions)
-    except OptionError:
-        if not isinstance(regions, str) or regions != "auto":
-            raise
-        return []
-    return [
-        name for name, module in chosen.items() if name and not isinstance(module, torch.jit.ScriptModule)
-    ]

@@ -21,7 +21,6 @@ __getattr__ = on_first_use(
     "eager regions",
     lazy_clone="torch:_lazy_clone",
     is_copy_on_write="torch._C:_is_cow_tensor",
-    empty_host_cache="torch._C:_host_emptyCache",
     use_count="torch._C:_storage_Use_Count",
 )
 
@@ -96,3 +95,8 @@ def version_alias(tensor: Tensor) -> Tensor:
 def announcing_resizes(announce: Callable[[torch.UntypedStorage], None]) -> SharedPatch:
     """`UntypedStorage.resize_`, by which FSDP frees parameters, goes past the dispatcher on every release."""
     return notifying(lambda: torch.UntypedStorage, "resize_", lambda storage, *_: announce(storage))
+
+
+def empty_host_cache() -> None:
+    """Unpin the blocks that CUDA's host allocator caches. A build without CUDA has no such function."""
+    torch._C._host_emptyCache()

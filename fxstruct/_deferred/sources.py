@@ -58,7 +58,8 @@ class Source:
 
     def seal(self) -> None:
         """Take a checksum, because writes are no longer announced."""
-        if not self.is_copy and self._checksum is None and not self._loss():
+        has_values = not isinstance(self._alias, torch_tensors.FakeTensor)
+        if has_values and not self.is_copy and self._checksum is None and not self._loss():
             self._checksum = _checksum(self._alias)
 
     def read(self) -> Tensor:

@@ -190,7 +190,8 @@ def _replace(wrapper: Tensor) -> None:
     is_bypassed, swap = grad_fns.is_bypassed(state.expr.term), torch_tensors.swap_contents
     own = {name: value for name, value in vars(wrapper).items() if name != STATE}
     own |= {STATE: (state.expr.term, state.edge_use)} if is_bypassed else {}
-    can_swap = torch_tensors.can_swap(wrapper)  # or else it passes each call on
+    # Or else it passes each call on, as to a fake in `explain`.
+    can_swap = torch_tensors.can_swap(wrapper) and not isinstance(whole, torch_tensors.FakeTensor)
     _wrappers.pop(id(wrapper), None)
     # No call comes between these lines, so no interrupt does.
     state.whole, state.is_replaced = wrapper if can_swap else whole, True

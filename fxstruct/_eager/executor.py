@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxstruct._compat import sharding, torch_engine
 from fxstruct._config import PLAN_MISS_SHARE, SMALL_CALL_SHARE
@@ -114,7 +114,7 @@ class EagerExecutor:
                 guided = recording.guided(RegionCall(self.options.region), runner, tensors_in(arguments))
                 stack.enter_context(runner.running(stack.enter_context(guided)))
             if not is_compiled:  # Dynamo would trace the hooks, and compile again when they change
-                stack.enter_context(self._following_blocks(callee, records, followed))
+                stack.enter_context(self._following_blocks(callee, blocks, records, followed))
             elif self._host_bytes:
                 message = (
                     "a model that is compiled whole offloads nothing inside its graphs. Compile its blocks, "
@@ -150,10 +150,8 @@ class EagerExecutor:
         return launcher(2, self._thresholds.tile * growth, ample_tile(self._step.device))
 
     def _following_blocks(
-        self, callee: Callee, records: bool, plan: EagerPlan | None
+        self, callee: Callee, blocks: dict[str, nn.Module], records: bool, plan: EagerPlan | None
     ) -> contextlib.AbstractContextManager[None]:
-        blocks = callee.blocks(self.options.blocks)
-
         def begin(name: str) -> None:
             if records and not torch_engine.in_backward():
                 self._runner.begin_section(name)

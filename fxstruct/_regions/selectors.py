@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxstruct._errors import OptionError, near_matches
@@ -164,3 +165,16 @@ def _routes(module: nn.Module) -> bool:
 
 def _weights(module: nn.Module) -> int:
     return sum(1 for _ in module.parameters())
+
+
+def block_names(model: nn.Module, regions: Selectors) -> list[str]:
+    """The blocks that `limit` follows. With "auto" there may be none."""
+    try:
+        chosen = select(model, regions)
+    except OptionError:
+        if not isinstance(regions, str) or regions != "auto":
+            raise
+        return []
+    return [
+        name for name, module in chosen.items() if name and not isinstance(module, torch.jit.ScriptModule)
+    ]

@@ -52,11 +52,17 @@ def tile_terms(
     """
     if picked := with_rows_picked_first(results, wide, given):
         with contextlib.suppress(Untileable):  # the error must name one of the caller's terms
-            return _tile(*picked, given, early)
-    return _tile(results, wide, given, early)
+            return _tile(*picked, given, early, lengths)
+    return _tile(results, wide, given, early, lengths)
 
 
-def _tile(results: Sequence[Term], wide: Collection[Term], given: Collection[Term], early: bool) -> Tiled:
+def _tile(
+    results: Sequence[Term],
+    wide: Collection[Term],
+    given: Collection[Term],
+    early: bool,
+    lengths: Collection[Size],
+) -> Tiled:
     chain = _Propagation(results, wide, given)
     if lengths:
         chain.settle(lengths)

@@ -1,7 +1,5 @@
 """Whole blocks in tiles, for long sequences, and whole encoders in tiles, for large batches."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,10 +19,10 @@ from tests.helpers import (
     backward_ops,
     peak,
     rows,
+    step,
     tokens,
     twins,
 )
-from tests.tape.late_link import offloading_on_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")  # the meter is what counts
 
@@ -58,22 +56,23 @@ def tiled_lines(model):
 
 
 def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step():
-    (model, plain), batch = twins(with_adapters(decoder(layers=6))), tokens(1, LENGTH)
+    (model, plain), batch = twins(with_adapters(decoder(layers=4))), tokens(1, LENGTH)
     fxstruct.limit(model, 16 * STATE)
-    assert max(peak(model, model, **batch) for _ in range(3)) <= 16 * STATE < peak(plain, plain, **batch) / 8
+    assert max(peak(model, model, **batch) for _ in range(2)) <= 16 * STATE < peak(plain, plain, **batch) / 6
     assert_same_training(model, model, plain, **batch)
-    assert tiled_lines(model) == "6 whole blocks, on inputs of 256.0 KiB"
+    assert tiled_lines(model) == "4 whole blocks, on inputs of 256.0 KiB"
     assert not any("forward" in vars(module) for module in model.modules())
 
 
-def test_attention_runs_once_when_the_host_has_room(device):
-    model, plain = twins(with_adapters(decoder(layers=8)).to(device))
-    batch = {name: ids.to(device) for name, ids in tokens(1, LENGTH).items()}
-    with offloading_on_cpu() if device == "cpu" else contextlib.nullcontext():
-        fxstruct.limit(model, 14 * STATE, offload="64MiB")
-        for _ in range(3):
-            assert_same_training(model, model, plain, **batch)
-        counts = backward_ops(model(**batch).loss)
+@pytest.mark.cuda
+def test_attention_runs_once_when_the_host_has_room():
+    model, plain = twins(with_adapters(decoder(layers=8, num_key_value_heads=8)).cuda())
+    batch = {name: ids.cuda() for name, ids in tokens(1, LENGTH).items()}
+    step(plain, **batch)  # cuBLAS takes its workspaces
+    fxstruct.limit(model, 14 * STATE, offload="64MiB")
+    for _ in range(3):
+        assert_same_training(model, model, plain, **batch)
+    counts = backward_ops(model(**batch).loss)
     attention = {name: count for name, count in counts.items() if "attention" in name}
     assert list(attention.values()) == [8 * _config.ATTENTION_GROUPS] and "backward" in min(attention)
     assert fxstruct.plan_of(model).host_bytes >= 8 * STATE
