@@ -122,7 +122,7 @@ SMALLEST_TILED_BLOCK = 32 * MIB
 # holds no more than a tiled block does. Follows from BLOCK_COPIES, and the 8 inputs that such a block holds.
 ENCODER_ITEMS_PER_BLOCK = 4
 # Times its input: the results of custom Functions that a tiled block may have, as a fused attention's are.
-# A block with more, as from quantized layers, runs as it is. Judgement.
+# A block with more runs as it is. Judgement.
 FUNCTION_COPIES = 3
 # Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
 # query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.

@@ -31,6 +31,7 @@ from fxstruct._eager.operator_trace import TiledBlocks
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.module import TiledChain
+from fxstruct._tiling.products import name_frozen_products
 from fxstruct.passes._tile_block import tile_block
 
 Forward = Callable[..., Any]
@@ -192,6 +193,7 @@ def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., A
 def _tile(
     graph: fx.GraphModule, inputs: Sequence[Tensor], call: _TiledCall
 ) -> tuple[fx.GraphModule, str | None]:
+    name_frozen_products(graph)
     graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
     nested = [
         node for g in graphs for node in g.nodes if isinstance(node.target, torch_ops.HigherOrderOperator)

@@ -9,6 +9,8 @@ from fxstruct._compat import torch_ops
 
 DENSE_MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})  # BLAS calls, whose factors come last
 MATMULS = DENSE_MATMULS | {"addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"}
+# Calls that take each row of their first operand by itself, and name no size of it.
+ROW_WISE_CALLS = frozenset({"matmul", "linear", "mm", "gemm_4bit", "to", "clone", "contiguous"})
 CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # they run no kernel
 SHAPE_QUERIES = frozenset({"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"})

@@ -216,8 +216,9 @@ class _Draft:
                 written[term, placement] = writer.write(strategy.op or term.op, arguments, term.part)
         computed = [term for (term, _), strategy in values.items() if strategy]
         widest = max(computed, key=lambda term: 0 if term.is_view else term.bytes)
-        products = [term for term in computed if term.name in DENSE_MATMULS]
-        others = [term for term in computed if not term.is_view and term.name not in DENSE_MATMULS]
+        left_factors = {t: t.operands[-2] for t in computed if t.name in DENSE_MATMULS}
+        left_factors |= {t: t.operands[0] for t in computed if t.name == "frozen_product"}
+        others = [term for term in computed if not term.is_view and term not in left_factors]
         # In float16, gradients underflow unless the loss scale comes first.
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         trained = [term for term in self.outputs if term.requires_grad]
@@ -231,7 +232,7 @@ class _Draft:
             has_early_gradients=early,
             widest_bytes=_bytes(widest),
             saved_bytes=sum(map(_bytes, _saved(computed))),
-            flops=sum(2 * math.prod(t.shape) * t.operands[-2].shape[-1] for t in products),
+            flops=sum(2 * math.prod(t.shape) * left.shape[-1] for t, left in left_factors.items()),
             moved_bytes=sum(_bytes(t) for term in others for t in (term, *term.operands)),
         )
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_checkpoint, torch_fakes, torch_modules, torch_ops
+from fxstruct._sizes import expression
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.lowering import Lowering, storage_of
+from fxstruct._tiling.products import FrozenProduct
 from fxstruct._tiling.terms import Term, ancestry, leaf
 
 _QUERIES = frozenset({
@@ -132,6 +134,9 @@ class GraphReading(fx.Interpreter):
             call.value = region.run(*args[1:])
             self.failure = self.failure or region.failure
             return
+        if isinstance(node.target, FrozenProduct):
+            self._note_product(call, *args)
+            return
         function, own = functools.partial(getattr(self, node.op), node.target), list[Tensor]()
         if node.op == "call_module":
             function, own = self._with_fake_state(str(node.target))
@@ -167,6 +172,14 @@ class GraphReading(fx.Interpreter):
         for source, terms in call.reads.items():  # an assignment to an item returns nothing
             if any(self.env[source] is tensor for tensor in lowering.written) and call.value is None:
                 self.locations[self._terms[id(self.env[source])]] = self.locations[terms[0]]
+
+    def _note_product(self, call: NodeCall, rows: Tensor, others: Sequence[Any]) -> None:
+        call.value = call.node.target(rows, others)  # type: ignore[operator]
+        rest = tuple(self._terms[id(arg)] if isinstance(arg, Tensor) else expression(arg) for arg in others)
+        arguments = {"rows": self._terms[id(rows)], "others": rest}
+        term = Term(call.value, call.node.target, arguments, requires_grad=call.value.requires_grad)
+        call.is_movable, call.makes = True, [term]
+        self._set(call.value, term)
 
     def _note_writes(self, call: NodeCall, written: Sequence[Tensor], lowering: Lowering | None) -> bool:
         """Whether the call's terms show all that it writes. If not, what it writes starts afresh."""

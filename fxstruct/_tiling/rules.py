@@ -340,6 +340,7 @@ _AXES: dict[str, Axes] = _table(
     (_across("dims"), "flip roll"),
     (_reduction, "sum prod amax amin max min argmax argmin any all logsumexp linalg_vector_norm"),
     (_reduction, "var std var_mean std_mean select unbind"),
+    (lambda term: (Axis(dim, [dim]) for dim in range(term.rank - 1)), "frozen_product"),
     (_stack, "stack"),
     (_norm, "native_layer_norm _fused_rms_norm"),
     (_pad, "constant_pad_nd"),

@@ -150,6 +150,32 @@ def test_what_tiles_would_change_stays_whole(cause):
     assert cause in tiled_lines(model) and seen == [(len(x), 4 * WIDTH)] * 2
 
 
+def test_four_bit_weights_with_adapters():
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def build():
+        torch.manual_seed(0)
+        model = decoder(layers=2, intermediate_size=256)
+        for parent in list(model.model.layers.modules()):
+            for name, child in parent.named_children():
+                if type(child) is nn.Linear:
+                    sizes = child.in_features, child.out_features
+                    setattr(
+                        parent,
+                        name,
+                        bnb.nn.Linear4bit(*sizes, False, torch.float32, quant_type="nf4").to("cpu"),
+                    )
+        model.is_loaded_in_4bit = True
+        model.enable_input_require_grads()
+        return with_adapters(model)
+
+    model, plain = build(), build()
+    fxstruct.limit(model, 5 * STATE)
+    for length in (256, 200):
+        assert_same_training(model, model, plain, **tokens(1, length))
+        assert tiled_lines(model).startswith("2 whole blocks") and "\n" not in tiled_lines(model)
+
+
 class Contrastive(nn.Module):
     chunks = 0
 

@@ -1,0 +1,83 @@
+"""Custom Functions that multiply rows by a frozen weight, as a quantized layer's does. Each is one term.
+
+Dynamo's graphs of the forward and backward show that rows are independent. A tile runs both as written.
+"""
+
+import itertools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxstruct._compat import torch_autograd
+from fxstruct._regions.operators import ROW_WISE_CALLS
+
+_numbers = itertools.count()
+
+
+class FrozenProduct:
+    """Stands for one such call, where a graph or a term has an operator."""
+
+    __name__ = "frozen_product"
+    overloadpacket = types.SimpleNamespace(__name__=__name__)
+    is_view, tags = False, ()
+
+    def __init__(self, graphs: Sequence[fx.GraphModule], position: int, options: dict[str, Any]) -> None:
+        self._graphs, self._position, self._options, self._number = graphs, position, options, next(_numbers)
+
+    def __call__(self, rows: Tensor, others: Sequence[Any]) -> Any:
+        args = *others[: self._position], rows, *others[self._position :]
+        (result,) = torch_autograd.apply_traced(*self._graphs, *args, **self._options)
+        return result
+
+    def __repr__(self) -> str:
+        return f"{self.__name__}{self._number}"
+
+
+def name_frozen_products(module: fx.GraphModule) -> None:
+    """Replace each traced Function that is such a product."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch_autograd.traced_function):
+        attributes, args = node.args[:2], list(node.args[2:])
+        graphs = [getattr(module, attribute.target) for attribute in attributes]
+        trained = [i for i, arg in enumerate(args) if getattr(_value(arg), "requires_grad", False)]
+        if len(trained) != 1 or len(node.users) != 1 or not _is_product(*graphs, trained[0]):
+            continue
+        (taker,) = node.users
+        product, rows = FrozenProduct(graphs, trained[0], dict(node.kwargs)), args.pop(trained[0])
+        with graph.inserting_before(node):
+            taker.replace_all_uses_with(
+                graph.call_function(product, (rows, tuple(args))), propagate_meta=True
+            )
+        for old in (taker, node, *attributes):
+            graph.erase_node(old)
+
+
+def _value(arg: object) -> object:
+    return arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
+
+
+def _is_product(forward: fx.GraphModule, backward: fx.GraphModule, position: int) -> bool:
+    outputs, saved = forward.graph.output_node().args[0]
+    rows = _row_wise_nodes(forward.graph, position)
+    is_one_result = isinstance(outputs, (tuple, list)) and len(outputs) == 1 and outputs[0] in rows
+    gradients = [node for node in backward.graph.output_node().args[0] if node is not None]
+    return (
+        is_one_result and rows.isdisjoint(saved) and _row_wise_nodes(backward.graph, 0).issuperset(gradients)
+    )
+
+
+def _row_wise_nodes(graph: fx.Graph, position: int) -> set[fx.Node]:
+    """The nodes that are made from one placeholder, if each takes its rows one by one. Otherwise none."""
+    found = {graph.find_nodes(op="placeholder")[position]}
+    for node in graph.nodes:
+        if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
+            _, *others = node.all_input_nodes
+            target = getattr(node.target, "overloadpacket", node.target)
+            ranks = [getattr(_value(other), "ndim", 0) for other in others]  # a weight, and then vectors
+            is_plain = found.isdisjoint(others) and ranks[:1] in ([], [2]) and max(ranks[1:], default=0) < 2
+            if getattr(target, "__name__", target) not in ROW_WISE_CALLS or not is_plain:
+                return set()
+            found.add(node)
+    return found
