@@ -44,18 +44,17 @@ def dry_step(
     fake_mode: Any,
 ) -> tuple[OperatorTrace, Measurement]:
     """Run `call`, which calls `model`, and its backward. `fake_mode` made the weights, and is not active."""
-    reports: list[tuple[float, int]] = []
-    log = StorageLog(device, lambda size: reports.append((now(), size)))
-    tracing = _FakeStep(device, fake_mode, reports)
+    tracing = _FakeStep(device, fake_mode)
+    begin = tracing.tracer.begin_section
     trace, launcher = tracing.tracer.trace, _FirstTile(2, thresholds.tile, ample_tile(device))
 
     @contextlib.contextmanager
     def following(around: Around) -> Iterator[None]:
-        with compiling(blocks, None, tracing.begin, around) as eager, announcing(eager, tracing.begin):
+        with compiling(blocks, None, begin, around) as eager, announcing(eager, begin):
             yield
 
-    torch_dynamo.hide_from_dynamo(_FakeStep.__torch_dispatch__, StorageLog.__torch_dispatch__, _FakeStep.pack)
-    with modes.stacked([log, tracing]), torch.enable_grad():
+    torch_dynamo.hide_from_dynamo(_FakeStep.__torch_dispatch__, _FakeStep.pack)
+    with modes.stacked([tracing]), torch.enable_grad():
         with (
             torch.autograd.graph.saved_tensors_hooks(tracing.pack, tracing.unpack),
             patches.intercepting_functions(tracing.call_function),
@@ -64,7 +63,7 @@ def dry_step(
             ),
             deferring(thresholds.wide, launcher, frozenset(thresholds.wasted)) as policy,
         ):
-            tracing.begin("")
+            begin("")
             roots = [tensor for tensor in tensors_in(call()) if tensor.requires_grad]
             tracing.end_forward()
         if not roots:
@@ -72,7 +71,7 @@ def dry_step(
         roots, start = [root for root in roots if not root.dim()] or roots, now()
         roots = [root.sum() for root in roots]
         torch.autograd.backward(roots)
-    memory = Trace(reports)
+    memory = Trace(tracing.reports)
     model.zero_grad()
     trace.deferred, trace.declined, trace.wasted = policy.widths, policy.declined, policy.wasted()
     trace.kept.update(range(len(trace.sizes)))
@@ -111,16 +110,12 @@ class _FakeStep(torch_modes.QuietMode):
     Small integer tensors stay real, because a model may read its positions to learn that it needs no mask.
     """
 
-    def __init__(self, device: torch.device, fake_mode: Any, reports: list[tuple[float, int]]) -> None:
-        self.tracer, self._fake_mode, self._reports = OperatorTracer(device), fake_mode, reports
+    def __init__(self, device: torch.device, fake_mode: Any) -> None:
+        self.tracer, self._fake_mode = OperatorTracer(device), fake_mode
+        self.reports: list[tuple[float, int]] = []  # as an allocator would give them
+        self._log = StorageLog(device, lambda size: self.reports.append((now(), size)))
         self._is_tracing, self._saves = True, 0
         self._unplaced: list[_FakeSave] = []  # saved by the loop that is running
-
-    def begin(self, block: str) -> None:
-        tracer = self.tracer
-        if tracer.trace.sections and tracer.trace.sections[-1]:
-            tracer.trace.boundaries.append(frozenset())  # filled in once it is known what later blocks read
-        tracer.begin_section(block)
 
     def end_forward(self) -> None:
         self._is_tracing, trace = False, self.tracer.trace
@@ -144,10 +139,13 @@ class _FakeStep(torch_modes.QuietMode):
             return op(*args, **kwargs)
         with self._fake_mode:
             result = op(*args, **kwargs)
+        results, old = tensors_in(result, only_sequences=True), {id(read.untyped_storage()) for read in reads}
+        for tensor in results:
+            if tensor.device.type == self._log.device.type and id(tensor.untyped_storage()) not in old:
+                self._log.add(tensor.untyped_storage())
         if size := _scratch_of(op, args, kwargs, result):
-            self._reports += [(now(), size), (now(), -size)]
+            self.reports += [(now(), size), (now(), -size)]
         if self._is_tracing:
-            results = tensors_in(result, only_sequences=True)
             written = [tensor for tensor in results if any(tensor is read for read in reads)]
             self.tracer.add(op, args, kwargs, reads, [] if written else results, written, repeatable=True)
         return result
