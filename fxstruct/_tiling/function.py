@@ -44,10 +44,8 @@ class EagerLauncher:
         if not self.tile_bytes:
             return self.tiles
         widest, saved = (int(torch_fakes.evaluate(s, sizes)) for s in (loop.widest_bytes, loop.saved_bytes))
-        return max(
-            self.fewest(loop, sizes),
-            -(-self.live_tiles * max(widest, saved // LIVE_TILES) // self.tile_bytes),
-        )
+        held = saved if saved > LIVE_TILES * widest else self.live_tiles * widest  # a long body holds more
+        return max(self.fewest(loop, sizes), -(-held // self.tile_bytes))
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         return sweep_forward(loop, self.count(loop, sizes), inputs, sizes)

@@ -40,7 +40,7 @@ def decoder(family="llama", layers=3, attention="sdpa", **options):
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 224, "num_attention_heads": 8, "head_dim": 8}
     usual = {"num_key_value_heads": 4, "pad_token_id": 0, "use_cache": False}
     config = hf.AutoConfig.for_model(
-        family, vocab_size=64, num_hidden_layers=layers, **sizes, **usual | options
+        family, vocab_size=64, num_hidden_layers=layers, **sizes | usual | options
     )
     return hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).train()
 
