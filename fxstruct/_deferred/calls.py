@@ -146,7 +146,7 @@ def _run_on_fakes(call: FrozenCall, operands: Sequence[OperandSpec], modes: Call
         given = [_term_of(fake, spec.counts_rows) for fake, spec in zip(fakes, operands, strict=True)]
         with torch.set_grad_enabled(modes.has_grad):
             lowering = Lowering(list(zip(fakes, given, strict=True)))
-            value = lowering.run(call, [fakes], {})
+            value = lowering.run(call.__call__, [fakes], {})
         made = [t for t in (*torch_pytree.tree_leaves(value), *lowering.written) if isinstance(t, Tensor)]
         positions, storages = {id(fake): i for i, fake in enumerate(fakes)}, list(map(storage_of, fakes))
         results = [

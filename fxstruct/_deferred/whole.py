@@ -254,7 +254,7 @@ class BypassedTensor(Tensor):
             return grad_fn_for_caller(args[0], states[id(args[0])][1][0])
         try:
             for tensor, _ in states.values():
-                tensor.__class__ = Tensor
+                tensor.__class__ = Tensor  # type: ignore[assignment]
                 del vars(tensor)[STATE]
             return function(*args, **kwargs)
         finally:
