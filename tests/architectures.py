@@ -10,8 +10,11 @@ import argparse
 import copy
 import multiprocessing
 import os
+import random
+import resource
 import warnings
 from collections import defaultdict
+from concurrent import futures
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # a few configurations would fetch a backbone's
 
@@ -29,7 +32,7 @@ TASKS = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 BATCH, LENGTH, VOCABULARY, LAYERS, SHARE = 8, 64, 1024, 4, 0.5
-MOST_WEIGHTS, SECONDS = 30_000_000, 300
+MOST_WEIGHTS, SECONDS = 30_000_000, 120
 SIZES = {
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
     128: "ffn_dim d_ff dff d_inner n_inner intermediate_size encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
@@ -46,8 +49,7 @@ SIZES = {
     "hidden_size_per_layer_input index_head_dim linear_head_dim swa_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads mamba_d_state state_size "
     "ssm_state_size",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_encoder_layers depth num_attention_heads n_head n_heads num_heads encoder_attention_heads "
+    LAYERS: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads num_key_value_heads num_encoder_attention_heads num_decoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads index_n_heads "
     "linear_num_value_heads attention_heads linear_num_heads zero_expert_num",
@@ -56,10 +58,16 @@ SIZES = {
     0: "num_kv_shared_layers",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+DEPTHS = (
+    "num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers",
+    "num_decoder_layers", "num_encoder_layers", "depth",
+)  # fmt: skip
+UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1}
 # What the table above gets wrong, by model type.
 OWN = {
     "bamba": {"attn_layer_indices": [1]},
     "codegen": {"n_head": 4, "rotary_dim": 8},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
     "reformer": {"axial_pos_shape": [8, 8], "axial_pos_embds_dim": [32, 32]},
@@ -67,33 +75,34 @@ OWN = {
 }
 
 
-def shrunk(settings):
+def shrunk(settings, keeps_depth):
     """The settings of a configuration, and of those inside it, at a small size."""
-    depth = max(
-        (settings.get(name) or 0 for name in ("num_hidden_layers", "num_layers", "n_layer")), default=0
-    )
+    depth = next((settings[name] for name in DEPTHS if type(settings.get(name)) is int), 0)
     found = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            value = shrunk(value)
+            value = shrunk(value, keeps_depth)
+        elif name in DEPTHS:
+            value = LAYERS if type(value) is int and not keeps_depth else value
         elif type(value) is int and name in SMALL:
             value = min(value, SMALL[name])
+        elif value is None and name in UNSET:
+            value = UNSET[name]
         elif type(value) is int and str(name).endswith(("token_id", "token_index")) and value >= VOCABULARY:
             value = 3 + value % 29
-        elif isinstance(value, (list, tuple)) and isinstance(depth, int) and len(value) == depth > LAYERS:
+        elif isinstance(value, (list, tuple)) and len(value) == depth > 0 and not keeps_depth:
             kinds = [item for index, item in enumerate(value) if item not in value[:index]]
-            value = (kinds * LAYERS)[:LAYERS] if name.endswith(("type", "types")) else value[:LAYERS]
+            value = ((kinds if name.endswith(("type", "types")) else value) * LAYERS)[:LAYERS]
         found[name] = value
     if "qk_rope_head_dim" in found and "head_dim" in found:
-        found["head_dim"] = found["qk_rope_head_dim"]
+        found["head_dim"] = found["qk_rope_head_dim"] or found["head_dim"]
     return found
 
 
-def build(task, kind):
+def build(task, kind, keeps_depth):
     name = TASKS[task][kind]
     cls = getattr(hf, name if isinstance(name, str) else name[0])
-    default = cls.config_class().to_dict()
-    settings = shrunk(default) | OWN.get(kind, {})
+    settings = shrunk(cls.config_class().to_dict(), keeps_depth) | OWN.get(kind, {})
     if task == "causal" and "is_decoder" in settings:
         settings["is_decoder"] = True
     if "pad_token_id" in settings and settings["pad_token_id"] is None:
@@ -118,19 +127,18 @@ def step(model, ids, seed):
     return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
-def check(task, kind):
+def check(task, kind, keeps_depth=False):
     """Returns an outcome and its details. An outcome in capitals is a failure."""
     torch.manual_seed(0)
     try:
-        plain, vocabulary = build(task, kind)
-        model, ids = (
-            copy.deepcopy(plain),
-            torch.randint(min(32, vocabulary // 2), vocabulary, (BATCH, LENGTH)),
-        )
-        expected = []
+        plain, vocabulary = build(task, kind, keeps_depth)
+        model, expected = copy.deepcopy(plain), []
+        ids = torch.randint(min(32, vocabulary // 2), vocabulary, (BATCH, LENGTH))
         budget = int(SHARE * peak_bytes(lambda: expected.append(step(plain, ids, 0))))
         expected += [step(plain, ids, seed) for seed in (1, 2)]
     except Exception as error:
+        if not keeps_depth:  # other settings may name its layers
+            return check(task, kind, keeps_depth=True)
         return "does not train at this size without a limit", f"{type(error).__name__}: {error}"
     peaks = []
     try:
@@ -155,11 +163,12 @@ def check(task, kind):
 
 def isolated(task, kind):
     """`check` in a process of its own, since a configuration that stays large may never finish."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    limit = {"initializer": resource.setrlimit, "initargs": (resource.RLIMIT_CPU, (SECONDS, SECONDS))}
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"), **limit) as pool:
         try:
-            return pool.apply_async(check, (task, kind)).get(SECONDS)
-        except multiprocessing.TimeoutError:
-            return "TAKES TOO LONG", f"over {SECONDS} s"
+            return pool.submit(check, task, kind).result()
+        except futures.BrokenExecutor:
+            return "ENDS ITS PROCESS", f"it crashed, or took over {SECONDS} s of CPU time"
 
 
 def main():
@@ -171,6 +180,7 @@ def main():
     hf.logging.set_verbosity_error()
     torch.set_num_threads(1)
     models = [(task, kind) for task in TASKS for kind in TASKS[task] if kind in (options.kinds or [kind])]
+    random.Random(0).shuffle(models)  # so that a run that is cut short is a fair sample
     check("causal", "llama")  # each process then starts with torch's lazy imports done
     for task, kind in models[options.start :]:
         outcome, details = isolated(task, kind)
