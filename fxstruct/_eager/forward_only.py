@@ -7,7 +7,9 @@ one shows to be small runs as it is, because `generate` makes thousands.
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+import operator
+from collections import UserDict
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,6 @@ from fxstruct._deferred.policy import WholeChain
 from fxstruct._eager.blocks import Callee, announcing
 from fxstruct._eager.compiled_blocks import compiling
 from fxstruct._eager.executor import EagerOptions
-from fxstruct._eager.shapes import Shapes, growth, shapes_of
 from fxstruct._eager.thresholds import Thresholds
 from fxstruct._eager.tiled_blocks import BlockTiling
 from fxstruct._ir.cost import ample_tile
@@ -28,26 +29,33 @@ from fxstruct._runtime.budget import MemoryBudget, StepBudget
 from fxstruct._runtime.controller import Finished, Result, StepSignature
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.step import Runtime, Step
+from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import EagerLauncher
 
 
 def signature_of(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSignature:
-    """It is taken for each token, so it does not look into a cache. An integer counts as a size."""
+    """Its size lists the elements of each tensor, and each integer.
+
+    It is taken for every token, so it looks into objects such as a cache only if there is no other tensor.
+    """
     kind: list[Hashable] = [path, *kwargs]
-    shapes, has_tensors, pending = [], False, [*args, *kwargs.values()]
+    counts, has_tensors, pending = [], False, [*args, *kwargs.values()]
     for value in pending:
-        if isinstance(value, Tensor):
-            shapes.append((value.numel(),) if value.is_nested else tuple(value.shape))
-            has_tensors = True
-        elif value is None or isinstance(value, bool):
+        if value is None or value is True or value is False:
             kind.append(value)
+        elif isinstance(value, Tensor):
+            counts.append(value.numel())
+            has_tensors = True
         elif isinstance(value, int):
-            shapes.append((abs(value),))
+            counts.append(abs(value))
+            kind.append(value > 0)  # none may mean all
         elif isinstance(value, (tuple, list)):
             pending += value
-        elif isinstance(value, Mapping):
+        elif isinstance(value, (dict, UserDict)):
             pending += value.values()
-    return StepSignature(tuple(kind), tuple(shapes) if has_tensors else (*shapes, *shapes_of((args, kwargs))))
+    if not has_tensors:
+        counts += (tensor.numel() for tensor in tensors_in(pending))
+    return StepSignature((*kind, len(counts)), tuple(counts))
 
 
 def whole_copies(dtype: torch.dtype) -> int:
@@ -56,11 +64,13 @@ def whole_copies(dtype: torch.dtype) -> int:
 
 
 class _Seen(NamedTuple):
-    """What the latest measured call of one kind showed."""
+    """What the measured calls of one kind have shown."""
 
-    size: Shapes = ()
-    small_growth: float = -1  # calls up to this many times as large are small
+    small: tuple[tuple[float, ...], ...] = ()  # sizes up to which a call is small
     widest: float = math.inf  # bytes: a call has gone over with a wider result whole
+
+
+_UNSEEN = _Seen()
 
 
 class ForwardCalls:
@@ -70,8 +80,14 @@ class ForwardCalls:
         self._runtime, self._seen = Runtime(budget), dict[Hashable, _Seen]()
 
     def is_small(self, signature: StepSignature) -> bool:
-        seen = self._seen.get(signature.kind)
-        return seen is not None and growth(signature.size, seen.size) <= seen.small_growth
+        for bounds in self._seen.get(signature.kind, _UNSEEN).small:
+            if all(map(operator.le, signature.size, bounds)):
+                return True
+        return False
+
+    def forget_sizes(self) -> None:
+        """For when the budget may have shrunk."""
+        self._seen = {kind: seen._replace(small=()) for kind, seen in self._seen.items()}
 
     @contextlib.contextmanager
     def calling(
@@ -84,8 +100,8 @@ class ForwardCalls:
         options: EagerOptions,
     ) -> Iterator[None]:
         """Around one call that is not known to be small."""
-        step, widest = Step(self._runtime, device, budget), self._seen.get(signature.kind, _Seen()).widest
-        executor = step.join(signature, functools.partial(ForwardExecutor, whole_copies(dtype), widest))
+        step, seen = Step(self._runtime, device, budget), self._seen.get(signature.kind, _UNSEEN)
+        executor = step.join(signature, functools.partial(ForwardExecutor, whole_copies(dtype), seen.widest))
         with step.calling(is_limited=True):
             tiling = executor.deferring(callee.module, callee.blocks(options.blocks))
             with tiling if options.defers else contextlib.nullcontext():
@@ -94,7 +110,7 @@ class ForwardCalls:
         step.monitor.close()
         if len(self._seen) >= _config.MAX_KINDS and signature.kind not in self._seen:
             self._seen.clear()
-        self._seen[signature.kind] = executor.seen(signature.size, measurement)
+        self._seen[signature.kind] = executor.updated(seen, signature.size, measurement)
         step.finish(measurement)
 
 
@@ -142,12 +158,13 @@ class ForwardExecutor:
         self._whole = max(policy.made_whole.values(), default=None)
         self._deferred, self._declined = max(policy.widths, default=0), max(policy.declined, default=0)
 
-    def seen(self, size: Shapes, measurement: Measurement) -> _Seen:
+    def updated(self, seen: _Seen, size: tuple[int, ...], measurement: Measurement) -> _Seen:
         peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
         whole = max(1, peak + self._copies * self._deferred, self._copies * self._declined)
         ratio = _config.SMALL_CALL_SHARE * self._room / whole
         widest = self._declined * 9 // 10 if peak > self._room and self._declined else self._widest
-        return _Seen(size, min(ratio, math.sqrt(ratio)), widest)  # anything may grow as fast as the square
+        small = tuple(count * math.sqrt(ratio) for count in size)  # anything may grow as fast as the square
+        return _Seen(((small,) if ratio >= 1 else ()) + seen.small[: _config.MAX_PROFILES], widest)
 
     def report(self) -> None:
         return None

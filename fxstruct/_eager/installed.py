@@ -191,6 +191,9 @@ def _part_members(cls: Any) -> dict[str, Any]:
     """What the class of a limited model's part overrides. Pickles name this function."""
 
     def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        limiter = getattr(self, _LIMITER)
+        if limiter is None or getattr(limiter.thread, "is_inside", False):  # the usual case, for a part
+            return cls.__call__(self, *args, **kwargs)
         return _call(self, cls.__call__, (self, *args), kwargs)
 
     helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching

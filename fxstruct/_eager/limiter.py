@@ -84,6 +84,8 @@ class Limiter:
         step = self.runtime.new_step(
             device, budget.for_step(device, everything, lambda: _with_dense_gradients(module, trained))
         )
+        if step.resident.between_steps:  # which gradients and an optimizer's state are about to add to
+            self.forward_calls.forget_sizes()
         note_use(step, module, *weights[:1])
         kind = (
             callee.path,

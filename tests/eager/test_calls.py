@@ -45,6 +45,18 @@ def test_an_evaluation_fits_after_small_ones(mode, budget):
             torch.testing.assert_close(found[0], plain(*data))
 
 
+def test_a_call_that_was_small_is_tiled_once_the_optimizer_has_taken_the_room():
+    model, data = Classifier(), batch(256)  # its logits take 4 MiB, and their loss as much
+    model.ballast = nn.Parameter(torch.zeros(2 * MIB))
+    optimizer = torch.optim.Adam(fxstruct.limit(model, total="42MiB").parameters())
+    with torch.no_grad():
+        assert peak_bytes(lambda: model(*data)) > 8 * MIB
+    (model(*batch(8)) + model.ballast.sum()).backward()
+    optimizer.step()
+    with torch.no_grad():
+        assert peak_bytes(lambda: model(*data)) < 6 * MIB
+
+
 def test_an_evaluation_that_fits_is_not_tiled():
     model = fxstruct.limit(Classifier(), "100MiB")
     with torch.no_grad():
