@@ -159,6 +159,8 @@ def _run_on_fakes(call: FrozenCall, operands: Sequence[OperandSpec], modes: Call
             )
             for fake in {id(fake): fake for fake in made}.values()
         ]
+    if any(r.same_as is not None and r.term.example.shape != operands[r.same_as].shape for r in results):
+        return None  # some fakes let an in-place operator broadcast its target
     terms = ancestry(result.term for result in results)
     if not lowering.is_exact or not results or any(map(_is_unfit, terms)):
         return None

@@ -242,3 +242,8 @@ def test_a_loop_over_small_slices_makes_the_tensor_whole_and_its_start_is_not_re
     assert type(inputs) is torch.Tensor and policy.wasted()
     expected = functools.reduce(lambda state, row: torch.tanh(state + row), up(x).unbind(1), 0)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), up.weight) for y in (state, expected)))
+
+
+def test_a_write_that_would_broadcast_its_target_raises_torchs_own_error():
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        Scorer().deferred().xlogy_(torch.ones(2, 3, 20, 300))
