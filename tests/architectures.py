@@ -32,7 +32,7 @@ TASKS = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 BATCH, LENGTH, VOCABULARY, LAYERS, SHARE = 8, 64, 1024, 4, 0.5
-MOST_WEIGHTS, SECONDS = 30_000_000, 120
+MOST_WEIGHTS, MOST_BYTES, SECONDS = 30_000_000, 3 * 2**30, 120
 SIZES = {
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
     128: "ffn_dim d_ff dff d_inner n_inner intermediate_size encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
@@ -161,10 +161,14 @@ def check(task, kind, keeps_depth=False):
     return ("GOES OVER" if min(peaks) <= budget else "cannot meet the budget"), shares
 
 
+def confine():
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+
+
 def isolated(task, kind):
     """`check` in a process of its own, since a configuration that stays large may never finish."""
-    limit = {"initializer": resource.setrlimit, "initargs": (resource.RLIMIT_CPU, (SECONDS, SECONDS))}
-    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"), **limit) as pool:
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"), confine) as pool:
         try:
             return pool.submit(check, task, kind).result()
         except futures.BrokenExecutor:
