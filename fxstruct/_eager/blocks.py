@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -28,7 +28,7 @@ class Callee(NamedTuple):
 
 
 @contextlib.contextmanager
-def announcing(blocks: dict[str, nn.Module], begin: Callable[[str], None]) -> Iterator[None]:
+def announcing(blocks: Mapping[str, nn.Module], begin: Callable[[str], None]) -> Iterator[None]:
     """Call `begin` with a block's name as this thread's forward enters it, and with "" as it leaves."""
     thread = threading.get_ident()
 

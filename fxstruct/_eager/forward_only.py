@@ -20,8 +20,9 @@ from fxstruct._deferred import deferring
 from fxstruct._deferred.mode import not_deferring
 from fxstruct._deferred.policy import WholeChain
 from fxstruct._eager.blocks import Callee, announcing
-from fxstruct._eager.compiled_blocks import compiling
+from fxstruct._eager.compiled_blocks import Around, compiling
 from fxstruct._eager.executor import EagerOptions
+from fxstruct._eager.operator_trace import TiledBlocks
 from fxstruct._eager.thresholds import Thresholds
 from fxstruct._eager.tiled_blocks import BlockTiling
 from fxstruct._ir.cost import ample_tile
@@ -103,7 +104,7 @@ class ForwardCalls:
         step, seen = Step(self._runtime, device, budget), self._seen.get(signature.kind, _UNSEEN)
         executor = step.join(signature, functools.partial(ForwardExecutor, whole_copies(dtype), seen.widest))
         with step.calling(is_limited=True):
-            tiling = executor.deferring(callee.module, callee.blocks(options.blocks))
+            tiling = executor.deferring(callee, callee.blocks(options.blocks))
             with tiling if options.defers else contextlib.nullcontext():
                 yield
             measurement = step.monitor.measurement()
@@ -124,7 +125,7 @@ class ForwardExecutor:
         self._whole: WholeChain | None = None  # the widest that was made whole
 
     @contextlib.contextmanager
-    def deferring(self, model: nn.Module, blocks: dict[str, nn.Module]) -> Iterator[None]:
+    def deferring(self, callee: Callee, blocks: dict[str, nn.Module]) -> Iterator[None]:
         monitor, room = self._step.monitor, max(self._room, _config.LEAST_TILING_BUDGET)
         launcher = EagerLauncher(2, Thresholds.first(room).tile, ample_tile(self._step.device))
 
@@ -143,14 +144,18 @@ class ForwardExecutor:
             else:
                 encoding.close()
 
+        @contextlib.contextmanager
+        def following(around: Around) -> Iterator[None]:
+            with compiling(blocks, None, begin_block, around) as eager, announcing(eager, begin_block):
+                yield
+
         hidden = max(room // _config.FORWARD_BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
-        encoders = {f".{n}": m for n, m in model.named_modules() if isinstance(m, nn.TransformerEncoder)}
+        modules = callee.module.named_modules()
+        encoders = {f".{n}": m for n, m in modules if isinstance(m, nn.TransformerEncoder)}
         blocks = {name: m for name, m in blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
         with (
-            compiling(blocks, None, begin_block) as eager,
-            announcing(eager, begin_block),
             announcing(encoders, begin_encoder),
-            BlockTiling(hidden, launcher, 1).installed(model, list(eager.values())),
+            BlockTiling(hidden, launcher, 1, TiledBlocks()).installed(callee, blocks, following),
             deferring(wide_bytes(), launcher) as policy,
             contextlib.ExitStack() as encoding,
         ):

@@ -118,9 +118,9 @@ def orders_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Orders:
     # A section's level is what is in use as the next one's first operator begins.
     following = [*traced.positions, traced.boundary - 1]
     for number, end in enumerate(itertools.accumulate(map(len, sections))):
-        at, op = following[end], graph.ops[following[end]]
-        own = sum(graph.sizes[buffer] for buffer in op.writes)
-        level = int(steady[at]) - op.workspace, int(scaling[at] * scale) - own
+        at, first = following[end], graph.ops[following[end]]
+        own = sum(graph.sizes[buffer] for buffer in first.writes)
+        level = int(steady[at]) - first.workspace, int(scaling[at] * scale) - own
         found[names.next(trace.sections[number])] = Section(number, sections[number], *level)
     largest = max((size for size, block in zip(saved, trace.sections, strict=True) if block), default=0)
     return Orders(found, largest, prefetches, steady, scaling * scale)
