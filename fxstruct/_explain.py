@@ -94,8 +94,8 @@ def explain(
     if host := parse_offload(offload):
         if not tile or defer is False:
             raise OptionError("explain(offload=) plans with tiles. Leave out tile=False and defer=False.")
-        twin = _LimitedTwin(model, args, kwargs, regions, dynamic_shapes, optimizer)
-        return twin.limit_plan(tiling.budget or "min", total, host)
+        limited = _LimitedTwin(model, args, kwargs, regions, dynamic_shapes, optimizer)
+        return limited.limit_plan(tiling.budget or "min", total, host)
     with progress("tracing the model"):
         twin = _Twin(model, args, kwargs, regions)
         for dynamic in dynamic_dims(twin.model, twin.args, twin.kwargs, dynamic_shapes):

@@ -108,9 +108,9 @@ def guarding_hooks(function: Function) -> Function:
     return cast(Function, call)
 
 
-def many_recompiles() -> contextlib.AbstractContextManager[None]:
+def many_recompiles() -> Any:
     """Past its limit of eight, Dynamo would run a function as it is."""
-    return cast(Any, _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096))
+    return _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096)
 
 
 def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:

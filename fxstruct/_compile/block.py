@@ -30,8 +30,9 @@ _AUTOGRAD_SETTINGS = {
 
 def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object) -> Run:
     """The Dynamo backend of `limit(compile=True)`. Pickles name this function."""
-    tag = torch.compiler.config.cache_key_tag + source_digest()  # apart from Inductor's own forwards
-    with torch_aot.functorch_config.patch(_AUTOGRAD_SETTINGS), torch.compiler.config.patch(cache_key_tag=tag):
+    config: Any = torch.compiler.config
+    tag = config.cache_key_tag + source_digest()  # apart from Inductor's own forwards
+    with torch_aot.functorch_config.patch(_AUTOGRAD_SETTINGS), config.patch(cache_key_tag=tag):
         run = torch_inductor.compile_fx(
             module, inputs, inner_compile=_compile_graph, config_patches={"emulate_precision_casts": True}
         )

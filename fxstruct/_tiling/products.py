@@ -6,7 +6,7 @@ Dynamo's graphs of the forward and backward show that rows are independent. A ti
 import itertools
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, fx
 
@@ -42,7 +42,7 @@ def name_frozen_products(module: fx.GraphModule) -> None:
         attributes, args = node.args[:2], list(node.args[2:])
         graphs = [getattr(module, attribute.target) for attribute in attributes]
         trained = [i for i, arg in enumerate(args) if getattr(_value(arg), "requires_grad", False)]
-        if len(trained) != 1 or len(node.users) != 1 or not _is_product(*graphs, trained[0]):
+        if len(trained) != 1 or len(node.users) != 1 or not _is_product(graphs[0], graphs[1], trained[0]):
             continue
         (taker,) = node.users
         product, rows = FrozenProduct(graphs, trained[0], dict(node.kwargs)), args.pop(trained[0])
@@ -59,10 +59,10 @@ def _value(arg: object) -> object:
 
 
 def _is_product(forward: fx.GraphModule, backward: fx.GraphModule, position: int) -> bool:
-    outputs, saved = forward.graph.output_node().args[0]
+    outputs, saved = cast(Any, forward.graph.output_node().args[0])
     rows = _row_wise_nodes(forward.graph, position)
     is_one_result = isinstance(outputs, (tuple, list)) and len(outputs) == 1 and outputs[0] in rows
-    gradients = [node for node in backward.graph.output_node().args[0] if node is not None]
+    gradients = [node for node in cast(Any, backward.graph.output_node().args[0]) if node is not None]
     return (
         is_one_result and rows.isdisjoint(saved) and _row_wise_nodes(backward.graph, 0).issuperset(gradients)
     )
