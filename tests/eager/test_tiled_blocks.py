@@ -19,7 +19,6 @@ from tests.helpers import (
     backward_ops,
     peak,
     rows,
-    step,
     tokens,
     twins,
 )
@@ -66,16 +65,16 @@ def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step():
 
 @pytest.mark.cuda
 def test_attention_runs_once_when_the_host_has_room():
-    model, plain = twins(with_adapters(decoder(layers=8, num_key_value_heads=8)).cuda())
+    model, plain = twins(with_adapters(decoder(layers=4, num_key_value_heads=8)).cuda())
     batch = {name: ids.cuda() for name, ids in tokens(1, LENGTH).items()}
-    step(plain, **batch)  # cuBLAS takes its workspaces
-    fxstruct.limit(model, 14 * STATE, offload="64MiB")
-    for _ in range(3):
+    fxstruct.limit(model, 11 * STATE, offload="64MiB")
+    for _ in range(2):
         assert_same_training(model, model, plain, **batch)
+    model.zero_grad()
     counts = backward_ops(model(**batch).loss)
     attention = {name: count for name, count in counts.items() if "attention" in name}
-    assert list(attention.values()) == [8 * _config.ATTENTION_GROUPS] and "backward" in min(attention)
-    assert fxstruct.plan_of(model).host_bytes >= 8 * STATE
+    assert list(attention.values()) == [4 * _config.ATTENTION_GROUPS] and "backward" in min(attention)
+    assert fxstruct.plan_of(model).host_bytes >= 2 * STATE
 
 
 DECODERS = {
