@@ -137,8 +137,9 @@ class _FakeStep(torch_modes.QuietMode):
         reads = tensors_in([args, *kwargs.values()], only_sequences=True)
         if not any(map(torch_fakes.is_fake, reads)) and self._stays_real(op, args, kwargs):
             return op(*args, **kwargs)
+        out = kwargs.get("out")  # some overloads with one do not run on fakes, and none needs to
         with self._fake_mode:
-            result = op(*args, **kwargs)
+            result = out if isinstance(out, Tensor) and out.numel() else op(*args, **kwargs)
         results, old = tensors_in(result, only_sequences=True), {id(read.untyped_storage()) for read in reads}
         for tensor in results:
             if tensor.device.type == self._log.device.type and id(tensor.untyped_storage()) not in old:
