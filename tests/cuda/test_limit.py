@@ -86,8 +86,21 @@ def test_a_forward_that_runs_out_of_memory_lets_go_of_what_it_kept():
         taken.append(torch.UntypedStorage(4 * GIB - torch.cuda.memory_reserved() - 32 * MIB, device="cuda"))
 
     model.layers[14].norm.register_forward_hook(take_what_is_free)
-    model(x).loss.backward()
+    with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget"):  # the hook filled the device
+        model(x).loss.backward()
     assert torch.cuda.memory_stats()["num_ooms"] == 1
+
+
+def test_an_evaluation_of_a_very_long_sequence_tiles_whole_blocks(monkeypatch):
+    monkeypatch.setattr(hf.masking_utils, "find_packed_sequence_indices", lambda _: None)  # it reads values
+    config = hf.LlamaConfig(num_hidden_layers=2, num_key_value_heads=8, use_cache=False)
+    with torch.device("cuda"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        ids = torch.zeros(1, 2**17, dtype=torch.long)  # a hidden state takes 1 GiB
+    before = torch.cuda.memory_allocated()
+    with torch.inference_mode():
+        fxstruct.limit(model, "8GiB")(input_ids=ids, labels=ids)
+    assert torch.cuda.max_memory_allocated() - before <= 8 * GIB
 
 
 @pytest.mark.long
