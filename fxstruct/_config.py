@@ -208,8 +208,9 @@ HOST_SHARE = 0.5
 # Shares of the memory that weights and optimizer state leave, kept free for the allocator's gaps: usually,
 # and with expandable segments. Chosen on the null CUDA runtime.
 GAP_RESERVE, EXPANDABLE_GAP_RESERVE = 0.1, 0.03
-# Times a step's largest allocation, also kept free unless segments are expandable. Chosen likewise.
-STRANDED_BLOCKS = 2
+# Times a step's largest allocation, also kept free unless segments are expandable. Offloading frees tensors
+# in another order than it made them, which leaves more gaps. Chosen likewise.
+STRANDED_BLOCKS, OFFLOADING_STRANDED_BLOCKS = 2, 3
 # Bytes that libraries may yet take outside torch's allocator, as they load kernels. Judgement.
 LIBRARY_RESERVE = 256 * MIB
 

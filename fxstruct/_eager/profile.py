@@ -133,7 +133,7 @@ class EagerProfile:
 
     def _gaps(self, scale: float) -> int:
         largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
-        return stranded_bytes(int(largest * min(scale, SIZE_HEADROOM)))
+        return stranded_bytes(int(largest * min(scale, SIZE_HEADROOM)), self.host_bytes > 0)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
         """For a profiling step of `size`. A larger step also defers whatever a first step would."""

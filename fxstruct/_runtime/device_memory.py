@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from fxstruct._config import EXPANDABLE_GAP_RESERVE, GAP_RESERVE, LIBRARY_RESERVE, STRANDED_BLOCKS
+from fxstruct._config import (
+    EXPANDABLE_GAP_RESERVE,
+    GAP_RESERVE,
+    LIBRARY_RESERVE,
+    OFFLOADING_STRANDED_BLOCKS,
+    STRANDED_BLOCKS,
+)
 from fxstruct._errors import OptionError
 
 
@@ -48,9 +54,10 @@ def usable_bytes(device: torch.device) -> int:
     return int(most - gaps * max(0, most - allocated(device).now))
 
 
-def stranded_bytes(largest_allocation: int) -> int:
+def stranded_bytes(largest_allocation: int, offloads: bool) -> int:
     """What a full device needs free besides: gaps that are each too small for the step's largest tensor."""
-    return 0 if _has_expandable_segments() else STRANDED_BLOCKS * largest_allocation
+    blocks = OFFLOADING_STRANDED_BLOCKS if offloads else STRANDED_BLOCKS
+    return 0 if _has_expandable_segments() else blocks * largest_allocation
 
 
 def release_cached_segments() -> None:
