@@ -230,7 +230,7 @@ MAX_SCHEDULED_NODES = 2500
 # blocks up to this long. Judgement.
 FEWEST_BLOCKS, LONGEST_PERIOD = 20, 8
 # Steps on fakes with which `largest` closes in on a size for `limit`. Judgement.
-DRY_STEPS = 4
+DRY_STEPS = 6
 # Bytes. In such a step an integer tensor up to this size is real, as a million positions are. Judgement.
 LARGEST_REAL_INDEX = 64 * MIB
 # A backward kernel runs early if its result is this many times smaller than an operand. Judgement.

@@ -48,13 +48,14 @@ class DryLimit:
         """The largest size at which even the first step fits. `budget` is in bytes, for a size.
 
         A profile only scales in proportion, so each answer is checked by a step at that size. The search
-        tiles all that it can, as a small example would not, and its last step is as `limit` would run it.
+        tiles every block, as a small example would not, and its last step is as `limit` would run it.
         """
         size = self.sizes[name]
         for _ in range(DRY_STEPS):
             thresholds, last = Thresholds.first(budget(size)), size
-            size = self._scaled(name, size, thresholds._replace(wide=1, hidden=0), budget)
-            if size <= SIZE_HEADROOM * last:
+            # Scratch is not scaled down, so a size that is far too large leaves room for none.
+            size = self._scaled(name, size, thresholds._replace(hidden=0), budget) or size // 4
+            if not size or max(size, last) <= SIZE_HEADROOM * min(size, last):
                 break
         return size and min(size, self._scaled(name, size, Thresholds.first(budget(size)), budget))
 
