@@ -231,6 +231,9 @@ MAX_SCHEDULED_NODES = 2500
 FEWEST_BLOCKS, LONGEST_PERIOD = 20, 8
 # Steps on fakes with which `largest` closes in on a size for `limit`. Judgement.
 DRY_STEPS = 6
+# Share of the budget that its answer leaves for what fakes do not show, such as library workspaces.
+# A real step took 3% more on the null CUDA runtime.
+DRY_MARGIN = 0.04
 # Bytes. In such a step an integer tensor up to this size is real, as a million positions are. Judgement.
 LARGEST_REAL_INDEX = 64 * MIB
 # A backward kernel runs early if its result is this many times smaller than an operand. Judgement.

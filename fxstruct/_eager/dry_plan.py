@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from fxstruct._budget import Parsed
-from fxstruct._config import DRY_STEPS, GUESSED_BUDGET, SIZE_HEADROOM
+from fxstruct._config import DRY_MARGIN, DRY_STEPS, GUESSED_BUDGET, SIZE_HEADROOM
 from fxstruct._eager.operator_trace import OperatorTrace
 from fxstruct._eager.profile import EagerProfile
 from fxstruct._eager.thresholds import Thresholds
@@ -70,7 +70,7 @@ class DryLimit:
         machine = machine_of(self.device)._replace(host_bytes=self.host_bytes)
 
         def fits(other: int) -> bool:
-            if (limit := machine.limit_of(budget(other))) <= 0:
+            if (limit := machine.limit_of(int((1 - DRY_MARGIN) * budget(other)))) <= 0:
                 return False
             return (
                 tape_search.evaluate(traced.model(other / size).graph({}), dropped, limit, machine).peak
