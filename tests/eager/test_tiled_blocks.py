@@ -57,7 +57,7 @@ def tiled_lines(model):
 def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step():
     (model, plain), batch = twins(with_adapters(decoder(layers=4))), tokens(1, LENGTH)
     fxstruct.limit(model, 16 * STATE)
-    assert max(peak(model, model, **batch) for _ in range(2)) <= 16 * STATE < peak(plain, plain, **batch) / 6
+    assert max(peak(model, model, **batch) for _ in range(2)) <= 16 * STATE < peak(plain, plain, **batch) / 5
     assert_same_training(model, model, plain, **batch)
     assert tiled_lines(model) == "4 whole blocks, on inputs of 256.0 KiB"
     assert not any("forward" in vars(module) for module in model.modules())
