@@ -187,7 +187,13 @@ class EagerPlan(CachedPlan):
     @functools.cached_property
     def report(self) -> Plan:
         profile = self.profile
-        plan = plan_for(profile.traced.model(self.scale), Decision(self.memory_plan, {}, False, None, True))
+        model = profile.traced.model(self.scale)
+        if self.tile_growth > 1:
+            larger, ops = profile.traced.tile_options(model, 1)[self.tile_growth].ops, list(model.ops)
+            for index, (workspace, _) in larger.items():
+                ops[index] = ops[index]._replace(workspace=workspace)
+            model = dataclasses.replace(model, ops=ops)
+        plan = plan_for(model, Decision(self.memory_plan, {}, False, None, True))
         deferred = Counter(profile.trace.deferred if self.defers else ())
         lines = tuple(
             f"{count} x {format_bytes(size * self.scale)}" for size, count in deferred.most_common()
