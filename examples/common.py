@@ -11,7 +11,7 @@ import fxstruct
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float32
-BUDGET = None if HAS_GPU else "16MiB"  # with no number, a limit is the whole GPU
+BUDGET = None if HAS_GPU else "20MiB"  # with no number, a limit is the whole GPU
 
 
 def parse_options(description, tokens=512):

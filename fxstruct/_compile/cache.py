@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx
 
+from fxstruct import passes
 from fxstruct._compat import torch_caches
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._errors import logger
@@ -23,7 +24,7 @@ from fxstruct._regions.label import calls_of
 from fxstruct._report.progress import progress
 from fxstruct._structure import subclass
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE, _PASSES = Path(__file__).parents[1], Path(passes.__file__).parent  # apart, in a checkout
 
 
 def decided(model: StepModel, goal: Goal, headroom: int = 0, scopes: TileScopes | None = None) -> Decision:
@@ -44,8 +45,10 @@ def key_of(*facts: object) -> str:
 
 @functools.cache
 def source_digest() -> str:
-    paths = {*_PACKAGE.rglob("*.py"), *(_PACKAGE / "passes").glob("*.py")}  # a link, in a checkout
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+    paths = {*_PACKAGE.rglob("*.py"), *_PASSES.glob("*.py")}
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(paths, key=lambda path: path.parts[-2:]))
+    ).hexdigest()
 
 
 def load(key: str | None) -> object:

@@ -339,7 +339,7 @@ def _wrapper(example: Tensor, expr: LazyExpression, base: Tensor | None) -> Tens
 def _stand_for(wrapper: Tensor, expr: LazyExpression, view: LazyView | None) -> Tensor:
     if expr.term.requires_grad:
         grad_fns.attach(wrapper, expr)
-    patches = _ENTRIES.hold()
+    patches = _entries().hold()
     LazyState(wrapper, expr, view, patches)
     if expr.policy.is_active:
         expr.policy.interception = patches
@@ -353,4 +353,4 @@ def _before_entry(name: str, values: Iterable[object]) -> None:
 
 
 _make_whole_uncompiled = torch_dynamo.never_compiled(make_whole)
-_ENTRIES = torch_entries.Entries(_before_entry)
+_entries = functools.cache(lambda: torch_entries.Entries(_before_entry))  # it reads private names

@@ -118,12 +118,13 @@ def test_a_policy_in_the_users_code_has_no_key():
     assert keys(lambda model: fxstruct.mark(model, keep=lambda op: "mm" in op.__name__)) == [None]
 
 
-def test_the_version_is_that_of_the_source(tmp_path, monkeypatch):
-    released = cache.source_digest()
-    monkeypatch.setattr(cache, "_PACKAGE", shutil.copytree(Path(fxstruct.__file__).parent, tmp_path / "copy"))
+@pytest.mark.parametrize("folder", ["_PACKAGE", "_PASSES"])
+def test_the_version_is_that_of_the_source(folder, tmp_path, monkeypatch):
+    released, source = cache.source_digest(), getattr(cache, folder)
+    monkeypatch.setattr(cache, folder, copy := shutil.copytree(source, tmp_path / source.name))
     assert cache.source_digest.__wrapped__() == released
-    with (tmp_path / "copy" / "passes" / "_partition.py").open("a") as source:
-        source.write("\n")
+    with (copy / "__init__.py").open("a") as file:
+        file.write("\n")
     assert cache.source_digest.__wrapped__() != released
 
 

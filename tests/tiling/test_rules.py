@@ -185,7 +185,8 @@ def test_tiles_give_what_the_whole_operator_does(spec, function, sizes, tiles):
 def test_every_rule_is_tried():
     sizes = dict(zip("abcd", (2, 3, 4, 5), strict=True))
     tried = {term.name for spec, f in CALLS for term in ancestry([lowered(f, operands(spec, sizes))[0]])}
-    assert (rules._AXES.keys() | rules._RESIZING.keys()) - tried <= {"_fused_rms_norm"}  # only on GPUs
+    # The first exists only on GPUs. The second is no operator, and the tests of tiled blocks try it.
+    assert (rules._AXES.keys() | rules._RESIZING.keys()) - tried <= {"_fused_rms_norm", "frozen_product"}
 
 
 @pytest.mark.parametrize(
