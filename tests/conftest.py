@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 
@@ -81,3 +82,11 @@ def eager_random_numbers():
     """Inductor has a generator of its own, so by default it draws other numbers than the plain model."""
     with torch._inductor.config.patch(fallback_random=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_garbage_where_budgets_must_hold(request):
+    """An earlier test's tensors, if collected during a profiling step, would pass for room in the budget."""
+    filters = (mark.args[0] for mark in request.node.iter_markers("filterwarnings"))
+    if "error::fxstruct.MemoryUseWarning" in filters:
+        gc.collect()
