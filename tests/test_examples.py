@@ -16,10 +16,10 @@ from tests.test_docs import ROOT
     ["longest_context", *(pytest.param(name, marks=pytest.mark.long) for name in ("fastest", "qlora"))],
 )
 def test_a_recipe_fits(name, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.syspath_prepend(str(ROOT / "examples"))
     monkeypatch.setattr(sys, "argv", [name])
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "")
-    plan = fxstruct.plan_of(runpy.run_path(ROOT / "examples" / f"{name}.py")["model"])
+    plan = fxstruct.plan_of(runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["model"])
     assert plan.measured_peak_bytes <= plan.budget_bytes < plan.baseline_peak_bytes
 
 
