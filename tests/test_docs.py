@@ -38,6 +38,7 @@ def test_examples_run_within_the_budgets_that_they_name(page, tmp_path, monkeypa
         if NAMES_BYTES.search(example) and TRAINS.search(example):
             assert any(budget for _, budget in steps), f"No step was held to a budget in:\n{example}"
     assert "torch" in namespace
+    namespace.clear()  # Dynamo holds on to it
 
 
 def test_the_first_example_fits_by_an_independent_meter():

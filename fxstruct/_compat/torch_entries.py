@@ -11,6 +11,26 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from fxstruct._compat import patches, torch_dynamo
 
 
+class _Assignable:
+    """One of a tensor's attributes, which announces what is assigned to it.
+
+    Patching `__setattr__` would do the same, but Dynamo then loses the attributes of tensor subclasses.
+    """
+
+    def __init__(self, announce: Callable[[str, Iterable[object]], None], original: Any) -> None:
+        self._announce, self._original, self.__name__ = announce, original, original.__name__
+
+    def __get__(self, tensor: object, owner: type | None = None) -> Any:
+        return self if tensor is None else self._original.__get__(tensor, owner)
+
+    def __set__(self, tensor: object, value: object) -> None:
+        self._announce(f"an assignment to .{self.__name__}", [value])
+        self._original.__set__(tensor, value)
+
+    def __delete__(self, tensor: object) -> None:
+        self._original.__delete__(tensor)
+
+
 class Entries:
     """Shows `announce` the name and the arguments of each such call, before it is made."""
 
@@ -19,10 +39,6 @@ class Entries:
             if function.__name__ != "_DDPSink":  # it takes every output of the model, and only clones it
                 announce(function.__name__, args)
 
-        def before_assignment(tensor: object, name: str, value: object) -> None:
-            if name in ("data", "grad"):
-                announce(f"an assignment to .{name}", [value])
-
         def before_buffer(module: object, name: str, value: object) -> None:
             if not torch.compiler.is_compiling():
                 announce("a buffer", [value])
@@ -30,13 +46,16 @@ class Entries:
         def before(name: str) -> Callable[..., None]:
             return lambda *args: announce(name, args)
 
-        torch_dynamo.hide_from_dynamo(before_assignment, before_buffer, before(""))
+        torch_dynamo.hide_from_dynamo(_Assignable.__get__, _Assignable.__set__, before_buffer, before(""))
         # The hook stays, because removing one while a module runs through them would raise.
         self._watch_buffers = functools.cache(lambda: register_module_buffer_registration_hook(before_buffer))
         self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
+        assignable = functools.partial(_Assignable, announce)
         self._patches = (
             patches.observing_functions(before_function),
-            patches.notifying(lambda: torch.Tensor, "__setattr__", before_assignment),
+            patches.SharedPatch(lambda: torch.Tensor, "data", assignable),
+            # Not on every tensor, since subclasses know the getter of `grad` by its identity.
+            patches.SharedPatch(lambda: torch.nn.Parameter, "grad", assignable),
             patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
             patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
             patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),

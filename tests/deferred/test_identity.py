@@ -24,7 +24,7 @@ MIB = 2**20
 
 def patched():
     owners = torch.Tensor, nn.Parameter, torch_autograd.owner_of_apply(), torch.UntypedStorage
-    names = "__setattr__", "__new__", "apply", "resize_"
+    names = "data", "__new__", "apply", "resize_"
     return [vars(owner).get(name) for owner, name in zip(owners, names, strict=True)]
 
 
