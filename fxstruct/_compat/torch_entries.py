@@ -21,7 +21,8 @@ class _Assignable:
         self._announce, self._original, self.__name__ = announce, original, original.__name__
 
     def __get__(self, tensor: object, owner: type | None = None) -> Any:
-        return self if tensor is None else self._original.__get__(tensor, owner)
+        # On the class this gives torch's own descriptor, by which subclasses recognise the attribute.
+        return self._original.__get__(tensor, owner)
 
     def __set__(self, tensor: object, value: object) -> None:
         self._announce(f"an assignment to .{self.__name__}", [value])
@@ -54,8 +55,7 @@ class Entries:
         self._patches = (
             patches.observing_functions(before_function),
             patches.SharedPatch(lambda: torch.Tensor, "data", assignable),
-            # Not on every tensor, since subclasses know the getter of `grad` by its identity.
-            patches.SharedPatch(lambda: torch.nn.Parameter, "grad", assignable),
+            patches.SharedPatch(lambda: torch.Tensor, "grad", assignable),
             patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
             patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
             patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),
