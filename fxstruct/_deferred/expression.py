@@ -62,6 +62,15 @@ def extend(
     return [LazyExpression(term, wide, sources, starts, policy) for term in made]
 
 
+def after_write(before: LazyExpression, written: LazyExpression) -> LazyExpression:
+    """Return `written` as a view if `before` was one, since autograd treats writes to a view differently."""
+    if not before.term.op.is_view:
+        return written
+    term = written.term
+    view = Term(term.example, aten.alias.default, {"self": term}, requires_grad=term.requires_grad)
+    return written._replace(term=view, wide=written.wide | {view})
+
+
 def _adds_a_whole_tensor(term: Term) -> bool:
     given = [operand for operand in term.operands if operand.op is None] if term.name == "add" else []
     return any(t.elements == term.elements > 1 and 0 not in t.example.stride() for t in given)

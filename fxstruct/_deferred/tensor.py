@@ -18,7 +18,7 @@ from fxstruct._compat import (
 from fxstruct._config import MAX_SMALL_READS, SMALL_SLICE
 from fxstruct._deferred import engines, grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
-from fxstruct._deferred.expression import LazyExpression, extend, tiled_program
+from fxstruct._deferred.expression import LazyExpression, after_write, extend, tiled_program
 from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.rewrites import rewritten
 from fxstruct._deferred.sources import Source, before_write
@@ -302,7 +302,7 @@ def _make_results(
             root = state_of(base).root
             if not is_wide or len(exprs) > 1 or sum(state.root is root for state in whole.lazy_states()) > 1:
                 return None
-            results[key] = _stand_for(base, expr, None)
+            results[key] = _stand_for(base, after_write(root.expr, expr), None)
         elif is_written and not is_wide:  # such as the target of `index_add_`
             narrow.append((key, expr, base))
         elif same_as is not None and not is_written:

@@ -62,6 +62,16 @@ def test_a_hook_sees_the_gradient_through_a_function_and_through_an_earlier_resu
     assert_as_plain(program)
 
 
+def test_a_view_that_was_written_while_deferred_loses_its_hooks_as_a_plain_one_does():
+    def program(model, logits):
+        logits.mul_(0.5).register_hook(lambda gradient: 10 * gradient)
+        with torch.inference_mode():
+            logits.mul_(0.5)
+        logits.sum().backward()
+
+    assert_as_plain(program)
+
+
 def test_it_is_made_whole_under_a_profiler_that_refers_weakly_to_what_operators_read():
     def program(model, logits):
         earlier = logits.tanh()
