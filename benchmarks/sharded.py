@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxstruct
 from benchmarks.race import results, stacks
-from benchmarks.race.jobs import H100, VOCABULARY, Job
+from benchmarks.race.jobs import H100, Job, config_of
 from benchmarks.race.running import GIB, attempt
 
 RANKS = 64
@@ -33,15 +33,8 @@ HOST = 64 * GIB  # for each of a machine's eight ranks
 
 
 def build(job, dtype):
-    config = hf.LlamaConfig(
-        vocab_size=VOCABULARY,
-        num_key_value_heads=8,
-        max_position_embeddings=2**17,
-        use_cache=False,
-        **job.sizes,
-    )
     with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(config).to(dtype)
+        model = hf.AutoModelForCausalLM.from_config(config_of(job)).to(dtype)
     for unit in (*model.model.layers, model):
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=dtype))
     return model.to_empty(device="cuda").train()

@@ -54,17 +54,15 @@ JOBS = USUAL | LONG
 VOCABULARY = 128256
 
 
+def config_of(job):
+    usual = {"num_key_value_heads": 8, "max_position_embeddings": 2**21, "use_cache": False}
+    return hf.LlamaConfig(vocab_size=VOCABULARY, **usual, **job.sizes)
+
+
 def build(job):
     """The job's model in bfloat16, with random weights."""
-    config = hf.LlamaConfig(
-        vocab_size=VOCABULARY,
-        num_key_value_heads=8,
-        max_position_embeddings=2**21,
-        use_cache=False,
-        **job.sizes,
-    )
     with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(config)
+        model = hf.AutoModelForCausalLM.from_config(config_of(job))
         if job.lora:
             model = peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
     model.bfloat16().to_empty(device="cuda").train().tie_weights()

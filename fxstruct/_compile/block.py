@@ -36,11 +36,12 @@ def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object)
         run = torch_inductor.compile_fx(
             module, inputs, inner_compile=_compile_graph, config_patches={"emulate_precision_casts": True}
         )
-    run = refusing_double_backward(torch_dynamo.with_random_values_as_traced(module, inputs, run))
+    run = torch_dynamo.with_random_values_as_traced(module, inputs, run)
+    run = torch_aot.without_alias_checks(refusing_double_backward(run))
 
     def call(*args: object) -> object:
         with patches.intercepting_functions(None):  # the recording follows its operators one by one
-            return torch_aot.without_alias_checks(run)(*args)
+            return run(*args)
 
     return call
 

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxstruct._compat import torch_callers, torch_dynamo, torch_pytree
+from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_pytree
 from fxstruct._deferred import DeferredTensor
 from fxstruct._deferred.mode import not_deferring
+from fxstruct._eager.blocks import announcing
 
 DynamoBackend = Callable[..., Callable[..., Any]]
-Around = Callable[
-    [nn.Module, Callable[..., Any]], Callable[..., Any]
-]  # a block's forward, from its usual one
+Forward = Callable[..., Any]
 
 _thread = threading.local()
 
@@ -38,30 +37,34 @@ def is_compiled_outside(model: nn.Module, path: str, blocks: Collection[str]) ->
 
 
 @contextlib.contextmanager
-def compiling(
+def following_blocks(
     blocks: Mapping[str, nn.Module],
-    backend: DynamoBackend | None,
-    begin: Callable[[str], None],
-    around: Around | None = None,
-) -> Iterator[dict[str, nn.Module]]:
+    begin: Callable[[str], None] | None,
+    backend: DynamoBackend | None = None,
+    around: Callable[[nn.Module, Forward], Forward] | None = None,
+) -> Iterator[None]:
     """For one call of the model. `begin` gets a block's name as it starts, and "" as it ends.
 
-    Yields the blocks that stay eager.
+    `backend` compiles the blocks that the user has not, and `around` wraps the forward of each of those.
     """
     eager, thread = {}, threading.get_ident()
+
+    def announce(name: str) -> None:
+        if begin and not torch_engine.in_backward():
+            begin(name)
 
     def run(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread or is_in_block():
             return function(*args, **kwargs)
         args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
-        begin(name)
+        announce(name)
         try:
             _thread.is_in_block = True
             with not_deferring():
                 return function(*args, **kwargs)
         finally:
             _thread.is_in_block = False
-            begin("")
+            announce("")
 
     with contextlib.ExitStack() as stack:
         for name, block in blocks.items():
@@ -76,12 +79,12 @@ def compiling(
                     stack.enter_context(replaced(vars(block), "forward", around(block, block.forward)))
                 continue
             stack.enter_context(replaced(vars(block), attribute, functools.partial(run, name, function)))
-        yield eager
+        if begin:
+            stack.enter_context(announcing(eager, begin))
+        yield
 
 
-def compiled(
-    function: Callable[..., Any], kind: type, backend: DynamoBackend, fullgraph: bool = False
-) -> Callable[..., Any]:
+def compiled(function: Forward, kind: type, backend: DynamoBackend, fullgraph: bool = False) -> Forward:
     """`function`, compiled. All functions of one kind share their graphs."""
     return functools.partial(_compiled_caller(kind, backend, fullgraph), function)
 

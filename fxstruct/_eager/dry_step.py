@@ -4,10 +4,9 @@ Nothing is recomputed here. The profile is of the plain step, with the same resu
 blocks tiled, and the planner does the rest.
 """
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from torch import Tensor, fx, nn
 from fxstruct._compat import patches, torch_autograd, torch_dynamo, torch_engine, torch_fakes, torch_modes
 from fxstruct._config import LARGEST_REAL_INDEX
 from fxstruct._deferred import DeferredTensor, deferring
-from fxstruct._eager.blocks import Callee, announcing
-from fxstruct._eager.compiled_blocks import Around, compiling
+from fxstruct._eager.blocks import Callee
 from fxstruct._eager.operator_trace import OperatorTrace, OperatorTracer, Request, SaveKey
 from fxstruct._eager.thresholds import Thresholds
 from fxstruct._eager.tiled_blocks import BlockTiling
@@ -47,20 +45,13 @@ def dry_step(
     tracing = _FakeStep(device, fake_mode)
     begin = tracing.tracer.begin_section
     trace, launcher = tracing.tracer.trace, _FirstTile(2, thresholds.tile, ample_tile(device))
-
-    @contextlib.contextmanager
-    def following(around: Around) -> Iterator[None]:
-        with compiling(blocks, None, begin, around) as eager, announcing(eager, begin):
-            yield
-
+    tiling = BlockTiling(thresholds.hidden, launcher, 1, trace.tiled)
     torch_dynamo.hide_from_dynamo(_FakeStep.__torch_dispatch__, _FakeStep.pack)
     with modes.stacked([tracing]), torch.enable_grad():
         with (
             torch.autograd.graph.saved_tensors_hooks(tracing.pack, tracing.unpack),
             patches.intercepting_functions(tracing.call_function),
-            BlockTiling(thresholds.hidden, launcher, 1, trace.tiled).installed(
-                Callee(model, ""), blocks, following
-            ),
+            tiling.following(Callee(model, ""), blocks, begin),
             deferring(thresholds.wide, launcher, frozenset(thresholds.wasted)) as policy,
         ):
             begin("")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fxstruct._compat import sharding, torch_engine
+from fxstruct._compat import sharding
 from fxstruct._config import PLAN_MISS_SHARE, SMALL_CALL_SHARE
 from fxstruct._deferred import deferring
 from fxstruct._deferred.policy import Start, WholeChain
-from fxstruct._eager.blocks import Callee, announcing
-from fxstruct._eager.compiled_blocks import Around, DynamoBackend, compiling
+from fxstruct._eager.blocks import Callee
+from fxstruct._eager.compiled_blocks import DynamoBackend, following_blocks
 from fxstruct._eager.profile import EagerPlan, EagerProfile
 from fxstruct._eager.runner import ActionRunner
 from fxstruct._eager.shapes import Shapes, growth
@@ -67,13 +67,8 @@ class EagerExecutor:
         else:
             self._thresholds = Thresholds.first(self._budget or guessed_budget(weights))
         times = plan.growth(signature.size) if plan else 1
-        slack = plan.slack(times, self._budget) if plan and self._budget else math.inf
-        self._runner = ActionRunner(
-            step, plan.orders if plan else None, len(options.blocks), self._host_bytes, times, slack
-        )
-        if plan and 0 < times < 1 and slack < math.inf:  # a short batch keeps more, as far as the margin
-            self._runner.spare_bytes = (slack - (plan.needs - plan.peak)) / times
-        is_roomy = plan and not plan.needs_recording and slack > (1 - SMALL_CALL_SHARE) * (self._budget or 0)
+        self._runner = ActionRunner(step, plan, times, len(options.blocks), self._host_bytes)
+        is_roomy = plan and not plan.needs_recording and self._runner.has_room_to_spare
         if step.runtime.budget.fills_device and step.runtime.controller.has_changed_size and not is_roomy:
             release_cached_segments()
 
@@ -98,11 +93,9 @@ class EagerExecutor:
         """Around one call of the model."""
         plan, runner = self._plan, self._runner
         if plan and self._calls:
-            first, scale = (
-                plan.profile.scale_of(self._calls[0]),
-                plan.profile.scale_of(shapes, len(self._calls)),
-            )
-            runner.spare_bytes = runner.spare_bytes if scale <= first else 0
+            first = plan.profile.scale_of(self._calls[0])
+            if (scale := plan.profile.scale_of(shapes, len(self._calls))) > first:
+                runner.keep_no_spares()
             if scale > max(plan.scale, first):
                 self._has_missed = True
                 runner.abandon_plan()
@@ -152,35 +145,17 @@ class EagerExecutor:
     def _following_blocks(
         self, callee: Callee, blocks: dict[str, nn.Module], records: bool, plan: EagerPlan | None
     ) -> contextlib.AbstractContextManager[None]:
-        def begin(name: str) -> None:
-            if records and not torch_engine.in_backward():
-                self._runner.begin_section(name)
-
-        @contextlib.contextmanager
-        def following(around: Around | None) -> Iterator[None]:
-            with (
-                compiling(blocks, self.options.backend, begin, around) as eager,
-                announcing(eager if records else {}, begin),
-            ):
-                yield
-
+        begin, backend = self._runner.begin_section if records else None, self.options.backend
         if not self.options.defers or (plan and not (plan.defers and plan.profile.trace.tiled.inputs)):
-            return following(None)
+            return following_blocks(blocks, begin, backend)
         growth, done = plan.tile_growth if plan else 1, self._runner.trace.tiled
-        return BlockTiling(self._thresholds.hidden, self._launcher(), growth, done).installed(
-            callee, blocks, following
-        )
+        tiling = BlockTiling(self._thresholds.hidden, self._launcher(), growth, done)
+        return tiling.following(callee, blocks, begin, backend)
 
     def _profile(self) -> EagerProfile:
-        trace, device = self._runner.trace, self._step.device
+        trace, device, is_full = self._runner.trace, self._step.device, self._step.runtime.budget.fills_device
         return EagerProfile(
-            trace,
-            self._measured,
-            self._calls,
-            device,
-            self._thresholds,
-            self._host_bytes,
-            self._step.runtime.budget.fills_device,
+            trace, self._measured, self._calls, device, self._thresholds, self._host_bytes, is_full
         )
 
     def report(self) -> Plan:
@@ -197,9 +172,8 @@ class EagerExecutor:
                 offload.release_unused(self._step.device, self._host_bytes)
             self._measured = measurement if measurement.trace else self._measured
             return Finished(measurement.peak, self._profile() if measurement.trace else None)
-        if self._has_missed or self._runner.unplanned_bytes > PLAN_MISS_SHARE * (
-            self._budget or self._plan.peak
-        ):
+        allowed = PLAN_MISS_SHARE * (self._budget or self._plan.peak)
+        if self._has_missed or self._runner.unplanned_bytes > allowed:
             return PlanMiss()
         return self._step.overrun(measurement) or Finished(measurement.peak)
 

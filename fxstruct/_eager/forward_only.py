@@ -20,7 +20,6 @@ from fxstruct._deferred import deferring
 from fxstruct._deferred.mode import not_deferring
 from fxstruct._deferred.policy import WholeChain
 from fxstruct._eager.blocks import Callee, announcing
-from fxstruct._eager.compiled_blocks import Around, compiling
 from fxstruct._eager.executor import EagerOptions
 from fxstruct._eager.operator_trace import TiledBlocks
 from fxstruct._eager.thresholds import Thresholds
@@ -144,18 +143,13 @@ class ForwardExecutor:
             else:
                 encoding.close()
 
-        @contextlib.contextmanager
-        def following(around: Around) -> Iterator[None]:
-            with compiling(blocks, None, begin_block, around) as eager, announcing(eager, begin_block):
-                yield
-
         hidden = max(room // _config.FORWARD_BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
         modules = callee.module.named_modules()
         encoders = {f".{n}": m for n, m in modules if isinstance(m, nn.TransformerEncoder)}
         blocks = {name: m for name, m in blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
         with (
             announcing(encoders, begin_encoder),
-            BlockTiling(hidden, launcher, 1, TiledBlocks()).installed(callee, blocks, following),
+            BlockTiling(hidden, launcher, 1, TiledBlocks()).following(callee, blocks, begin_block),
             deferring(wide_bytes(), launcher) as policy,
             contextlib.ExitStack() as encoding,
         ):

@@ -77,10 +77,8 @@ class EagerProfile:
 
     def plain_plan(self, size: Shapes, budget: int) -> "EagerPlan | None":
         steady, scaling = self._plain_memory
-        scale, limit = (
-            self.scale_of(size),
-            machine_of(self.device).limit_of(budget - self._gaps(self.scale_of(size))),
-        )
+        scale = self.scale_of(size)
+        limit = machine_of(self.device).limit_of(budget - self._gaps(scale))
         whole = self.deferred_bytes + (WIDE_COPIES - 1) * max(self.trace.deferred, default=0)
         loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
         for defers in (False,) if loops_cost_time else (False, True):
@@ -91,21 +89,17 @@ class EagerProfile:
             if scale <= largest:
                 known = self._plain.get(defers)
                 if known is None or not scale <= known.scale <= largest:
-                    known = self._plain[defers] = self._dropping(
-                        frozenset(), max(scale, min(largest, 1)), budget
-                    )
-                    known.defers = defers
+                    known = self._dropping(frozenset(), max(scale, min(largest, 1)), budget)
+                    known = self._plain[defers] = dataclasses.replace(known, defers=defers)
                 return known
         return None
 
     def plan(self, scale: float, budget: int | None) -> "EagerPlan | None":
-        start, model = time.perf_counter(), self.traced.model(scale)
-        options = self.traced.tile_options(model, 1 + STRANDED_BLOCKS if self._gaps(scale) else 1)
+        start, model, gaps = time.perf_counter(), self.traced.model(scale), self._gaps(scale)
+        options = self.traced.tile_options(model, 1 + STRANDED_BLOCKS if gaps else 1)
         goal = Goal(budget or "min", {}, holds_outputs=False, host_bytes=self.host_bytes)
         with progress("planning a step"):
-            decision = decide(
-                model, goal, self._gaps(scale), scopes={"loops": list(options.values())} if options else None
-            )
+            decision = decide(model, goal, gaps, {"loops": list(options.values())} if options else None)
         found = decision.plan
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
         outlook = Outlook(
@@ -118,11 +112,9 @@ class EagerProfile:
         self._revised = self.thresholds.revised(self.trace, outlook)
         if self._revised != self.thresholds:
             return None
+        times = next((n for n, option in options.items() if option.tiles == found.tiles["loops"]), 1)
         plan = self._cached(found, scale, budget)
-        plan.tile_growth = next(
-            (n for n, option in options.items() if option.tiles == found.tiles["loops"]), 1
-        )
-        plan.planning_seconds = time.perf_counter() - start
+        plan = dataclasses.replace(plan, tile_growth=times, planning_seconds=time.perf_counter() - start)
         if logger.isEnabledFor(logging.INFO):
             logger.info("planned a step in %.1f s:\n%s", plan.planning_seconds, plan.report)
         return plan

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fxstruct._compat import torch_autograd, torch_engine
-from fxstruct._config import BOUNDARY_SHARE, REPLAY_COPIES, SURPLUS_SHARE
+from fxstruct._config import BOUNDARY_SHARE, REPLAY_COPIES, SMALL_CALL_SHARE, SURPLUS_SHARE
 from fxstruct._eager.operator_trace import OperatorTracer, Request, SaveKey, identity_of
-from fxstruct._eager.orders import Order, Orders, Section, SectionNames
+from fxstruct._eager.orders import Order, Section, SectionNames
+from fxstruct._eager.profile import EagerPlan
 from fxstruct._planner.checkpoints import OnlineCheckpoints, kept_boundaries
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._runtime.step import Step
@@ -45,12 +46,15 @@ class ActionRunner:
     _recording: Recording  # of the current call
 
     def __init__(
-        self, step: Step, orders: Orders | None, blocks: int, host_bytes: int, growth: float, slack: float
+        self, step: Step, plan: EagerPlan | None, growth: float, blocks: int, host_bytes: int
     ) -> None:
-        """The step is `growth` times as large as its plan's, and so leaves `slack` bytes of its budget."""
+        """The step is `growth` times as large as its plan's."""
         self._step, self._budget, self._growth = step, step.aim or math.inf, growth
-        self.spare_bytes = 0.0  # that it may keep beyond its plan, counted at the plan's size
-        self._most_growth = max(1, growth)  # that the plan allows an operator's results
+        self._slack = plan.slack(growth, step.aim) if plan and step.aim else math.inf
+        # A short batch keeps more than its plan, as far as the margin. This is counted at the plan's size.
+        is_short = plan is not None and 0 < growth < 1 and self._slack < math.inf
+        self._spare_bytes = (self._slack - (plan.needs - plan.peak)) / growth if plan and is_short else 0
+        orders = plan.orders if plan else None
         self._tracer = OperatorTracer(step.device)
         self.trace = self._tracer.trace
         self.unplanned_bytes = 0  # saved by operators that the plan did not expect, or let go
@@ -60,7 +64,7 @@ class ActionRunner:
         self._sections, self._names = orders.sections if orders else {}, SectionNames()
         self._section: Section | None = None  # the plan's, for the one that is running
         self._latest = Section(-1, (), 0, 0)  # of the plan's that have run
-        self._slack, self._block_bytes = slack, orders.block_bytes if orders else 0
+        self._block_bytes = orders.block_bytes if orders else 0
         self._unplanned_kept = self._unplanned_replay = 0  # bytes: of checkpoints, and of the largest segment
         self._prefetches = dict(orders.prefetches) if orders else {}
         self._upcoming: Iterator[Order] | None = None  # None while falling back
@@ -85,8 +89,15 @@ class ActionRunner:
             self.begin_section("", is_fixed=True)
             del self._recording
 
+    @property
+    def has_room_to_spare(self) -> bool:
+        return self._slack > (1 - SMALL_CALL_SHARE) * (self._step.aim or 0)
+
     def abandon_plan(self) -> None:
         self._sections, self._upcoming = {}, None
+
+    def keep_no_spares(self) -> None:
+        self._spare_bytes = 0
 
     def end_step(self) -> None:
         self._tracer.end_step()
@@ -173,11 +184,10 @@ class ActionRunner:
         if self._upcoming is not None:
             order = next(self._upcoming, None)
             if order is not None and order.op is identity_of(op):
-                self._surplus += max(
-                    0, sum(t.nbytes for t in results) - int(order.nbytes * self._most_growth)
-                )
+                allowed = int(order.nbytes * max(1, self._growth))
+                self._surplus += max(0, sum(tensor.nbytes for tensor in results) - allowed)
                 if self._surplus <= SURPLUS_SHARE * self._budget:
-                    if order.spares and order.spare_bytes <= self.spare_bytes:
+                    if order.spares and order.spare_bytes <= self._spare_bytes:
                         order = order._replace(pins=(*order.pins, *order.spares))
                     if order.pins or order.keeps or order.offloads or order.waits:
                         self._pending = order, (*results, *written)

@@ -26,15 +26,13 @@ from fxstruct._config import ENCODER_ITEMS_PER_BLOCK, ENOUGH_ROWS, FUNCTION_COPI
 from fxstruct._deferred.mode import not_deferring
 from fxstruct._deferred.tensor import DeferredTensor
 from fxstruct._eager.blocks import Callee
-from fxstruct._eager.compiled_blocks import Around, compiled, replaced
+from fxstruct._eager.compiled_blocks import DynamoBackend, Forward, compiled, following_blocks, replaced
 from fxstruct._eager.operator_trace import TiledBlocks
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.module import TiledChain
 from fxstruct._tiling.products import name_frozen_products
 from fxstruct.passes._tile_block import tile_block
-
-Forward = Callable[..., Any]
 
 _thread = threading.local()  # `call` is the `_TiledCall` that is running
 _refused: weakref.WeakKeyDictionary[nn.Module, dict[bool, str]] = weakref.WeakKeyDictionary()  # by its mode
@@ -65,16 +63,14 @@ class BlockTiling:
         self._thread, self._stack = threading.get_ident(), contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def installed(
+    def following(
         self,
         callee: Callee,
         blocks: Mapping[str, nn.Module],
-        following: Callable[[Around], contextlib.AbstractContextManager[Any]],
+        begin: Callable[[str], None] | None,
+        backend: DynamoBackend | None = None,
     ) -> Iterator[None]:
-        """`following` puts hooks on the blocks, and passes their forwards through its argument.
-
-        It is left while an encoder is traced, as Dynamo must see the blocks as they are.
-        """
+        """As `following_blocks`. That is left while an encoder is traced: Dynamo must not see its hooks."""
         inside = {module for block in blocks.values() for module in block.modules()}
         modules = {
             n: m
@@ -83,7 +79,7 @@ class BlockTiling:
         }
 
         def install() -> None:
-            self._stack.enter_context(following(self._around))
+            self._stack.enter_context(following_blocks(blocks, begin, backend, self._around))
             calls = dict[nn.Module, Forward].fromkeys(_norms(modules.values(), inside), self._norm)
             for name, stack in _encoders(modules, blocks).items():
                 calls[modules[name]] = functools.partial(self._encoder, name, stack, install)
