@@ -104,8 +104,8 @@ WIDE_SHARE, TILE_SHARE, NARROWEST_SHARE = 0.1, 0.25, 0.02
 # Bytes. Larger tiles are left to the planner, and a smaller budget makes no smaller ones. Judgement.
 LARGEST_FIRST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
 # A deferred tensor is made whole after this many differentiable reads of slices under this many bytes, as in
-# a loop over time. Judgement.
-MAX_SMALL_READS, SMALL_SLICE = 8, 64 * KIB
+# a loop over time. Each read holds gradients of its own: with 8, a scan in tests/architectures.py goes over.
+MAX_SMALL_READS, SMALL_SLICE = 4, 64 * KIB
 # Times the profiled tiles: the sizes that the planner chooses among. Judgement.
 TILE_GROWTHS = (1, 2, 4, 8)
 # Extra profiling steps that may be spent on trying other thresholds for speed. Judgement.
