@@ -34,16 +34,18 @@ TASKS = {
 BATCH, LENGTH, VOCABULARY, LAYERS, SHARE = 8, 64, 1024, 4, 0.5
 MOST_WEIGHTS, MOST_BYTES, SECONDS = 30_000_000, 3 * 2**30, 120
 SIZES = {
-    VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
+    "entity_vocab_size shape_vocab_size encoder_hash_byte_group_vocab",
     128: "ffn_dim d_ff dff d_inner n_inner intermediate_size encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
     "dim_ff hidden_dim feed_forward_size intermediate_size_mlp dense_intermediate_size mamba_d_ssm "
     "prefix_dense_intermediate_size",
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim "
     "lru_width attention_hidden_size out_hidden_size input_embedding_size output_embedding_size d_embed "
-    "hidden_size_global pooler_hidden_size projection_dim true_hidden_size cross_attention_hidden_size",
+    "hidden_size_global pooler_hidden_size projection_dim true_hidden_size cross_attention_hidden_size "
+    "audio_hidden_size d_latents entity_emb_size pronunciation_embed_dim shape_embed_dim",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
     "kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size sliding_window o_lora_rank "
-    "expert_intermediate_size intra_bottleneck_size",
+    "expert_intermediate_size intra_bottleneck_size mamba_dt_rank num_latents",
     16: "head_dim d_kv d_head dim_head kv_channels attention_head_size v_head_dim qk_head_dim mamba_d_head "
     "linear_key_head_dim linear_value_head_dim mamba_chunk_size chunk_size mamba_head_dim global_head_dim "
     "hidden_size_per_layer_input index_head_dim linear_head_dim swa_head_dim",
@@ -52,9 +54,9 @@ SIZES = {
     LAYERS: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads num_key_value_heads num_encoder_attention_heads num_decoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads index_n_heads "
-    "linear_num_value_heads attention_heads linear_num_heads zero_expert_num",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    "linear_num_value_heads attention_heads linear_num_heads zero_expert_num num_self_attends_per_block",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_expert_group",
     0: "num_kv_shared_layers",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
@@ -62,16 +64,40 @@ DEPTHS = (
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers",
     "num_decoder_layers", "num_encoder_layers", "depth",
 )  # fmt: skip
-UNSET = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1}
+UNSET = {
+    "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
+    "head_dim": 16, "num_key_value_heads": 4, "vocab_size": VOCABULARY, "indexer_n_heads": 4,
+    "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 32, "indexer_compress_ratio": 4,
+}  # fmt: skip
 # What the table above gets wrong, by model type.
 OWN = {
     "bamba": {"attn_layer_indices": [1]},
     "codegen": {"n_head": 4, "rotary_dim": 8},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_layers": [1, 3], "index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
-    "reformer": {"axial_pos_shape": [8, 8], "axial_pos_embds_dim": [32, 32]},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "mobilebert": {"embedding_size": 32, "true_hidden_size": 32},
+    "perceiver": {"max_position_embeddings": LENGTH},
+    "reformer": {  # it seeds its dropout and its hashes from the system
+        "axial_pos_shape": [8, 8],
+        "axial_pos_embds_dim": [32, 32],
+        "hash_seed": 0,
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "xlstm": {"qk_dim_factor": 1.0, "num_blocks": LAYERS},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
 }
 
 
@@ -81,7 +107,7 @@ def shrunk(settings, keeps_depth):
     found = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            value = shrunk(value, keeps_depth)
+            value = shrunk(value, keeps_depth) | OWN.get(value.get("model_type"), {})
         elif name in DEPTHS:
             value = LAYERS if type(value) is int and not keeps_depth else value
         elif type(value) is int and name in SMALL:
