@@ -117,6 +117,8 @@ class EagerExecutor:
             if self.options.defers and not is_compiled and (followed is None or followed.defers):
                 stack.enter_context(self._deferring(followed.tile_growth if followed else 1))
             yield
+        if self._host_bytes and (link := offload.link_to(self._step.device)):
+            link.release_unused(self._host_bytes)
 
     def _needs_recording(self, plan: EagerPlan, blocks: Iterable[str]) -> bool:
         """Even a plan that keeps everything needs one, to make room for a block that its profile skipped."""
@@ -168,8 +170,6 @@ class EagerExecutor:
         if self._runner.has_run_out and self._step.budget_bytes:
             return OutOfMemory(self._step.budget_bytes)
         if self._plan is None:
-            if self._host_bytes:  # blocks of other sizes, cached by earlier work, cannot serve as slabs
-                offload.release_unused(self._step.device, self._host_bytes)
             self._measured = measurement if measurement.trace else self._measured
             return Finished(measurement.peak, self._profile() if measurement.trace else None)
         allowed = PLAN_MISS_SHARE * (self._budget or self._plan.peak)

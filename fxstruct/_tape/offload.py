@@ -9,6 +9,7 @@ it lets go. So nothing needs `record_stream`, and the peak does not depend on ti
 """
 
 import functools
+import gc
 import itertools
 import os
 import weakref
@@ -34,6 +35,7 @@ class Link:
         self.device, self.side = device, torch.Stream(device)
         self._slab: Callable[[], torch.UntypedStorage | None] = lambda: None  # lives as long as its pieces
         self._used = 0
+        self._needed = 0  # the pinned bytes that were left after the latest release
 
     def computing(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.device)
@@ -51,6 +53,16 @@ class Link:
             self._used, nbytes = self._used + len(piece), nbytes - len(piece)
         return pieces
 
+    def release_unused(self, host_bytes: int) -> None:
+        """If the process's pinned memory has grown past `host_bytes`, give back the blocks that nothing uses.
+
+        Blocks of other sizes cannot serve as slabs. Call this while the slabs are in use, so that they stay.
+        """
+        if self.device.type == "cuda" and _pinned_bytes() > max(host_bytes, self._needed):
+            gc.collect()  # a step that failed leaves its tensors in a cycle
+            torch_storage.empty_host_cache()
+            self._needed = _pinned_bytes()
+
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> torch.Event:
         """Copy beside the computation, after all that it has been given so far."""
         self.side.wait_stream(self.computing())
@@ -60,16 +72,14 @@ class Link:
         return self.side.record_event()
 
 
+def _pinned_bytes() -> int:
+    return int(torch.cuda.host_memory_stats()["allocated_bytes.current"])
+
+
 def usable_host_bytes(offload: bool | int) -> int:
     """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
     size = _default_host_bytes() if offload is True else offload
     return size - size % PINNED_SLAB
-
-
-def release_unused(device: torch.device, host_bytes: int) -> None:
-    """If the process has pinned more than `host_bytes`, give back what torch's allocator only caches."""
-    if device.type == "cuda" and torch.cuda.host_memory_stats()["allocated_bytes.current"] > host_bytes:
-        torch_storage.empty_host_cache()
 
 
 @functools.cache

@@ -116,3 +116,14 @@ def test_a_missing_wait_gives_wrong_gradients(remove_a_wait, copies, monkeypatch
     remove_a_wait(monkeypatch)
     with pytest.raises(AssertionError, match="not close"):
         check_values("limit", copies)
+
+
+@pytest.mark.cuda_memory
+def test_pinned_blocks_that_earlier_work_left_do_not_add_to_the_size(copies):
+    size, (model, _, batch) = 2 * offload.PINNED_SLAB, offloading("min")
+    fxstruct.limit(model, "min", offload=size)
+    garbage = [torch.empty(8 * size, dtype=torch.uint8, pin_memory=True)]
+    garbage.append(garbage)
+    del garbage
+    model(**batch).loss.backward()
+    assert copies and torch.cuda.host_memory_stats()["allocated_bytes.current"] <= size
