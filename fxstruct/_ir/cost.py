@@ -132,9 +132,8 @@ def library_flops(op: Any, given: Mapping[str, Any], result: Tensor) -> Size:
     query, key = given.get("q", given.get("query")), given.get("k", given.get("key"))
     if not isinstance(query, Tensor) or not isinstance(key, Tensor) or key.dim() < 3:
         return 0
-    longest = (
-        given.get("max_seqlen_k", given.get("max_k")) if key.dim() == 3 else None
-    )  # sequences are packed
+    is_packed = key.dim() == 3
+    longest = given.get("max_seqlen_k", given.get("max_k")) if is_packed else None
     length = expression(longest if isinstance(longest, int | torch.SymInt) else key.shape[-3])
     return (10 if "backward" in op.__name__ or "bwd" in op.__name__ else 4) * elements(query) * length
 

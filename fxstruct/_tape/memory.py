@@ -232,10 +232,8 @@ class Memory:
         else:
             buffer.forget()
             held = self._hold(buffer, value, stand_in)
-            held.many_views, held.version_alias = (
-                True,
-                None,
-            )  # the stand-in's version counter is not the user's
+            held.many_views = True
+            held.version_alias = None  # the stand-in's version counter is not the user's
             self.guard(buffer, stand_in)
 
     def offloaded(self, buffer: StorageState, tensor: Tensor) -> Value | None:

@@ -86,6 +86,8 @@ class Recording(sharding.UnitWatcher):
 
     def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a custom Function with the hooks off, and then drop what it saved that can be recomputed."""
+        if torch_modes.is_tracing():  # a compiler is at work in the midst of the recording
+            return apply(*args, **kwargs)
         recorder, hooked = self.recorder, self.has_the_hooks
         trusted, takes_saved = opaque.is_trusted(function), hooked and self.users_hooks is None
         call: opaque.TrustedCall | opaque.FunctionCall

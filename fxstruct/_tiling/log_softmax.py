@@ -69,9 +69,8 @@ def _gather(self: Tensor, dim: int, index: Tensor, softmax: _Softmax, sparse_gra
     dim, along = (number % max(1, self.dim()) for number in (dim, softmax.dim))
     dtype = softmax.dtype or self.dtype
     covers = dim == along and all(index.size(d) == self.size(d) for d in range(self.dim()) if d != dim)
-    is_exact = self.is_floating_point() and dtype.itemsize >= max(
-        4, self.element_size()
-    )  # 16 bits would round
+    # 16 bits would round.
+    is_exact = self.is_floating_point() and dtype.itemsize >= max(4, self.element_size())
     if not (covers and is_exact and self.dim()) or (softmax.is_compiled and index.size(dim) != 1):
         return self.log_softmax(along, dtype).gather(dim, index)
     if softmax.is_compiled:

@@ -314,6 +314,28 @@ def test_a_limited_model_may_be_compiled(backend, in_place):
     assert_same_training(model, run, plain, rows(512))
 
 
+class Resumed(nn.Module):
+    """Its first graph has no backward, and its second has wide results."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(32, 32).requires_grad_(False)
+        self.head = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
+
+    def forward(self, x):
+        x = self.frozen(x)
+        torch._dynamo.graph_break()
+        return Output(self.head(x).square().mean(), x)
+
+
+def test_a_graph_may_be_tiled_and_compiled_in_the_midst_of_a_recording():
+    model, plain = twins(Resumed())
+    fxstruct.limit(model, "4MiB").compile(backend="fxstruct", options={"compiler": "eager"})
+    for _ in range(3):
+        assert_same_training(model, model, plain, torch.randn(2048, 32))
+    assert fxstruct.plan_of(model).tiled
+
+
 def test_a_limit_holds_inside_a_larger_compiled_function():
     model, x = fxstruct.limit(Stack(4), "6MiB"), rows()
     run = torch.compile(lambda x: model(x).loss * 2, backend=fxstruct.backend(compiler="eager"))
