@@ -58,7 +58,9 @@ def test_matches_the_plain_model(entry, build, eager_random_numbers):
         alone = judge(build, lambda model, *_: torch.compile(model, backend="aot_eager"))
         if alone.reason == result.reason:
             pytest.skip(f"torch.compile fails in the same way without fxstruct: {alone.reason}")
-    if entry == "transform" and "untraceable" in build.flags and result.status == "loud":
+    if (entry, build.__name__) == ("compiled blocks", "still_symbolically_traces"):
+        assert "dynamo-optimized function" in result.reason  # FX refuses any module that the user compiled
+    elif entry == "transform" and "untraceable" in build.flags and result.status == "loud":
         assert result.reason.startswith("TraceError") and "fxstruct.mark" in result.detail, result.detail
     else:
         assert result.status == "pass", result.detail

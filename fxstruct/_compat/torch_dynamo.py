@@ -113,6 +113,12 @@ def many_recompiles() -> Any:
     return _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096)
 
 
+def run_uncompiled(module: fx.GraphModule, *args: object) -> Any:
+    """Run a graph as Dynamo wrote it. What the function modes do is in it already, so they are left out."""
+    with torch_modes.only_function_modes([]):
+        return module.forward(*args)
+
+
 def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:
     """Dynamo traces Python's random draws as float32 and passes float64, which Inductor misreads."""
     placeholders = module.graph.find_nodes(op="placeholder")

@@ -77,6 +77,16 @@ def restack_function_modes(modes: list[Any]) -> None:
         _this.push_function_mode(mode)
 
 
+@contextlib.contextmanager
+def only_function_modes(modes: list[Any]) -> Iterator[None]:
+    before = _this.function_modes()
+    try:
+        restack_function_modes(modes)
+        yield
+    finally:
+        restack_function_modes(before)
+
+
 def is_in_custom_function() -> bool:
     """Only the forward of a custom Function, and inference mode, turn forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxstruct._budget import Budget
 from fxstruct._compat import torch_dynamo
-from fxstruct._compile.block import compile_block
+from fxstruct._compile.block import compile_block, uncompiled_block
 from fxstruct._compile.candidates import Tiling
 from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph
 from fxstruct._compile.forward_only import ForwardGraph
@@ -75,7 +75,7 @@ class Backend:
 
     def _compile_block(self, module: fx.GraphModule, inputs: Sequence[object]) -> Run:
         """The limit's own plan covers the block, so the backend makes none."""
-        run = module.forward if self._compiler == "eager" else compile_block(module, inputs)
+        run = uncompiled_block(module) if self._compiler == "eager" else compile_block(module, inputs)
 
         def call(*args: object) -> object:
             if not (is_in_block() or self._runtime.budget.is_unlimited) and torch.is_grad_enabled():

@@ -4,13 +4,22 @@ Forward runs as library calls and fused groups under the limit's recording. Back
 recomputes element-wise results itself. So one compile serves every partition that a plan may choose.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxstruct._compat import patches, torch_aot, torch_dynamo, torch_inductor
+from fxstruct._compat import (
+    patches,
+    torch_aot,
+    torch_autograd,
+    torch_checkpoint,
+    torch_dynamo,
+    torch_inductor,
+)
 from fxstruct._compile.cache import source_digest
 from fxstruct._compile.double_backward import refusing_double_backward
 from fxstruct._compile.fused_groups import with_fused_groups
@@ -44,6 +53,18 @@ def compile_block(module: fx.GraphModule, inputs: Sequence[object], **_: object)
             return run(*args)
 
     return call
+
+
+def uncompiled_block(module: fx.GraphModule) -> Run:
+    """The block for `compiler="eager"`. Two of Dynamo's operators are only right under a compiler."""
+    for body in (inner for inner in module.modules() if isinstance(inner, fx.GraphModule)):
+        for node in body.graph.nodes:
+            if node.target is torch_checkpoint.checkpoint_op:  # its second run would draw other numbers
+                node.target, node.kwargs = operator.call, {}
+            elif node.target is torch_autograd.traced_function:
+                node.target = torch_autograd.apply_traced
+        body.recompile()
+    return functools.partial(torch_dynamo.run_uncompiled, module)
 
 
 def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxstruct._compat import torch_modes
 from fxstruct._compile.executor import budget_now, run_without_backward
 from fxstruct._compile.graph import DynamoGraph
 from fxstruct._compile.lowering import Run
@@ -63,7 +64,8 @@ class ForwardGraph:
 
     def _tiled(self, budget: int, *args: object) -> object:
         wide, tile, *_ = Thresholds.first(budget)
-        with deferring(wide, EagerLauncher(2, tile, ample_tile(self._device))):
+        launcher = EagerLauncher(2, tile, ample_tile(self._device))
+        with torch_modes.only_function_modes([]), deferring(wide, launcher):  # the user's are in the graph
             return self._graph.module(*args)
 
 

@@ -36,15 +36,10 @@ def deferring(
         end_forward(policy)
 
 
-@contextlib.contextmanager
-def not_deferring() -> Iterator[None]:
+def not_deferring() -> contextlib.AbstractContextManager[None]:
     """Take the mode off the stack, where Dynamo would trace it and guard on it."""
-    modes = torch_modes.function_modes()
-    try:
-        torch_modes.restack_function_modes([mode for mode in modes if not isinstance(mode, _Deferring)])
-        yield
-    finally:
-        torch_modes.restack_function_modes(modes)
+    others = [mode for mode in torch_modes.function_modes() if not isinstance(mode, _Deferring)]
+    return torch_modes.only_function_modes(others)
 
 
 class _Deferring(TorchFunctionMode):

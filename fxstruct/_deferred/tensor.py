@@ -82,10 +82,6 @@ class DeferredTensor(Tensor):
         args, kwargs = torch_pytree.tree_map_only(DeferredTensor, value, (args, kwargs or {}))
         return op(*args, **kwargs)
 
-    def whole(self) -> Tensor:
-        """Become the plain tensor, for a block that is compiled or tiled as one."""
-        return make_whole(self, "a block")
-
     # Torch does not offer these two to `__torch_function__`.
 
     def as_subclass(self, cls: Any) -> Any:
@@ -111,6 +107,15 @@ def _answer(name: str, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 def _wrappers_in(value: object) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if type(tensor) is DeferredTensor]
+
+
+def with_whole_tensors(args: Any, kwargs: Any) -> Any:
+    """The arguments for a block that is compiled or tiled as one. It may write to the caller's containers."""
+    wrappers = [leaf for leaf in torch_pytree.tree_leaves((args, kwargs)) if type(leaf) is DeferredTensor]
+    plain = {id(wrapper): make_whole(wrapper, "a block") for wrapper in wrappers}
+    if all(id(tensor) == key for key, tensor in plain.items()):
+        return args, kwargs
+    return torch_pytree.tree_map_only(DeferredTensor, lambda t: plain[id(t)], (args, kwargs))
 
 
 def _call(name: str, function: Any, arguments: Arguments) -> Any:

@@ -8,21 +8,23 @@ import contextlib
 import functools
 import threading
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_pytree
-from fxstruct._deferred import DeferredTensor
+from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_modes
 from fxstruct._deferred.mode import not_deferring
+from fxstruct._deferred.tensor import may_defer, with_whole_tensors
 from fxstruct._eager.blocks import announcing
+from fxstruct._errors import warn_once
 
 DynamoBackend = Callable[..., Callable[..., Any]]
 Forward = Callable[..., Any]
 
 _thread = threading.local()
+_warned: set[Hashable] = set()
 
 
 def is_in_block() -> bool:
@@ -56,7 +58,7 @@ def following_blocks(
     def run(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread or is_in_block():
             return function(*args, **kwargs)
-        args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
+        args, kwargs = with_whole_tensors(args, kwargs)
         announce(name)
         try:
             _thread.is_in_block = True
@@ -71,7 +73,7 @@ def following_blocks(
             if attribute := torch_callers.compiled_attribute(block):
                 function = getattr(block, attribute)
             elif backend is not None:
-                attribute, function = "forward", compiled(block.forward, type(block), backend)
+                attribute, function = "forward", _compiled_forward(block, backend)
                 function = around(block, function) if around else function
             else:
                 eager[name] = block
@@ -82,6 +84,23 @@ def following_blocks(
         if begin:
             stack.enter_context(announcing(eager, begin))
         yield
+
+
+def _compiled_forward(block: nn.Module, backend: DynamoBackend) -> Forward:
+    """A checkpoint runs the block again after the call has ended, so both of its runs must be uncompiled."""
+    plain, fast = block.forward, compiled(block.forward, type(block), backend)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if may_defer() and not torch_modes.is_in_custom_function():
+            return fast(*args, **kwargs)
+        message = (
+            f"a {type(block).__name__} is not compiled, because it runs under a checkpoint or a transform "
+            "such as vmap. Turn other checkpointing off: the limit recomputes what it needs to."
+        )
+        warn_once(_warned, type(block).__name__, message)
+        return plain(*args, **kwargs)
+
+    return forward
 
 
 def compiled(function: Forward, kind: type, backend: DynamoBackend, fullgraph: bool = False) -> Forward:

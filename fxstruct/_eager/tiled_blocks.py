@@ -21,10 +21,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_ops, torch_pytree
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_ops
 from fxstruct._config import ENCODER_ITEMS_PER_BLOCK, ENOUGH_ROWS, FUNCTION_COPIES
 from fxstruct._deferred.mode import not_deferring
-from fxstruct._deferred.tensor import DeferredTensor
+from fxstruct._deferred.tensor import DeferredTensor, may_defer, with_whole_tensors
 from fxstruct._eager.blocks import Callee
 from fxstruct._eager.compiled_blocks import DynamoBackend, Forward, compiled, following_blocks, replaced
 from fxstruct._eager.operator_trace import TiledBlocks
@@ -143,12 +143,15 @@ class BlockTiling:
 
     def _tiled(self, call: _TiledCall, args: Any, kwargs: Any) -> Any:
         """Run the module in tiles. NotImplemented says that it cannot be, and that nothing has run."""
+        if not may_defer():
+            call.obstacle = "it runs under a stock checkpoint, or under a transform such as vmap"
+            return NotImplemented
         refused, mode = _refused.setdefault(call.module, {}), call.module.training
         if mode not in refused:
             # A block's tile takes no more than its input. An encoder's is all that its step holds.
             tile_bytes = (max if call.blocks else min)(self._launcher.tile_bytes or call.hidden, call.hidden)
             call.launcher = dataclasses.replace(self._launcher, tile_bytes=tile_bytes * self._growth)
-            args, kwargs = torch_pytree.tree_map_only(DeferredTensor, DeferredTensor.whole, (args, kwargs))
+            args, kwargs = with_whole_tensors(args, kwargs)
             _thread.call = call
             try:
                 with not_deferring(), torch_dynamo.many_recompiles():
@@ -166,12 +169,12 @@ class BlockTiling:
         return NotImplemented
 
 
-def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+def _backend(given: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """The graph in tiles. If that would not pay, what this returns raises `_StaysWhole` at once."""
     try:
-        graph, obstacle = _tile(graph, inputs, _thread.call)
-        refusal = None
+        (graph, obstacle), refusal = _tile(given, inputs, _thread.call), None
     except Exception as error:  # the module can always run as it is
+        graph = given
         refusal = str(error) if isinstance(error, _StaysWhole) else f"it does not run on fakes ({error!r})"
     chains = [module for module in graph.modules() if isinstance(module, TiledChain)]
 
@@ -181,9 +184,9 @@ def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., A
         _thread.call.obstacle, _thread.call.has_run = obstacle, True
         for chain in chains:
             chain.launcher = _thread.call.launcher
-        return graph.forward(*args)
+        return torch_dynamo.run_uncompiled(graph, *args)
 
-    return run
+    return torch_dynamo.with_random_values_as_traced(given, inputs, run)  # type: ignore[no-any-return]
 
 
 def _tile(

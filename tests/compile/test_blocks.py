@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import fxstruct
 from fxstruct._compat import torch_inductor
@@ -83,6 +84,20 @@ def test_blocks_that_the_user_compiled_share_the_plan_and_offload(wrapped):
     model.zero_grad()
     step(model, x)
     assert 0.8 * budget < peak(model, model, x) <= budget
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_that_a_stock_checkpoint_runs_again_is_not_compiled(reentrant, compiles):
+    class Checkpointed(Layer):
+        def __call__(self, x):
+            return checkpoint(super().__call__, x, use_reentrant=reentrant)
+
+    Checkpointed.__name__ += str(reentrant)  # each class is reported once
+    model, plain = twins(Stack(2, lambda: Checkpointed(nn.Dropout())))
+    fxstruct.limit(model, "64MiB", compile=True, defer=False)
+    with pytest.warns(fxstruct.MemoryUseWarning, match="not compiled, because it runs under a checkpoint"):
+        assert_same_training(model, model, plain, rows(64).requires_grad_())
+    assert not compiles
 
 
 class Blockless(nn.Module):

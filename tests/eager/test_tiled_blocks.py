@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct import _config
+from fxstruct._eager.thresholds import Thresholds
+from tests.cases import CASES
+from tests.cases.harness import judge
 from tests.helpers import (
     WIDTH,
     Layer,
@@ -52,6 +55,17 @@ def with_adapters(model, **options):
 
 def tiled_lines(model):
     return "\n".join(fxstruct.plan_of(model).tiled)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["forward_mode_then_backward", "function_mode", "list_appended_in_region", "python_random", "batchnorm"],
+)
+def test_a_tiled_block_matches_the_plain_one(name, monkeypatch):
+    monkeypatch.setattr(Thresholds, "first", lambda budget: Thresholds(wide=64, tile=256, hidden=1))
+    build = next(build for build in CASES if build.__name__ == name)
+    result = judge(build, lambda model, *_: fxstruct.limit(model, "min", regions=["block"]))
+    assert result.status == "pass", result.detail
 
 
 def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step():
