@@ -66,14 +66,19 @@ def noting_donations() -> Iterator[None]:
         yield
 
 
+def donate_nothing() -> None:
+    """While a graph is compiled. With donation off, torch leaves the list unset and refuses to retain."""
+    torch_dynamo.TracingContext.get().fw_metadata.bw_donated_idxs = []
+
+
 @contextlib.contextmanager
 def donating(backward: fx.GraphModule) -> Iterator[None]:
     """Around Inductor's compile of a backward that was partitioned under `noting_donations`."""
     config, metadata = torch_inductor.inductor_config, torch_dynamo.TracingContext.get().fw_metadata
     inputs = backward.graph.find_nodes(op="placeholder")
-    metadata.bw_donated_idxs = []  # even if torch's own choice could not be intercepted
+    donate_nothing()  # even if torch's own choice could not be intercepted
     with contextlib.ExitStack() as patches:
-        patches.callback(setattr, metadata, "bw_donated_idxs", [])
+        patches.callback(donate_nothing)
         with torch_inductor.optional(_PURPOSE):
             if not (config.cpp_wrapper or config.fx_wrapper or config.triton.cudagraphs):  # no Python there
                 patches.enter_context(_COPYING_FIRST)  # nothing is donated without it

@@ -17,6 +17,7 @@ from fxstruct._compat import (
     torch_aot,
     torch_autograd,
     torch_checkpoint,
+    torch_donation,
     torch_dynamo,
     torch_inductor,
 )
@@ -68,6 +69,7 @@ def uncompiled_block(module: fx.GraphModule) -> Run:
 
 
 def _compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    torch_donation.donate_nothing()
     if options.get("is_backward") or options.get("is_inference"):
         return torch_inductor.compile_fx_inner(module, inputs, **options)
     return with_fused_groups(module, torch_inductor.compile_keeping_strides)

@@ -54,6 +54,13 @@ def test_one_compile_serves_every_block_and_every_budget(compiles, eager_random_
     assert_same_training(model, model, plain, x)
     assert counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
 
+    fxstruct.limit(model, 2 * whole, compile=True, defer=False).zero_grad()
+    loss = model(x).loss
+    loss.backward(retain_graph=True)
+    once = [2 * weight.grad for weight in model.parameters()]
+    loss.backward()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], once)
+
 
 @pytest.mark.long
 def test_a_language_model_at_many_lengths_compiles_twice_and_tiles_its_head(compiles):

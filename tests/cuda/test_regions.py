@@ -107,7 +107,7 @@ def test_a_copy_runs_on_the_side_stream_between_a_wait_and_an_event():
             log.append(("copy", link.computing(), non_blocking))
 
     link.side = Watched()
-    link.copy(Target(), None)
+    link.copy([Target()], [None])
     assert log == [("wait for", computing), ("copy", side, True), ("event", side)]
     assert side != computing == link.computing()
 
@@ -119,7 +119,8 @@ def test_recurrent_dropout_is_seeded_as_often_as_in_the_plain_model(monkeypatch)
     lstm, x = torch.nn.LSTM(32, 32, 2, dropout=0.3).cuda(), torch.randn(16, 8, 32, device="cuda")
 
     def body(x):
-        with contextlib.suppress(RuntimeError):  # the null runtime has no recurrent kernel, but seeds first
+        # The null runtime has no recurrent kernel, but seeds first.
+        with contextlib.suppress(RuntimeError, SystemError):
             lstm(x)
         return (x * torch.rand_like(x)).sin() * torch.nn.functional.dropout(x).cos()
 

@@ -40,6 +40,7 @@ def highest_allocation(run, optimizer, length):
     return torch.cuda.max_memory_allocated()
 
 
+@pytest.mark.long  # it compiles the whole model twice
 def test_the_largest_sequence_fits_and_a_tenth_more_does_not():
     options = {"compiler": "eager", "defer": True}
     shapes = {name: {1: Dim("length")} for name in ("input_ids", "labels")}
