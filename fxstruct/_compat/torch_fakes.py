@@ -1,6 +1,7 @@
 """Fake tensors and their symbolic sizes."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -88,6 +89,12 @@ def running_on_fakes(fake_mode: Any) -> Iterator[None]:
             stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
         stack.enter_context(fake_mode)
         yield
+
+
+def silence_errors_on(thread_name: str) -> None:
+    """A fake kernel that raises also logs a traceback, even if its caller expects the error."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(lambda record: not str(record.threadName).startswith(thread_name))
 
 
 def hint(size: int | torch.SymInt) -> int:

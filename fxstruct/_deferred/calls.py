@@ -122,13 +122,17 @@ class FakeCall(NamedTuple):
     written: list[int]  # operands
 
 
+_THREAD_NAME = "fxstruct-dry-run"
+torch_fakes.silence_errors_on(_THREAD_NAME)
+
+
 @functools.lru_cache(CACHED_CALLS)
 def dry_run(call: FrozenCall, operands: tuple[OperandSpec, ...], modes: CallModes) -> FakeCall | None:
     """Return what the call does. None says to make it for real, which raises whatever is wrong with it."""
     # An interrupt inside a fake mode can abort the process, and no signal handler runs on another thread.
     # Nor do this thread's modes and hooks.
     try:
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        with concurrent.futures.ThreadPoolExecutor(1, _THREAD_NAME) as thread:
             return thread.submit(_run_on_fakes, call, operands, modes).result()
     except Exception as error:
         logger.debug("%s cannot be deferred: %r", call.function, error)

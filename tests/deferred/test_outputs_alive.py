@@ -1,5 +1,7 @@
 """A deferred tensor that is still alive changes nothing in other code."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -53,3 +55,12 @@ def test_the_gradient_of_a_plain_tensor_is_never_left_deferred(deferred):
     target = torch.zeros(8, 64, requires_grad=True)
     target.grad = deferred.detach()
     assert type(target.grad) is torch.Tensor and torch.equal(target.grad, deferred)
+
+
+def test_a_call_that_fails_logs_no_more_than_on_a_real_tensor(deferred, caplog):
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(caplog.handler)
+    with pytest.raises(RuntimeError, match="min"):
+        torch.ops.aten.clamp.Tensor(deferred)
+    logger.removeHandler(caplog.handler)
+    assert not caplog.records
