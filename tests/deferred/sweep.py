@@ -81,8 +81,27 @@ def agree(expected, actual):
     return expected[0] == actual[0]
 
 
+def ignores_strides(function, sample, position, form):
+    """Whether torch's kernel is itself wrong on a real view, and the deferred view gives the right values."""
+    view, deferred = (attempt(function, sample, position, form, defers) for defers in (False, True))
+    dense = attempt(function, sample, position, (False, form[1]), False)
+    if not form[0] or isinstance(dense, Exception) or isinstance(deferred, Exception):
+        return False
+    is_wrong = isinstance(view, Exception) or not agree((None, dense[1]), (None, view[1]))
+    return is_wrong and agree(dense, deferred)
+
+
 def check(*call):
     """Return how one call went."""
+    outcome = compare(*call)
+    return (
+        "is right where torch needs a dense tensor"
+        if outcome.isupper() and ignores_strides(*call)
+        else outcome
+    )
+
+
+def compare(*call):
     expected, actual = attempt(*call, False), attempt(*call, True)
     if isinstance(expected, Exception):
         if isinstance(actual, Exception):
