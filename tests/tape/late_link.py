@@ -24,6 +24,9 @@ class LateLink:
         self.outward = torch.empty(nbytes, dtype=torch.uint8).chunk(2)
         return self.outward
 
+    def release_unused(self, host_bytes):
+        """Nothing here is pinned."""
+
     def copy(self, targets, sources):
         self.log.append("out" if targets is vars(self).pop("outward", None) else "in")
         self.pending += ((target.fill_(255), source) for target, source in zip(targets, sources, strict=True))
