@@ -213,7 +213,7 @@ class Contrastive(nn.Module):
 
     def forward(self, images, texts):
         scores = self.embed(self.images, images) @ self.embed(self.texts, texts).T
-        return Output(F.cross_entropy(scores, torch.arange(len(scores))), scores)
+        return Output(F.cross_entropy(scores, torch.arange(len(scores), device=scores.device)), scores)
 
 
 def pairs(count):
@@ -228,6 +228,27 @@ def test_encoders_peak_no_higher_than_chunked_by_hand():
     assert max(peak(model, model, *batch) for _ in range(2)) <= by_hand
     assert_same_training(model, model, plain, *batch)
     assert "not tiled" not in tiled_lines(model)
+
+
+class ImagePair(Contrastive):
+    """Two ViT-B, at their real size."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.images, self.texts = (hf.ViTModel(hf.ViTConfig()) for _ in range(2))
+
+
+@pytest.mark.cuda_memory
+def test_a_pair_of_vit_b_peaks_no_higher_than_chunked_by_hand():
+    with torch.device("cuda"):
+        model, batch = ImagePair().bfloat16().train(), torch.randn(2, 512, 3, 224, 224, dtype=torch.bfloat16)
+    model.chunks = 16
+    by_hand = min(peak(model, model, *batch, device="cuda") for _ in range(2))  # the first takes workspaces
+    model.chunks = 0
+    fxstruct.limit(model, by_hand)
+    peaks = [peak(model, model, *batch, device="cuda") for _ in range(3)]
+    print(*(f"{size / 2**30:.2f} GiB" for size in (by_hand, *peaks)))
+    assert max(peaks) <= by_hand
 
 
 def test_an_encoder_with_dropout_runs_block_by_block():
