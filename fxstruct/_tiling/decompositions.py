@@ -116,9 +116,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.triu.default: functools.partial(_triangle, torch.ge),
     aten.tril.default: functools.partial(_triangle, torch.le),
     aten.diagonal_copy.default: _diagonal_copy,
-    aten._unsafe_index.Tensor: lambda self, indices: aten.index.Tensor(
-        self, indices
-    ),  # how torch decomposes resizing
+    # Torch decomposes resizing into this.
+    aten._unsafe_index.Tensor: lambda self, indices: aten.index.Tensor(self, indices),
     aten.copy.default: _copy,
     aten.scatter_reduce.two: _scatter_reduce,
     aten.index_put.default: _index_put,
