@@ -28,6 +28,7 @@ class Thresholds(NamedTuple):
     tile: int  # the bytes that one tile may take
     hidden: int  # the bytes of its input from which a whole block is tiled
     changes: int = 0  # made so far for speed alone
+    has_undone: bool = False  # a deferral, by its measured cost, so no estimate brings it back
     wasted: Mapping[Start, WholeChain] = {}  # chains that would only be made whole, and so are not started
 
     @staticmethod
@@ -65,7 +66,8 @@ class Thresholds(NamedTuple):
         sizes = {entry.nbytes for entry in trace.entries}
         if width := max((width for width in trace.declined & sizes if width >= least), default=0):
             again = sum(entry.seconds for entry in trace.entries if entry.nbytes == width)
-            if not fits or (may_change and _config.WIDE_COPIES * width * price > again):
+            may_pay = not self.has_undone and _config.WIDE_COPIES * width * price > again
+            if not fits or (may_change and may_pay):
                 changes = self.changes + (1 if fits else 0)
                 return self._replace(wide=width * 9 // 10, tile=min(tile, self.tile), changes=changes)
         if not fits and trace.tiled.declined >= _config.SMALLEST_TILED_BLOCK:
@@ -79,5 +81,7 @@ class Thresholds(NamedTuple):
         if fits and may_change and (width := min(trace.deferred, default=0)):
             again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)
             if profiled_peak + whole <= budget and whole * price < again:
-                return self._replace(wide=width * 11 // 10, tile=tile, changes=self.changes + 1)
+                return self._replace(
+                    wide=width * 11 // 10, tile=tile, changes=self.changes + 1, has_undone=True
+                )
         return self
