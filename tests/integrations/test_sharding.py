@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import time
 import warnings
 from datetime import timedelta
 
@@ -147,7 +148,15 @@ def test_training_reaches_the_plain_models_weights_in_less_memory(name):
     torchrun("-m", "tests.integrations.test_sharding", name)
 
 
+def wait_for_gloo(work, wait=dist.Work.wait):
+    """Let gloo's thread drop its reference first. The profiler gets no report of what that thread frees."""
+    done = wait(work)
+    time.sleep(0.002)
+    return done
+
+
 if __name__ == "__main__":
+    dist.Work.wait = wait_for_gloo
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     for name in sys.argv[1:]:
         print(name, file=sys.stderr)
