@@ -21,6 +21,8 @@ SLOWEST = (
     "test_a_channels_last_model_with_a_dynamic_batch[cpu]",
     "test_the_layout_of_a_concatenation_changes_no_result[along the batch]",
     "test_the_layout_of_a_concatenation_changes_no_result[parts of two types]",
+    "test_the_layout_of_a_concatenation_changes_no_result[an empty part]",
+    "test_a_skip_connection_does_not_hold_the_gradient_of_its_concatenation",
     "test_stock_gpt2_fits_across_its_graph_break_as_the_batch_grows",
     "test_matches_the_plain_model[inductor-dynamic_batch_size]",
     "test_the_formula_holds_far_from_the_example[inductor]",

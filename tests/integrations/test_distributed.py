@@ -122,29 +122,24 @@ SCENARIOS = {
         "limit": (False, None, 0.58),
     }.items()
 }
-SLOW_SCENARIOS = {"ddp, Inductor": (ddp, False, "inductor", 0.58)}
+SCENARIOS["ddp, Inductor"] = ddp, False, "inductor", 0.58
+QUICK = [
+    "ddp, regions",
+    "ddp, budget",
+    "ddp, limit",
+    "fsdp, regions",
+    "fsdp, limit",
+    "tensor_parallel, limit",
+]
+OTHERS = pytest.param([name for name in SCENARIOS if name not in QUICK], marks=pytest.mark.long)
 
 
-def launch(folder, names):
-    torchrun("-m", "tests.integrations.test_distributed", str(folder), *names)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
-
-
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("ranks"), SCENARIOS)
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_gradients_match_and_memory_falls(name, outcomes):
-    for outcome in outcomes:
-        assert outcome[name] == "ok", outcome[name]
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", SLOW_SCENARIOS)
-def test_the_same_under_inductor(name, tmp_path):
-    assert launch(tmp_path, [name]) == [{name: "ok"}] * 2
+@pytest.mark.parametrize("names", [QUICK, OTHERS], ids=["quick", "others"])
+def test_gradients_match_and_memory_falls(names, tmp_path):
+    torchrun("-m", "tests.integrations.test_distributed", str(tmp_path), *names)
+    for rank in range(2):
+        outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert outcomes == dict.fromkeys(names, "ok"), "\n".join(outcomes.values())
 
 
 def test_the_example_runs_under_torchrun():
@@ -156,7 +151,7 @@ if __name__ == "__main__":
     results = {}
     for name in sys.argv[2:]:
         try:
-            scenario(*(SCENARIOS | SLOW_SCENARIOS)[name])
+            scenario(*SCENARIOS[name])
             results[name] = "ok"
         except Exception:
             results[name] = traceback.format_exc()
