@@ -1,6 +1,8 @@
 """Fake tensors and their symbolic sizes."""
 
+import concurrent.futures
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,6 +91,23 @@ def running_on_fakes(fake_mode: Any) -> Iterator[None]:
             stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
         stack.enter_context(fake_mode)
         yield
+
+
+@functools.cache
+def prepare_for_threads() -> object:
+    """Call before a fake mode is entered on a thread that will end.
+
+    In a CUDA build with no GPU, the first fake mode gives the whole process a device guard that its own
+    thread frees on ending. So that mode is entered on a thread that lasts as long as what this returns.
+    """
+
+    def enter() -> None:
+        with _this.FakeTensorMode():
+            pass
+
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    thread.submit(enter).result()
+    return thread
 
 
 def silence_errors_on(thread_name: str) -> None:

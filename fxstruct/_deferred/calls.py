@@ -132,6 +132,7 @@ def dry_run(call: FrozenCall, operands: tuple[OperandSpec, ...], modes: CallMode
     # An interrupt inside a fake mode can abort the process, and no signal handler runs on another thread.
     # Nor do this thread's modes and hooks.
     try:
+        torch_fakes.prepare_for_threads()
         with concurrent.futures.ThreadPoolExecutor(1, _THREAD_NAME) as thread:
             return thread.submit(_run_on_fakes, call, operands, modes).result()
     except Exception as error:

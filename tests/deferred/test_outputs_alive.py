@@ -1,6 +1,9 @@
 """A deferred tensor that is still alive changes nothing in other code."""
 
 import logging
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,3 +67,15 @@ def test_a_call_that_fails_logs_no_more_than_on_a_real_tensor(deferred, caplog):
         torch.ops.aten.clamp.Tensor(deferred)
     logger.removeHandler(caplog.handler)
     assert not caplog.records
+
+
+def test_the_first_fake_modes_of_a_process_may_be_those_of_dry_runs():
+    """This ended the process in a CUDA build of torch with no GPU."""
+    program = """
+import torch
+from fxstruct._deferred import deferring
+from fxstruct._tiling.function import EagerLauncher
+with deferring(16, EagerLauncher(2)):
+    torch.nn.Linear(4, 64)(torch.ones(8, 4)).tanh().exp().sum().backward()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])
