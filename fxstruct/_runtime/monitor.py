@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fxstruct._compat import main_thread, torch_engine, torch_modes, torch_profiler, torch_tensors
+from fxstruct._compat import main_thread, patches, torch_engine, torch_modes, torch_profiler, torch_tensors
 from fxstruct._config import MAX_WAITING_REPORTS, POLL_SECONDS
 from fxstruct._runtime import device_memory
 from fxstruct._runtime.trace import Trace, now
@@ -101,8 +101,8 @@ class MemoryMonitor:
             has_statistics = not needs_trace and 0 < self._record <= self._start + enough
             self._reports: list[Any] | None = [] if traceable and not has_statistics else None
             self._is_logged = needs_trace and not traceable
-            _AROUND_BACKWARD.__enter__()
             self._owner.monitors.append(self)
+            self._patch: object = patches.PatchHolder(_AROUND_BACKWARD)  # no interrupt can leave this one on
             if self._is_logged:
                 self.log.open()
 
@@ -158,9 +158,9 @@ class MemoryMonitor:
         """Stop measuring. With an `obstacle`, a backward that still comes is reported as unmeasured."""
         if self.is_open:
             with _profiler_stopped():
+                self._patch = None
                 self.is_open, self._obstacle = False, self._obstacle or obstacle
                 self._owner.monitors.remove(self)
-                _AROUND_BACKWARD.__exit__()
                 if self.log.is_open:
                     self.log.close()
 
