@@ -28,8 +28,7 @@ class FrozenProduct:
 
     def __call__(self, rows: Tensor, others: Sequence[Any]) -> Any:
         args = *others[: self._position], rows, *others[self._position :]
-        (result,) = torch_autograd.apply_traced(*self._graphs, *args, **self._options)
-        return result
+        return torch_autograd.apply_traced(*self._graphs, *args, **self._options)[0]
 
     def __repr__(self) -> str:
         return f"{self.__name__}{self._number}"
@@ -42,15 +41,19 @@ def name_frozen_products(module: fx.GraphModule) -> None:
         attributes, args = node.args[:2], list(node.args[2:])
         graphs = [getattr(module, attribute.target) for attribute in attributes]
         trained = [i for i, arg in enumerate(args) if getattr(_value(arg), "requires_grad", False)]
-        if len(trained) != 1 or len(node.users) != 1 or not _is_product(graphs[0], graphs[1], trained[0]):
+        # Torch 2.11 adds values from inside forward to the results, which nothing reads.
+        takers = [user for user in node.users if user.users]
+        if len(trained) != 1 or [user.args[1:] for user in takers] != [(0,)]:
             continue
-        (taker,) = node.users
+        if not _is_product(graphs[0], graphs[1], trained[0]):
+            continue
+        (taker,) = takers
         product, rows = FrozenProduct(graphs, trained[0], dict(node.kwargs)), args.pop(trained[0])
         with graph.inserting_before(node):
             taker.replace_all_uses_with(
                 graph.call_function(product, (rows, tuple(args))), propagate_meta=True
             )
-        for old in (taker, node, *attributes):
+        for old in (*node.users, node, *attributes):
             graph.erase_node(old)
 
 
@@ -61,7 +64,7 @@ def _value(arg: object) -> object:
 def _is_product(forward: fx.GraphModule, backward: fx.GraphModule, position: int) -> bool:
     outputs, saved = cast(Any, forward.graph.output_node().args[0])
     rows = _row_wise_nodes(forward.graph, position)
-    is_one_result = isinstance(outputs, (tuple, list)) and len(outputs) == 1 and outputs[0] in rows
+    is_one_result = isinstance(outputs, (tuple, list)) and rows.intersection(outputs) == {outputs[0]}
     gradients = [node for node in cast(Any, backward.graph.output_node().args[0]) if node is not None]
     return (
         is_one_result and rows.isdisjoint(saved) and _row_wise_nodes(backward.graph, 0).issuperset(gradients)
