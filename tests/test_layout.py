@@ -15,7 +15,7 @@ from tests.test_docs import ROOT
 
 # Lowest first. A folder or module imports only from earlier layers, and every one must be listed.
 LAYERS = (
-    "_config",
+    "_config _context",
     "_errors _sizes _planner",
     "_budget _compat",
     "_structure _regions",
@@ -39,8 +39,10 @@ SOURCES = {
 
 
 def imports_of(name):
-    found = set()
-    for node in ast.walk(ast.parse(SOURCES[name].read_text())):
+    """Those that run. The context names the types of its fields under TYPE_CHECKING."""
+    found, body = set(), ast.parse(SOURCES[name].read_text()).body
+    running = (node for node in body if not ast.unparse(node).startswith("if TYPE_CHECKING"))
+    for node in (inner for outer in running for inner in ast.walk(outer)):
         if isinstance(node, ast.Import):
             found.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
