@@ -182,8 +182,6 @@ UNKNOWN_SIZE = 4096
 
 # Reports. All by judgement.
 
-# Seconds before progress is first shown, and between its updates.
-QUIET_SECONDS, TICK_SECONDS = 2.0, 0.5
 # Share of the peak that a formula must reach at every probed size, or it gets another term.
 FORMULA_ACCURACY = 0.99
 # Rows in each table of a printed plan.
@@ -216,11 +214,6 @@ LIBRARY_RESERVE = 256 * MIB
 
 # Measuring, tracing and compiling
 
-# Allocations and releases after a forward, from which its backward is no longer waited for. An output that
-# is merely kept must not leave the profiler on for good. Each takes 16 bytes. Judgement.
-MAX_WAITING_REPORTS = 100_000
-# Seconds between counts of those. Until it is counted, each takes about 1 KiB. Judgement.
-POLL_SECONDS = 0.005
 # Traces that a transformed module keeps, which bound its host memory. Judgement.
 MAX_TRACES = 32
 # Nodes of a forward graph. Above this, a dry run skips Inductor's slow scheduler and trusts the model,

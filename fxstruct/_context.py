@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fxstruct._call.calling import Observer
+    from fxstruct._compat.patches import Interceptor
+    from fxstruct._compat.sharding import UnitWatcher
+    from fxstruct._runtime.monitor import ThreadMonitors
     from fxstruct._runtime.step import Step
     from fxstruct._tape.recording import Recording
+    from fxstruct._trace.tracer import Tracer
 
 
 class Context(threading.local):
@@ -17,6 +21,12 @@ class Context(threading.local):
     recording: "Recording | None" = None  # of the outermost region or limited call
     observer: "Observer | None" = None  # takes over regions, as the tracer and `verify` do
     step: "Step | None" = None  # whose call of a model or a graph is running
+    monitors: "ThreadMonitors | None" = None  # of the steps that are being measured; it stays once made
+    interceptor: "Interceptor | None" = None  # makes each call of a custom Function
+    unit_watchers: "tuple[UnitWatcher, ...]" = ()  # are told what FSDP2 and ZeRO-3 do, innermost first
+    tracer: "Tracer | None" = None  # of the `transform` that is tracing
+    activities: list[str] | None = None  # the slow work that `progress` shows, outermost first
+    shard_sizes: list[int] | None = None  # examples in each shard, from DataParallel's scatter to its gather
 
     @contextlib.contextmanager
     def setting(self, **fields: object) -> Iterator[None]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxstruct._context import context
 from fxstruct._errors import OptionError, StructureError
 from fxstruct._structure import Spec, flatten, unflatten
 from fxstruct._structure.batches import Batching, batching_of, remembered_sizes
@@ -16,8 +16,6 @@ from fxstruct._structure.compare import pair_tensors, require_order
 from fxstruct._structure.objects import hidden_tensors
 
 Device = int | str | torch.device
-
-_thread = threading.local()  # carries the shards' sizes from DataParallel's scatter to its gather
 
 
 def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
@@ -233,9 +231,9 @@ class DataParallel(nn.DataParallel[nn.Module]):
     def scatter(
         self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]
     ) -> Any:
-        shards, _thread.examples = _scatter((inputs, kwargs or {}), device_ids, self.dim)
+        shards, context.shard_sizes = _scatter((inputs, kwargs or {}), device_ids, self.dim)
         return tuple(zip(*shards, strict=True))
 
     def gather(self, outputs: Any, output_device: Any) -> Any:
-        examples = vars(_thread).pop("examples", [])
+        examples, context.shard_sizes = context.shard_sizes or [], None
         return _gather(outputs, output_device, self.dim, examples if len(examples) == len(outputs) else [])

@@ -9,20 +9,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes
+from fxstruct._context import context
 
 _ABSENT = object()
 
 
 class SharedPatch:
-    """Replaces `owner.name` while any thread is inside. The replacement must suit other threads too."""
+    """Replaces `owner.name` while any thread is inside. The replacement must suit other threads too.
+
+    One that another library has patched in turn stays under that patch. It may then be called while this is
+    off, and from within a later replacement.
+    """
 
     def __init__(self, owner: Callable[[], Any], name: str, replace: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._replace = owner, name, replace
         self._lock = threading.RLock()  # a holder may be collected while it is taken
         self._users = 0
         self._holders: dict[int, list[weakref.ref[object]]] = {}
-        self._is_on = False
-        self._original: Any = _ABSENT
+        self.replacement: object = None  # while it is on
+        self._placed: dict[int, tuple[object, object]] = {}  # by id: each replacement, and what it replaced
 
     def __enter__(self) -> None:
         with self._lock:
@@ -52,17 +57,20 @@ class SharedPatch:
     def _update(self) -> None:
         owner, name = self._owner(), self._name
         is_wanted = self._users > 0 or bool(self._holders)
-        if is_wanted and not self._is_on:
-            original, replacement = vars(owner).get(name, _ABSENT), self._replace(getattr(owner, name))
-            if not self._is_on:  # a collection may have come between
-                self._is_on, self._original = True, original
-                setattr(owner, name, replacement)
-        elif self._is_on and not is_wanted:
-            self._is_on = False
-            if self._original is _ABSENT:
+        if is_wanted and self.replacement is not None:
+            return
+        self.replacement = None
+        while (key := id(vars(owner).get(name))) in self._placed:  # nobody else's patch is on top
+            if (original := self._placed[key][1]) is _ABSENT:
                 delattr(owner, name)
             else:
-                setattr(owner, name, self._original)
+                setattr(owner, name, original)
+            self._placed.pop(key, None)
+        if is_wanted:
+            placed = self._replace(getattr(owner, name)), vars(owner).get(name, _ABSENT)
+            if self.replacement is None:  # a collection may have come between
+                self.replacement, self._placed[id(placed[0])] = placed[0], placed
+                setattr(owner, name, placed[0])
 
 
 class PatchHolder:
@@ -81,21 +89,22 @@ def notifying(
     def replace(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not after:
+            is_on = patch.replacement is call
+            if is_on and not after:
                 notify(*args, *kwargs.values())
             result = original(*args, **kwargs)
-            if after:
+            if is_on and after:
                 notify(*args, *kwargs.values())
             return result
 
         return call
 
-    return SharedPatch(owner, name, replace)
+    patch = SharedPatch(owner, name, replace)
+    return patch
 
 
 # Called with the Function, torch's own `apply` for it, and the arguments.
 Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_thread = threading.local()
 _observers: list[Callable[[Any, tuple[Any, ...]], None]] = []
 
 
@@ -104,26 +113,32 @@ def apply_unobserved(cls: Any, *args: Any) -> Any:
     return super(torch_autograd.FunctionBase, cls).apply(*args)
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    apply = super(torch_autograd.FunctionBase, cls).apply
-    for observe in _observers:
-        observe(cls, (*args, *kwargs.values()))
-    interceptor = getattr(_thread, "interceptor", None)
-    if interceptor is None or torch_modes.functorch_is_active():
-        return apply(*args, **kwargs)
-    _thread.interceptor = None  # a Function is one step, whatever it calls
-    try:
-        return interceptor(cls, apply, args, kwargs)
-    finally:
-        _thread.interceptor = interceptor
+def _intercepted(_: object) -> object:
+    tables = map(vars, torch_autograd.owner_of_apply().__mro__)
+    below = next(table["apply"] for table in tables if "apply" in table)  # not yet bound to a class
+
+    def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        apply = below.__get__(None, cls)
+        for observe in _observers:
+            observe(cls, (*args, *kwargs.values()))
+        interceptor = context.interceptor
+        if interceptor is None or torch_modes.functorch_is_active():
+            return apply(*args, **kwargs)
+        try:
+            context.interceptor = None  # a Function is one step, whatever it calls
+            return interceptor(cls, apply, args, kwargs)
+        finally:
+            context.interceptor = interceptor
+
+    torch_dynamo.hide_from_dynamo(_apply)
+    return classmethod(_apply)
 
 
-_APPLY = SharedPatch(torch_autograd.owner_of_apply, "apply", lambda _: classmethod(_apply))
+_APPLY = SharedPatch(torch_autograd.owner_of_apply, "apply", _intercepted)
 
 
 def observing_functions(observe: Callable[[Any, tuple[Any, ...]], None]) -> SharedPatch:
     """Return a patch under which `observe` sees each custom Function and its arguments first."""
-    torch_dynamo.hide_from_dynamo(_apply)
     _observers.append(observe)
     return _APPLY
 
@@ -131,13 +146,12 @@ def observing_functions(observe: Callable[[Any, tuple[Any, ...]], None]) -> Shar
 @contextlib.contextmanager
 def intercepting_functions(interceptor: Interceptor | None) -> Iterator[None]:
     """Route this thread's calls of custom autograd Functions through `interceptor`."""
-    torch_dynamo.hide_from_dynamo(_apply)
-    outer, holder = getattr(_thread, "interceptor", None), PatchHolder(_APPLY)
+    outer, holder = context.interceptor, PatchHolder(_APPLY)
     try:
-        _thread.interceptor = interceptor
+        context.interceptor = interceptor
         yield
     finally:
-        _thread.interceptor = outer
+        context.interceptor = outer
         del holder
 
 

@@ -7,7 +7,6 @@ replay never asks for weights. It runs a unit's operators only within that unit'
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat.patches import PatchHolder, SharedPatch, notifying
+from fxstruct._context import context
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _ZERO = "deepspeed.runtime.zero.parameter_offload"
@@ -44,13 +44,6 @@ class UnitWatcher:
         return False
 
 
-class _Watchers(threading.local):
-    innermost_first: tuple[UnitWatcher, ...] = ()
-
-
-_watchers = _Watchers()
-
-
 def may_be_sharding() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -76,18 +69,18 @@ def set_unit(module: nn.Module, is_unit: bool) -> None:
 @contextlib.contextmanager
 def watching_units(watcher: UnitWatcher) -> Iterator[None]:
     """Tell `watcher` of the units that run on this thread."""
-    outer = _watchers.innermost_first
+    outer = context.unit_watchers
     holder = may_be_sharding() and PatchHolder(*(patch for name, patch in _PATCHES if name in sys.modules))
     try:
-        _watchers.innermost_first = watcher, *outer
+        context.unit_watchers = watcher, *outer
         yield
     finally:
-        _watchers.innermost_first = outer
+        context.unit_watchers = outer
         del holder
 
 
 def _end_unit(freed: Sequence[Tensor]) -> None:
-    for watcher in _watchers.innermost_first:
+    for watcher in context.unit_watchers:
         watcher.end_unit(freed)
 
 
@@ -101,8 +94,9 @@ def _unwatched(method: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for watcher in _watchers.innermost_first:
+            for watcher in context.unit_watchers:
                 stack.enter_context(watcher.absent())
+            stack.enter_context(context.setting(unit_watchers=()))
             return method(*args, **kwargs)
 
     return call
@@ -120,7 +114,7 @@ def _ending_zero_unit(release: Callable[..., Any]) -> Callable[..., Any]:
 
 def _offering_outputs(apply_to_tensors: Callable[..., Any]) -> Callable[..., Any]:
     def hook(identity: Callable[[Tensor], Tensor], output: Tensor) -> Tensor:
-        is_done = any(watcher.hook_output(identity, output) for watcher in _watchers.innermost_first)
+        is_done = any(watcher.hook_output(identity, output) for watcher in context.unit_watchers)
         return output if is_done else identity(output)
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +130,7 @@ def _plain_linear(apply: Callable[..., Tensor]) -> Any:
     """ZeRO's linear is a custom Function, which cannot be tiled. It exists only to save no view."""
 
     def call(*args: Any) -> Tensor:
-        is_needed = not any(watcher.may_save_views() for watcher in _watchers.innermost_first)
+        is_needed = not any(watcher.may_save_views() for watcher in context.unit_watchers)
         return (apply if is_needed else linear)(*args)
 
     return staticmethod(call)

@@ -36,11 +36,10 @@ def is_stock_checkpoint_hook(pack: Any) -> bool:
 def owner_of_apply() -> Any:
     """The class to patch so as to see calls of custom Functions.
 
-    Where `Function.apply` is Python, it calls its base's, and so even `f = MyFunction.apply` from long
-    ago is seen. On torch 2.16 it is native, and such an alias cannot be intercepted.
+    Before torch 2.14 `Function.apply` is Python and calls its base's, so even `f = MyFunction.apply` from
+    long ago is seen. From then on it is native, and such an alias cannot be intercepted.
     """
-    top = torch.autograd.Function
-    return _this.FunctionBase if isinstance(vars(top)["apply"], classmethod) else top
+    return torch.autograd.Function if torch.__version__ >= "2.14" else _this.FunctionBase
 
 
 def is_compiled_function(cls: type) -> bool:

@@ -42,6 +42,4 @@ def before_output(graph: fx.Graph, act: Callable[[fx.Graph], None]) -> None:
 
 def is_exporting() -> bool:
     """On torch 2.11, Dynamo takes the public function for true in every compile."""
-    if hasattr(torch.compiler, "_is_exporting_flag"):
-        return torch.compiler._is_exporting_flag
-    return torch.compiler.is_exporting()
+    return torch.compiler._is_exporting_flag

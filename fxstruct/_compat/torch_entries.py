@@ -17,8 +17,8 @@ class _Assignable:
     Patching `__setattr__` would do the same, but Dynamo then loses the attributes of tensor subclasses.
     """
 
-    def __init__(self, announce: Callable[[str, Iterable[object]], None], original: Any) -> None:
-        self._announce, self._original, self.__name__ = announce, original, original.__name__
+    def __init__(self, announce: Callable[[str, Iterable[object]], None], name: str, original: Any) -> None:
+        self._announce, self._original, self.__name__ = announce, original, name
 
     def __get__(self, tensor: object, owner: type | None = None) -> Any:
         # On the class this gives torch's own descriptor, by which subclasses recognise the attribute.
@@ -51,11 +51,14 @@ class Entries:
         # The hook stays, because removing one while a module runs through them would raise.
         self._watch_buffers = functools.cache(lambda: register_module_buffer_registration_hook(before_buffer))
         self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
-        assignable = functools.partial(_Assignable, announce)
         self._patches = (
             patches.observing_functions(before_function),
-            patches.SharedPatch(lambda: torch.Tensor, "data", assignable),
-            patches.SharedPatch(lambda: torch.Tensor, "grad", assignable),
+            patches.SharedPatch(
+                lambda: torch.Tensor, "data", functools.partial(_Assignable, announce, "data")
+            ),
+            patches.SharedPatch(
+                lambda: torch.Tensor, "grad", functools.partial(_Assignable, announce, "grad")
+            ),
             patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
             patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
             patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),

@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,21 +14,15 @@ __getattr__ = on_first_use(
     __name__,
     "transform",
     device_constructors="torch.utils._device:_device_constructors",
-    compiler_api="torch.compiler:",
     sdpa_backends="torch.nn.attention:_cur_sdpa_kernel_backends",
     set_sdpa_backends="torch.nn.attention:_sdpa_kernel",
     DeviceContext="torch.utils._device:DeviceContext",
 )
-_this = sys.modules[__name__]
 
 
 @contextlib.contextmanager
 def claiming_to_compile() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, so that libraries skip their checks on data."""
-    if not hasattr(torch.compiler, "_is_compiling_flag"):
-        with _this.compiler_api._compile_session_context():
-            yield
-        return
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:

@@ -6,18 +6,17 @@ import threading
 import time
 from collections.abc import Iterator
 
-from fxstruct._config import QUIET_SECONDS, TICK_SECONDS
+from fxstruct._context import context
 from fxstruct._errors import logger
 
-_thread = threading.local()
+QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
 
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[None]:
     """Report `activity` while the body runs. The innermost is shown, with the outermost's time."""
-    activities: list[str] = vars(_thread).setdefault("activities", [])
-    done = threading.Event()
-    with contextlib.ExitStack() as cleanup:
+    activities, done = context.activities or [], threading.Event()
+    with context.setting(activities=activities), contextlib.ExitStack() as cleanup:
         activities.append(activity)
         cleanup.callback(activities.pop)
         if len(activities) == 1:
@@ -39,6 +38,6 @@ def _report(activities: list[str], done: threading.Event) -> None:
         elif activity != shown:
             logger.info("%s, after %.0f s", activity, seconds)
         shown = activity
-        done.wait(TICK_SECONDS)
+        done.wait(1)  # it shows whole seconds
     if on_terminal and shown:
         print("\r\x1b[K", end="", file=stream, flush=True)

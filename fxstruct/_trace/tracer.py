@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import linecache
 import operator
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
 from fxstruct._compat.patches import SharedPatch, intercepting_functions
+from fxstruct._context import context
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten, tensors_in
 from fxstruct._tape import modes
@@ -38,12 +38,11 @@ _READS_SIZE = frozenset(
 )
 # What the guards do not compare. The graph checks each answer when it runs.
 _READS_STATE = frozenset({"is_leaf", "storage_offset", "is_conj", "is_neg", "is_inference", "is_coalesced"})
-_thread = threading.local()
 
 
 def recording() -> "Tracer | None":
     """This thread's tracer, unless it is inside a call that it has already written down."""
-    tracer: Tracer | None = getattr(_thread, "tracer", None)
+    tracer = context.tracer
     return None if tracer is None or tracer.busy else tracer
 
 
@@ -99,22 +98,19 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         self._hooks = torch_autograd.top_hooks(False)
-        _thread.tracer = self
-        try:
-            with (
-                register_module_forward_pre_hook(_enter_module),
-                register_module_forward_hook(_leave_module, always_call=True),
-                torch.compiler.set_stance("force_eager"),
-                _AS_SUBCLASS,
-                _NEW_CONTEXT,
-                intercepting_functions(self.call_function),
-                calling.observed_by(self),
-                modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),
-                self,
-            ):
-                yield
-        finally:
-            _thread.tracer = None
+        with (
+            context.setting(tracer=self),
+            register_module_forward_pre_hook(_enter_module),
+            register_module_forward_hook(_leave_module, always_call=True),
+            torch.compiler.set_stance("force_eager"),
+            _AS_SUBCLASS,
+            _NEW_CONTEXT,
+            intercepting_functions(self.call_function),
+            calling.observed_by(self),
+            modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),
+            self,
+        ):
+            yield
         self._prepare()
         self.builder.meta = {}
 
@@ -235,12 +231,12 @@ class Tracer(TorchFunctionMode):
 
 
 def _enter_module(module: nn.Module, args: Any) -> None:
-    if tracer := getattr(_thread, "tracer", None):
+    if tracer := context.tracer:
         tracer.modules.append((f"call{next(tracer.numbers)}", module))
 
 
 def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
-    if (tracer := getattr(_thread, "tracer", None)) and tracer.modules and tracer.modules[-1][1] is module:
+    if (tracer := context.tracer) and tracer.modules and tracer.modules[-1][1] is module:
         tracer.modules.pop()
 
 

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._compat import torch_profiler
-from fxstruct._config import MAX_WAITING_REPORTS
-from fxstruct._runtime import monitor as watch
+from fxstruct._context import context
+from fxstruct._runtime.monitor import MAX_WAITING_REPORTS
 from fxstruct._runtime.trace import Trace
 from tests.helpers import Stack, peak, rows, step
 
@@ -27,7 +27,7 @@ RUN_BACKWARD = torch.autograd._engine_run_backward
 @pytest.fixture(autouse=True)
 def no_earlier_step():
     """The graph of another test's forward may still be alive, and is then still watched."""
-    for earlier in list(watch._thread.state.monitors):
+    for earlier in list(context.monitors.open if context.monitors else ()):
         earlier.close()
 
 
@@ -60,20 +60,33 @@ def test_nothing_stays_on_after_a_step_however_it_ends():
     assert is_left_alone()
 
 
-def test_a_graph_that_is_kept_and_not_used_is_given_up():
+@pytest.mark.parametrize("next_call", ["backward", "limited call"])
+def test_a_graph_that_is_kept_and_not_used_is_given_up(next_call):
     plain, x = Stack(2), rows(8)
     model = fxstruct.limit(copy.deepcopy(plain), "8MiB")
     kept = model(x).loss
     step(plain, x)
     assert not is_left_alone()
-    for _ in range(10 * MAX_WAITING_REPORTS):  # nothing here calls fxstruct
+    for _ in range(MAX_WAITING_REPORTS // 2):  # each allocates and releases
         x + x
-        if not torch.autograd._profiler_enabled():
-            break
+    if next_call == "backward":
+        step(plain, x)
+    else:
+        with torch.no_grad():
+            model(x)
     assert is_left_alone()
     expected = torch.autograd.grad(plain(x).loss, [*plain.parameters()])
     with pytest.warns(fxstruct.MemoryUseWarning, match="cannot be measured, because so much else ran"):
         torch.testing.assert_close(torch.autograd.grad(kept, [*model.parameters()]), expected)
+
+
+def test_planned_steps_start_no_threads(monkeypatch):
+    model, x = fxstruct.limit(Stack(2), "8MiB"), rows(8)
+    for number in range(8):
+        if number == 4:
+            monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail(f"{thread} started"))
+        step(model, x)
+        model.zero_grad()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
