@@ -103,9 +103,6 @@ LIVE_FUSED_TILES = 2
 WIDE_SHARE, TILE_SHARE, NARROWEST_SHARE = 0.1, 0.25, 0.02
 # Bytes. Larger tiles are left to the planner, and a smaller budget makes no smaller ones. Judgement.
 LARGEST_FIRST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
-# A deferred tensor is made whole after this many differentiable reads of slices under this many bytes, as in
-# a loop over time. Each read holds gradients of its own: with 8, a scan in tests/architectures.py goes over.
-MAX_SMALL_READS, SMALL_SLICE = 4, 64 * KIB
 # Times the profiled tiles: the sizes that the planner chooses among. Judgement.
 TILE_GROWTHS = (1, 2, 4, 8)
 # Extra profiling steps that may be spent on trying other thresholds for speed. Judgement.
@@ -128,31 +125,12 @@ FUNCTION_COPIES = 3
 # query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
 ATTENTION_GROUPS = 4
 
-# The tape. All by judgement.
-
-# Bytes. An input up to the first size is always copied, and so is a bias or a statistic up to the second,
-# so that a write which no version counter shows is harmless.
-COPIED_BYTES, COPIED_VECTOR_BYTES = 2 * KIB, 64 * KIB
-# Share of a tensor that may be overwritten and undone piece by piece. Past it, one whole copy is cheaper.
-UNDO_SHARE = 0.25
-# Storages on their way to the host at once. Each still takes device memory.
-MAX_PENDING_OFFLOADS = 2
-# Elements of a custom Function's result that are compared when it is run again, and the relative
-# difference allowed to kernels that sum with atomics.
-RERUN_SAMPLE, RERUN_TOLERANCE = 64, 0.01
-# Calls. That comparison waits for a GPU, so there it is made for the first calls and then periodically.
-RERUN_FIRST_CHECKS, RERUN_CHECK_PERIOD = 32, 101
-# A Function's integer argument up to this may select a mode. A larger one is taken for a size. Judgement.
-LARGEST_MODE = 8
-
 # Finding what to tile, and deferred tensors. All by judgement.
 
 # Bytes. Tiles of a smaller value cost more in launches than they save.
 SMALLEST_TILED_BYTES = 512 * KIB
 # Rows. An axis this long allows as many tiles as are of use.
 ENOUGH_ROWS = 64
-# Times fewer rows that a loop may have, in return for running on to the loss.
-ROWS_GIVEN_UP = 4
 # Times smaller than the smallest large value: where the search for longer chains stops.
 CHAIN_SEARCH_RANGE = 1024
 # Times narrower than a chain: the values between it and its loss that join its loop, and the ends at
@@ -165,12 +143,6 @@ MAX_TILING_CANDIDATES = 3
 # For code that narrows a compiled graph's deferred output: a tile takes the budget over this divisor, or
 # there are this many tiles if the budget is not in bytes.
 OUTSIDE_TILE_DIVISOR, OUTSIDE_TILES = 4, 16
-# Terms in a lazy expression. One that never narrows is computed before it grows without bound.
-MAX_LAZY_TERMS = 96
-# Sums in the checksum that notices a write through `.data`, which no version counts.
-CHECKSUM_PARTS = 1024
-# Dry runs of calls, and tiled programs, that are kept for later layers and steps.
-CACHED_CALLS = 512
 
 # The model of a compiled graph. All by judgement.
 
@@ -195,11 +167,6 @@ FLOOR_COPIES, FLOOR_SHARE = 5, 0.5
 SMALLEST_OFFLOAD = 64 * KIB
 # Share of the link's rate by which a copy is taken to be surely done. Judgement.
 CAUTIOUS_LINK_SHARE = 0.75
-# Bytes, a power of two. A slab's copy far outlasts its launch, and at most one is partly unused. Judgement.
-PINNED_SLAB = 32 * MIB
-# Share of the host's free memory that offload=True may pin, over all ranks. Pinned memory cannot be paged
-# out, so the rest is for data loaders and the page cache. Judgement.
-HOST_SHARE = 0.5
 
 # The device, when `limit` has no number
 
@@ -236,9 +203,7 @@ MANY_READERS = 16
 # Autograd nodes between a compiled graph and its outputs, as views and deferral add. Judgement.
 MAX_OUTPUT_NODES = 8
 
-# Messages and `verify`
+# Messages
 
-# Characters of a path to an object, and entries of a list of names or differences. Judgement.
-LONGEST_PATH, MOST_LISTED = 160, 8
-# Relative error that `verify` allows for each dtype: a few roundings. Judgement.
-TOLERANCES, DEFAULT_TOLERANCE = {"torch.float16": 2e-3, "torch.bfloat16": 2e-2, "torch.float64": 1e-9}, 1e-4
+# Entries of a list of names or differences. Judgement.
+MOST_LISTED = 8

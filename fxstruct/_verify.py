@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_engine, torch_tensors
-from fxstruct._config import DEFAULT_TOLERANCE, MOST_LISTED, TOLERANCES
+from fxstruct._config import MOST_LISTED
 from fxstruct._errors import Error
 from fxstruct._regions.label import Region
 from fxstruct._structure import flatten, subclass, unflatten
@@ -243,6 +243,10 @@ def _value(tensor: Tensor | None) -> list[Tensor] | None:
         return [part.dequantize() if part.is_quantized else part.to_dense().clone() for part in parts]
 
 
+# The relative error that a few roundings make.
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+
+
 def _gap(expected: list[Tensor] | None, actual: list[Tensor] | None) -> str | None:
     if expected is None or actual is None:
         return None if expected is actual else "exists in only one of the runs"
@@ -255,7 +259,7 @@ def _gap(expected: list[Tensor] | None, actual: list[Tensor] | None) -> str | No
             continue
         if not (want.is_floating_point() or want.is_complex()):
             return f"differs in {int((want != got).sum())} elements"
-        tolerance = TOLERANCES.get(str(want.dtype), DEFAULT_TOLERANCE)
+        tolerance = TOLERANCES.get(want.dtype, TOLERANCES[torch.float32])
         scale = float(want.nan_to_num(0, 0, 0).abs().max())
         if not torch.allclose(got, want, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True):
             return f"is off by up to {float((got - want).abs().max()):.3g}"

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_pytree
-from fxstruct._config import CACHED_CALLS
 from fxstruct._errors import logger
 from fxstruct._tape.geometry import needing_grad
 from fxstruct._tiling.lowering import Lowering, storage_of
@@ -122,6 +121,7 @@ class FakeCall(NamedTuple):
     written: list[int]  # operands
 
 
+CACHED_CALLS = 512  # dry runs, and tiled programs, that are kept for later layers and steps
 _THREAD_NAME = "fxstruct-dry-run"
 torch_fakes.silence_errors_on(_THREAD_NAME)
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_modes
-from fxstruct._config import CACHED_CALLS, MAX_LAZY_TERMS
-from fxstruct._deferred.calls import FakeCall
+from fxstruct._deferred.calls import CACHED_CALLS, FakeCall
 from fxstruct._deferred.policy import Policy, Start
 from fxstruct._deferred.sources import Source
 from fxstruct._errors import logger
@@ -32,6 +31,9 @@ class LazyExpression(NamedTuple):
     sources: Mapping[Term, Source]
     starts: frozenset[Start]
     policy: Policy
+
+
+MAX_LAZY_TERMS = 96  # an expression that never narrows is computed before it grows without bound
 
 
 def extend(

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxstruct._compat import torch_dynamo, torch_modes, torch_tensors
-from fxstruct._config import CHECKSUM_PARTS
 from fxstruct._errors import ReplayError
 from fxstruct._tape.geometry import copy_span, geometry_of, span_of, view_storage
 from fxstruct._tape.memory import is_parameter, is_small, owner_of
@@ -89,6 +88,9 @@ class Source:
 
     def lies_in(self, storages: set[int]) -> bool:
         return torch_tensors.storage_key(self._alias) in storages
+
+
+CHECKSUM_PARTS = 1024  # separate sums, so that values which only change places show too
 
 
 def _checksum(tensor: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from fxstruct._compat import (
     torch_pytree,
     torch_tensors,
 )
-from fxstruct._config import MAX_SMALL_READS, SMALL_SLICE
 from fxstruct._deferred import engines, grad_fns, whole
 from fxstruct._deferred.calls import Arguments, CallModes, FakeCall, FrozenCall, OperandSpec, dry_run, freeze
 from fxstruct._deferred.expression import LazyExpression, after_write, extend, tiled_program
@@ -157,6 +156,10 @@ def _may_stay_lazy(name: str, function: object, expr: LazyExpression) -> bool:
     if torch_modes.is_in_custom_function():
         return name == "clone"  # DDP's own, of every output
     return (name != "clone" or expr.policy.is_active or expr.term not in expr.wide) and may_defer()
+
+
+# Reads, and the bytes under which they count. Each read holds gradients of its own: with 8, a scan goes over.
+MAX_SMALL_READS, SMALL_SLICE = 4, 64 * 1024
 
 
 def _is_scanned(wrapper: Tensor) -> bool:

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
-from fxstruct._config import LONGEST_PATH
-
 
 class Kind(Enum):
     ATOM = "atom"  # an immutable value; it is the context
@@ -100,6 +98,9 @@ def reached(starts: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
                 found.add(row)
                 pending.append(row)
     return found
+
+
+LONGEST_PATH = 160  # characters, so that the paths of a long chain of objects take linear time and room
 
 
 def shortened(path: str) -> str:

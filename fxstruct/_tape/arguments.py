@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_storage, torch_tensors
-from fxstruct._config import LARGEST_MODE
 from fxstruct._errors import ReplayError
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._tape.buffer import StorageState
@@ -154,6 +153,9 @@ def with_storage(tensors: list[Tensor]) -> list[Tensor]:
 
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else torch_tensors.version(tensor)
+
+
+LARGEST_MODE = 8  # an integer up to this may select a mode, and a larger one is taken for a size
 
 
 def _options(arg: object) -> Hashable:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_storage, torch_tensors
-from fxstruct._config import UNDO_SHARE
 from fxstruct._errors import ReplayError
 from fxstruct._tape.geometry import Geometry, copy_span, copy_storage, geometry_of, overlap, view_storage
 from fxstruct._tape.undo import Undo, Write
@@ -134,6 +133,9 @@ def drop_defensive_copies(until: int) -> None:
             if order <= until:
                 _defensive_copies.pop(held, None)
                 held._drop_defensive_copy()
+
+
+UNDO_SHARE = 0.25  # of a tensor. Once more has been overwritten, one whole copy is cheaper than the pieces
 
 
 def protect(write: Write) -> list[Held]:

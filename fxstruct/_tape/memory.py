@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import sharding, torch_autograd, torch_modes, torch_storage, torch_tensors
-from fxstruct._config import COPIED_BYTES, COPIED_VECTOR_BYTES, MAX_PENDING_OFFLOADS
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
@@ -24,6 +23,11 @@ from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes
 from fxstruct._tape.held import Held
 from fxstruct._tape.undo import Write
 from fxstruct._tape.values import Operand, Operation, Slot, TapeSegment, Value, View, clock, referent
+
+# An input up to the first size is always copied, and so is a bias or a statistic up to the second, so that a
+# write which no version counter shows is harmless.
+COPIED_BYTES, COPIED_VECTOR_BYTES = 2 * 1024, 64 * 1024
+MAX_PENDING_OFFLOADS = 2  # storages on their way to the host, each of which still takes device memory
 
 
 def owner_of(tensor: Tensor) -> Tensor:

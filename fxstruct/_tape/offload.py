@@ -20,9 +20,11 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_storage
-from fxstruct._config import HOST_SHARE, PINNED_SLAB
 from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
+
+# Bytes, a power of two. A slab's copy far outlasts its launch, and at most one is partly unused.
+PINNED_SLAB = 32 * 2**20
 
 _serials = itertools.count()
 _on_host: weakref.WeakValueDictionary[int, "HostCopy"] = weakref.WeakValueDictionary()  # not yet sent for
@@ -80,6 +82,9 @@ def usable_host_bytes(offload: bool | int) -> int:
     """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
     size = _default_host_bytes() if offload is True else offload
     return size - size % PINNED_SLAB
+
+
+HOST_SHARE = 0.5  # pinned memory cannot be paged out, so the rest is for data loaders and the page cache
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes
 from fxstruct._compat.torch_tensors import is_ordinary
-from fxstruct._config import RERUN_CHECK_PERIOD, RERUN_FIRST_CHECKS, RERUN_SAMPLE, RERUN_TOLERANCE
 from fxstruct._errors import ReplayError
 from fxstruct._regions.operators import is_kernel_library
 from fxstruct._regions.policy import SavePolicy, save_everything
@@ -43,6 +42,10 @@ def _can_be_given_again(arg: object) -> bool:
     if isinstance(arg, Tensor):
         return type(arg) in (Tensor, nn.Parameter) and is_ordinary(arg) and not subclass.attributes(arg)
     return isinstance(arg, ATOMS)
+
+
+# Elements that are compared when a Function is run again, and the relative difference that atomics may make.
+RERUN_SAMPLE, RERUN_TOLERANCE = 64, 0.01
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -279,6 +282,10 @@ class FunctionCall:
 def _is_fused_loss(tensors: list[Tensor], results: list[Tensor]) -> bool:
     """Whether a call multiplies by a weight and gives a loss. Backward starts there, so no rerun pays."""
     return bool(results) and results[0].dim() < 2 and any(t.dim() > 1 and is_parameter(t) for t in tensors)
+
+
+# Calls. The comparison waits for a GPU, so there it is made at first, and then with a prime period.
+RERUN_FIRST_CHECKS, RERUN_CHECK_PERIOD = 32, 101
 
 
 def _is_checked(function: type, result: Tensor) -> bool:

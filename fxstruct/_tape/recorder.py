@@ -12,14 +12,13 @@ from fxstruct._compat import torch_fakes, torch_flags, torch_modes, torch_storag
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._compat.torch_tensors import is_ordinary
-from fxstruct._config import COPIED_BYTES
 from fxstruct._regions.operators import Repeats
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
-from fxstruct._tape.memory import Memory
+from fxstruct._tape.memory import COPIED_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.randomness import run_random
 from fxstruct._tape.trials import run_on_trial

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fxstruct._compat import torch_fakes
-from fxstruct._config import ENOUGH_ROWS, ROWS_GIVEN_UP
+from fxstruct._config import ENOUGH_ROWS
 from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
@@ -85,6 +85,9 @@ def _tile(
             continue
         needed.update(source for source, _ in loops[-1].inputs())
     return _write(results, chain, loops, early)
+
+
+ROWS_GIVEN_UP = 4  # times fewer rows that a loop may have, in return for running on to the loss
 
 
 class _Propagation:
