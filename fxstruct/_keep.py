@@ -11,10 +11,14 @@ T = TypeVar("T")
 
 
 def keep(tensor: T) -> T:
-    """Inside a region, store `tensor` for backward instead of recomputing it. Returns `tensor`.
+    """Inside a region, store `tensor` for backward instead of recomputing it.
 
         hidden = fxstruct.keep(self.expensive(x))
 
-    It accepts any structure of tensors. Outside a region it does nothing.
+    Args:
+        tensor: A tensor, or any structure of tensors.
+
+    Returns:
+        `tensor`. Outside a region nothing else happens.
     """
     return calling.keep(tensor)

@@ -26,13 +26,18 @@ PREPARED = "_fxstruct_prepared"
 def mark(
     model: Model, regions: Selectors = "auto", *, keep: Choices = None, offload: bool = False, **unknown: Any
 ) -> Model:
-    """Make submodules of `model` regions, in place. Returns `model`.
+    """Make submodules of `model` regions, in place.
 
         fxstruct.mark(model)                     # its repeated blocks
         fxstruct.mark(model, ["model.layers.*"])
 
-    `regions` is "auto", or module classes, qualified-name globs and predicates. `keep` and `offload` are
-    as for `region`.
+    Args:
+        model: Any module.
+        regions: "auto", or module classes, qualified-name globs and predicates.
+        keep, offload: As for `region`.
+
+    Returns:
+        `model`.
     """
     reject_unknown(unknown, ("regions", "keep", "offload"), "mark")
     check_offload(offload)
@@ -43,7 +48,16 @@ def mark(
 
 
 def unmark(model: Model) -> Model:
-    """Undo `mark`, `limit`, and `region` on instances, throughout `model`. Returns `model`."""
+    """Undo `mark`, `limit`, and `region` on instances, in place. Decorators stay.
+
+        fxstruct.unmark(model)
+
+    Args:
+        model: The module to clear, with all of its submodules.
+
+    Returns:
+        `model`.
+    """
     if not isinstance(model, nn.Module):
         raise OptionError(f"unmark takes an nn.Module, not a {type(model).__name__}.")
     for module in model.modules():

@@ -19,10 +19,17 @@ Device = int | str | torch.device
 
 
 def scatter(inputs: Any, devices: Sequence[Device], dim: int = 0) -> list[Any]:
-    """Split every tensor in `inputs` along `dim`, and return one structure for each device.
+    """Split every tensor in a structure across devices. Gradients flow back.
 
-    Zero-dimensional tensors and all other leaves go to every shard. As with `torch.chunk`, a short
-    batch makes fewer shards than there are devices. Gradients flow back.
+        first, second = fxstruct.scatter(batch, ["cuda:0", "cuda:1"])
+
+    Args:
+        inputs: Any structure. Zero-dimensional tensors and all other leaves go to every shard.
+        devices: Where the shards go.
+        dim: The dimension to split.
+
+    Returns:
+        One structure for each device. As with `torch.chunk`, a short batch makes fewer.
     """
     return _scatter(inputs, devices, dim)[0]
 
@@ -54,9 +61,17 @@ def _scatter(inputs: object, devices: Sequence[Device], dim: int) -> tuple[list[
 
 
 def gather(outputs: Sequence[Any], device: Device, dim: int = 0) -> Any:
-    """Join like structures into one on `device`, concatenating their tensors along `dim`.
+    """Join like structures into one, concatenating their tensors. Gradients flow back.
 
-    Zero-dimensional tensors are stacked. Other leaves must be equal, and are kept once. Gradients flow back.
+        output = fxstruct.gather([first, second], "cuda:0")
+
+    Args:
+        outputs: The shards. Zero-dimensional tensors are stacked, and other leaves must be equal.
+        device: Where the result goes.
+        dim: The dimension to concatenate along.
+
+    Returns:
+        One structure of the shards' type.
     """
     return _gather(outputs, device, dim, [])
 
@@ -195,8 +210,13 @@ def _named_failure(
 class DataParallel(nn.DataParallel[nn.Module]):
     """`torch.nn.DataParallel` for inputs and outputs of any structure.
 
-    With `device_ids=["cpu", "cpu"]` the shards run one after another, so that code can be tested
-    without a GPU. As on GPUs, only the first shard updates the buffers.
+        output = fxstruct.DataParallel(model, device_ids=[0, 1])(batch)
+
+    Args:
+        module: What each device runs. Only the first shard updates its buffers.
+        device_ids: By default every GPU. With `["cpu", "cpu"]` the shards run in turn, for tests.
+        output_device: Where a call's gathered output goes. By default the first device.
+        dim: The dimension that is split and joined.
     """
 
     def __init__(

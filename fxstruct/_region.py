@@ -50,9 +50,15 @@ def region(
 
         fxstruct.region(model.encoder, keep="attention")
 
-    A class or module is marked in place and returned. `name` appears in messages and graphs. `keep`
-    says what to store anyway: ATen operators, "matmul", "attention", submodules by name or class, or
-    a predicate on the operator. `offload` moves its inputs, and what it stores, to pinned host memory.
+    Args:
+        target: What to mark. Without it, the result is a decorator.
+        name: What messages and graphs call the region.
+        keep: What to store anyway: ATen operators, "matmul", "attention", submodules by name or class,
+            or a predicate on the operator.
+        offload: Whether to move its inputs, and what it stores, to pinned host memory.
+
+    Returns:
+        A class or module itself, marked in place. For a function, a wrapper.
     """
     reject_unknown(unknown, ("name", "keep", "offload"), "region")
     check_offload(offload)
@@ -90,8 +96,15 @@ def checkpoint(
 ) -> T:
     """Call `function(*args, **kwargs)` as a region, in place of `torch.utils.checkpoint.checkpoint`.
 
-    The first context of `context_fn` is entered around the call, and a selective-checkpoint policy
-    decides what is kept. The other flags tune a second run of the Python, so they have no effect.
+        hidden = fxstruct.checkpoint(block, hidden, mask=mask)
+
+    Args:
+        function: What to call, with `args` and `kwargs`.
+        context_fn: Its first context is entered around the call. A selective-checkpoint policy decides
+            what is kept. Torch's other flags tune a second run of the Python, so they have no effect.
+
+    Returns:
+        What `function` returns.
     """
     if determinism_check not in ("default", "none"):
         reject_unknown([determinism_check], ("default", "none"), "determinism_check")

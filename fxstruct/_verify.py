@@ -57,6 +57,13 @@ def verify(model: nn.Module, args: tuple[Any, ...] = (), kwargs: dict[str, Any] 
     Outputs, buffers, random state and every gradient that leaves the model are compared. Nothing inside
     the model or outside it is changed: no gradient is accumulated, and no hook on a parameter runs. The
     plain run must fit in memory, so use a small batch.
+
+    Args:
+        model: A module in which at least one region runs.
+        args, kwargs: The arguments of one call.
+
+    Returns:
+        A report that is true if nothing differs. Otherwise it names the first region that does.
     """
     args, kwargs = example_inputs(model, args, kwargs, "verify")
     refuse_lazy(model, "verify")

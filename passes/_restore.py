@@ -11,12 +11,18 @@ from fxstruct.passes._outline import unused_name
 
 
 def restore_outputs(graph: fx.GraphModule, like: Any) -> fx.GraphModule:
-    """Make `graph` return what `like` is, an output of the original model, with new tensors in it.
+    """Make `graph` return the structure that the original model did, with new tensors in it.
 
-    Types, fields, values that are not tensors, subclasses and their attributes all come from `like`.
-    The distinct tensors that the graph returns must be in the order in which `like` holds them, which for
-    a type in torch's pytree registry is the order of its own flatten. `like` may also be a `TreeSpec`,
-    whose leaves are then the leaves that the graph returns.
+        graph = fxstruct.passes.restore_outputs(graph, like=model(x))
+
+    Args:
+        graph: Its distinct output tensors must be in the order in which `like` holds them. For a type in
+            torch's pytree registry, that is the order of its own flatten.
+        like: An output of the model, which gives the types, fields, other values, subclasses and attributes.
+            Or a `TreeSpec`, whose leaves are then the leaves that the graph returns.
+
+    Returns:
+        `graph`, changed in place.
     """
     if not isinstance(graph, fx.GraphModule):
         raise OptionError(f"restore_outputs takes a GraphModule, not a {type(graph).__name__}.")

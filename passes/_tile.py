@@ -23,9 +23,17 @@ def tile(
 ) -> fx.GraphModule:
     """Run each chain that widens and narrows again in `tiles` tiles, so that its wide values are never whole.
 
-    `args` are example arguments. A graph from `torch.export` or Dynamo has its own. The result takes other
-    sizes of any dimension that the graph leaves free, and keeps the example's dtypes and autocast.
-    Only chains with a value of at least `wider_than` bytes are tiled.
+        graph = fxstruct.passes.tile(torch.fx.symbolic_trace(model), (x,), tiles=16)
+
+    Args:
+        graph: Any FX graph.
+        args: Example arguments. A graph from `torch.export` or Dynamo has its own.
+        tiles: How many tiles each chain runs in.
+        wider_than: Only chains with a value of at least this many bytes are tiled.
+
+    Returns:
+        `graph`, changed in place. It takes other sizes of any dimension that the graph leaves free, and
+        keeps the example's dtypes and autocast.
     """
     if not isinstance(graph, fx.GraphModule):
         raise OptionError(f"tile takes a GraphModule, not a {type(graph).__name__}. Trace the model first.")

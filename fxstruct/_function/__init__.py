@@ -29,6 +29,14 @@ class Function(torch.autograd.Function, metaclass=_Inlined):
             def backward(ctx, grad_a, grad_b):
                 return Pair(grad_a * ctx.factor, grad_b * ctx.factor), None
 
+        scaled = Scale.apply(Pair(a, b), 2.0)
+
+    Args:
+        *args: What `apply` passes on to `forward`, in any structure.
+
+    Returns:
+        From `apply`, what `forward` returned, with its types and attributes.
+
     `backward` receives one gradient for each element of a tuple output, named or not, or one for any
     other output, each in that element's structure. It returns a tuple with an entry for each argument,
     in that argument's structure, with None wherever there is no gradient. `ctx.saved_tensors` gives

@@ -54,8 +54,13 @@ def register(
 ) -> None:
     """Teach fxstruct a type that it cannot take apart by itself, such as an extension type.
 
-    `flatten(obj)` returns `(children, context)`, and `unflatten(children, context)` undoes it.
-    The children are taken apart in turn. The context holds no tensors and is compared with `==`.
+        fxstruct.register(Box, lambda box: ([box.get()], None), lambda children, _: Box(*children))
+
+    Args:
+        cls: The exact type. It stays registered for the whole process, and nothing is returned.
+        flatten: Returns `(children, context)` for an instance. The children are taken apart in turn.
+            The context holds no tensors, and is compared with `==`.
+        unflatten: Returns an instance for `children` and `context`.
     """
     if not isinstance(cls, type) or not callable(flatten) or not callable(unflatten):
         raise OptionError(
