@@ -26,7 +26,7 @@ class SharedPatch:
         self._lock = threading.RLock()  # a holder may be collected while it is taken
         self._users = 0
         self._holders: dict[int, list[weakref.ref[object]]] = {}
-        self.replacement: object = None  # while it is on
+        self.replacement: Any = None  # while it is on
         self._placed: dict[int, tuple[object, object]] = {}  # by id: each replacement, and what it replaced
 
     def __enter__(self) -> None:

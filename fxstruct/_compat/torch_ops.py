@@ -40,6 +40,16 @@ def is_composite(op: Operator) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def overloads_like(op: Operator, packet: Any, but: str = "") -> list[Operator]:
+    """The overloads of `packet` that take the same arguments as `op`, apart from one named `but`."""
+
+    def signature(overload: Operator) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema(overload).arguments if a.name != but]
+
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [overload for overload in overloads if signature(overload) == signature(op)]
+
+
 def python_kernels(op: Operator) -> list[object]:
     """The function that `torch.library.custom_op` made `op` from, if it did."""
     definition = _this.custom_ops.get(op.name())

@@ -12,7 +12,7 @@ FROM_OUTSIDE = -1
 
 
 class StorageState(weakref.ref[torch.UntypedStorage]):
-    """One storage, followed through the writes to it. It does not keep the storage alive."""
+    """One live storage during forward, weakly. Each write gives it another `Value`."""
 
     key: int  # the id of the storage
     born: int  # the order of the operation that made it

@@ -1,7 +1,6 @@
 """What the recorder must know about an operator, worked out once for each."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,19 +129,3 @@ def decides(facts: Facts, operands: list[Tensor], results: list[Tensor]) -> bool
         and (facts.selects or facts.repeats is Repeats.ALWAYS)
         and "pool" not in facts.operator.__name__
     )
-
-
-@functools.cache
-def overload_with_generator(op: Operator) -> Operator | None:
-    """The overload of a random operator that takes the same arguments and `generator=`, if any."""
-
-    def signature(overload: Operator) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in torch_ops.schema(overload).arguments if a.name != "generator"]
-
-    packet = op.overloadpacket
-    overloads: list[Operator] = [op, *(getattr(packet, name) for name in packet.overloads())]
-    for overload in overloads:
-        takes_one = any(a.name == "generator" and a.kwarg_only for a in torch_ops.schema(overload).arguments)
-        if takes_one and signature(overload) == signature(op):
-            return overload
-    return None

@@ -1,14 +1,15 @@
 """Running a random operator so that it can be run again with the same draws."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxstruct._compat import torch_ops
 from fxstruct._compat.torch_ops import Operator
 from fxstruct._structure.generators import GeneratorStates, alias_of, drawing, generators_of
-from fxstruct._tape.operators import overload_with_generator
 
 
 def run_random(
@@ -20,7 +21,7 @@ def run_random(
     if defaults is None:
         return op(*args, **kwargs), None
     explicit = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator)]
-    seeded = overload_with_generator(op) if op.namespace == "aten" else None
+    seeded = _overload_with_generator(op) if op.namespace == "aten" else None
     with drawing:
         if seeded is None:
             states = GeneratorStates(defaults + explicit)
@@ -36,6 +37,15 @@ def run_random(
         result = seeded(*args, **kwargs | {"generator": private})
         alias_of(shared).set_state(private.get_state())
     return result, lambda *args, **kwargs: seeded(*args, **kwargs | {"generator": frozen.clone_state()})
+
+
+@functools.cache
+def _overload_with_generator(op: Operator) -> Operator | None:
+    """The overload of a random operator that takes the same arguments and `generator=`, if any."""
+    for overload in (op, *torch_ops.overloads_like(op, op.overloadpacket, but="generator")):
+        if any(a.name == "generator" and a.kwarg_only for a in torch_ops.schema(overload).arguments):
+            return overload
+    return None
 
 
 def _repeater(op: Operator, states: GeneratorStates) -> Callable[..., object]:

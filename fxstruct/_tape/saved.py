@@ -66,7 +66,7 @@ class StoredView:
 
 
 class Dropped:
-    """A tensor that is recomputed, unless its storage happens to be alive in backward."""
+    """One saved tensor, as a view of a `Slot`. It is recomputed unless its storage is still alive."""
 
     __slots__ = ("geometry", "segment", "slot", "version", "version_alias")
 

@@ -31,9 +31,9 @@ def referent(reference: Callable[[], T | None] | None) -> T | None:
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
-    """The contents of one storage at one moment: `held`, or result `index` of `operation`.
+    """What a storage contained at one moment. It outlives the storage, and is what a replay computes.
 
-    As an operand, it stands for the view that `geometry` describes.
+    It is `held`, or result `index` of `operation`. As an operand, it is the view that `geometry` describes.
     """
 
     geometry: Geometry
@@ -76,7 +76,7 @@ class Operation:
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Slot:
-    """Where the saved tensors of one storage find their data in backward."""
+    """Where a replay puts one `Value` in backward, for all the `Dropped` tensors that view it."""
 
     value: Value | None  # what to recompute
     geometry: Geometry

@@ -181,13 +181,8 @@ def _fits_a_term(value: object) -> bool:
 @functools.cache
 def _out_of_place(op: Any) -> Any:
     """The overload that takes the same arguments, and returns what `op` would write."""
-
-    def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in torch_ops.schema(overload).arguments]
-
     name = op.overloadpacket.__name__
     packet = getattr(aten, name[:-1], None) if name.endswith("_") else None
     if packet is None or torch.Tag.inplace_view in op.tags:
         return None
-    overloads = (getattr(packet, overload) for overload in packet.overloads())
-    return next((other for other in overloads if signature(other) == signature(op)), None)
+    return next(iter(torch_ops.overloads_like(op, packet)), None)
