@@ -7,6 +7,12 @@ if not _Path(__file__).with_name("passes").joinpath("__init__.py").exists():
     __path__.append(str(_Path(__file__).parents[1]))
 
 from fxstruct import _released, passes  # noqa: F401
+from fxstruct._api.explain import explain
+from fxstruct._api.limit import limit, plan_of
+from fxstruct._api.marking import mark, unmark
+from fxstruct._api.region import checkpoint, keep, region
+from fxstruct._api.transform import transform
+from fxstruct._api.verify import verify
 from fxstruct._compile.backend import backend
 from fxstruct._errors import (
     BudgetError,
@@ -17,17 +23,10 @@ from fxstruct._errors import (
     StructureError,
     TraceError,
 )
-from fxstruct._explain import explain
-from fxstruct._function import Function
-from fxstruct._keep import keep
-from fxstruct._limit import limit, plan_of
-from fxstruct._marking import mark, unmark
-from fxstruct._parallel import DataParallel, gather, scatter
-from fxstruct._region import checkpoint, region
-from fxstruct._report.plan import Plan
+from fxstruct._planner.report.plan import Plan
 from fxstruct._structure import register
-from fxstruct._transform import transform
-from fxstruct._verify import verify
+from fxstruct._structure.function import Function
+from fxstruct._structure.parallel import DataParallel, gather, scatter
 
 __all__ = [
     "BudgetError",

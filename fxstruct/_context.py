@@ -2,15 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fxstruct._call.calling import Observer
     from fxstruct._compat.patches import Interceptor
     from fxstruct._compat.sharding import UnitWatcher
+    from fxstruct._runtime.call import Call
+    from fxstruct._runtime.limiter import Limiter
     from fxstruct._runtime.monitor import ThreadMonitors
     from fxstruct._runtime.step import Step
+    from fxstruct._runtime.tiled_blocks import TiledCall
+    from fxstruct._tape.calling import Observer
     from fxstruct._tape.recording import Recording
     from fxstruct._trace.tracer import Tracer
 
@@ -21,6 +24,10 @@ class Context(threading.local):
     recording: "Recording | None" = None  # of the outermost region or limited call
     observer: "Observer | None" = None  # takes over regions, as the tracer and `verify` do
     step: "Step | None" = None  # whose call of a model or a graph is running
+    call: "Call | None" = None  # that call
+    is_in_block: bool = False  # a graph that Dynamo hands over now is a limited model's block
+    tiled_call: "TiledCall | None" = None  # the block that Dynamo is running in tiles
+    latest_limiter: "Callable[[], Limiter | None]" = staticmethod(lambda: None)  # weak; of a backend by name
     monitors: "ThreadMonitors | None" = None  # of the steps that are being measured; it stays once made
     interceptor: "Interceptor | None" = None  # makes each call of a custom Function
     unit_watchers: "tuple[UnitWatcher, ...]" = ()  # are told what FSDP2 and ZeRO-3 do, innermost first

@@ -1,20 +1,26 @@
 """What fxstruct raises, warns and logs."""
 
 import difflib
+import linecache
 import logging
 import os
+import re
 import sys
 import sysconfig
 import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Hashable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 
 from fxstruct._config import MOST_LISTED
 
 logger = logging.getLogger("fxstruct")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+_OURS = os.path.dirname(__file__) + os.sep, *(os.path.join(folder, "torch", "") for folder in _INSTALLED)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_traced_lines = weakref.WeakKeyDictionary[CodeType, dict[str, str]]()
 
 
 class Error(RuntimeError):
@@ -72,9 +78,24 @@ def _place_of(frame: FrameType) -> tuple[str, int, str | None]:
 
 
 def users_line() -> str:
-    """The innermost running line of the user's or a library's code, as `file.py:12`."""
-    file, line, _ = _place_of(min(_stacks(), key=lambda frame: _distance_from_the_user(frame) == 2))
-    return f"{os.path.basename(file)}:{line}"
+    """The innermost running line of the user's or a library's code, as `file.py:12`.
+
+    In a graph that `show_lines_of` was given, it is the line that the running node was traced from.
+    """
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if (traced := _traced_lines.get(frame.f_code)) is not None:
+            frames = _FRAME.findall(traced.get(linecache.getline(file, line).split()[0], ""))
+            file, line = next((f for f in reversed(frames) if not f[0].startswith(_OURS)), ("", 0))
+        elif _distance_from_the_user(frame) == 2:
+            continue
+        return f"{os.path.basename(file)}:{line}" if file else ""
+    return ""
+
+
+def show_lines_of(code: CodeType, stack_traces: dict[str, str]) -> None:
+    """Note where the nodes of a graph's generated `code` came from, by their names."""
+    _traced_lines[code] = stack_traces
 
 
 def warn(message: str) -> None:

@@ -5,29 +5,61 @@ Importing this module makes the old names resolve.
 
 import importlib
 import sys
-import types
+from typing import Any
 
-MOVED = {
-    "_model.origin:Origin": "_ir.origin:Origin",
-    "_model.resident:Resident": "_ir.resident:Resident",
-    "_model.timeline:Allocation": "_ir.timeline:Allocation",
-    "_model.timeline:Timeline": "_ir.timeline:Timeline",
-    "_model.timeline:Use": "_ir.timeline:Use",
+from torch import nn
+
+from fxstruct._api.marking import _marked_members
+from fxstruct._runtime.installed import _limited_members
+from fxstruct._structure.class_swap import new_swapped
+
+MODULES = {
+    "_call.calling": "_tape.calling",
+    "_eager.installed": "_runtime.installed",
+    "_eager.limiter": "_runtime.limiter",
+    "_function": "_structure.function",
+    "_ir.origin": "_planner.graph",
+    "_ir.resident": "_planner.report.resident",
+    "_ir.timeline": "_planner.report.timeline",
+    "_keep": "_api.region",
+    "_marking": "_api.marking",
+    "_model.origin": "_planner.graph",
+    "_model.resident": "_planner.report.resident",
+    "_model.timeline": "_planner.report.timeline",
+    "_parallel": "_structure.parallel",
+    "_region": "_api.region",
+    "_report.plan": "_planner.report.plan",
+    "_step.allowance": "_runtime.budget",
+    "_step.installed": "_runtime.installed",
+    "_step.limiter": "_runtime.limiter",
+    "_tiling.module": "_tiling.rewriting",
+    "_transform": "_api.transform",
+}
+NAMES = {
+    "_keep:KeptOps": "_regions.policy:KeptOps",
+    "_marking:_new_marked": "_released:_new_marked",
     "_step.allowance:Allowance": "_runtime.budget:MemoryBudget",
-    "_step.installed:_call_unbound": "_eager.installed:_call_unbound",
-    "_step.installed:_new_limited": "_eager.installed:_new_limited",
-    "_step.limiter:Limiter": "_eager.limiter:Limiter",
+    "_step.installed:_new_limited": "_released:_new_limited",
     "_tiling.loop:Port": "_tiling.loop:TensorSpec",
     "_tiling.program:Step": "_tiling.program:Instruction",
     "_tiling.program:_step_by_name": "_tiling.program:_instruction_by_name",
 }
 
 
-def _alias(old: str, new: str) -> None:
-    (old_module, old_name), (new_module, new_name) = (f"fxstruct.{path}".split(":") for path in (old, new))
-    value = getattr(importlib.import_module(new_module), new_name)
-    setattr(sys.modules.setdefault(old_module, types.ModuleType(old_module)), old_name, value)
+def _new_marked(cls: type[nn.Module]) -> Any:
+    return new_swapped(_marked_members, object.__new__, (cls,))
 
 
-for _old, _new in MOVED.items():
-    _alias(_old, _new)
+def _new_limited(make: Any, args: tuple[Any, ...]) -> Any:
+    return new_swapped(_limited_members, make, args)
+
+
+def _place(path: str) -> tuple[object, str]:
+    module, name = path.split(":")
+    return importlib.import_module(f"fxstruct.{module}"), name
+
+
+for _old, _new in MODULES.items():
+    sys.modules[f"fxstruct.{_old}"] = importlib.import_module(f"fxstruct.{_new}")
+for _old, _new in NAMES.items():
+    setattr(*_place(_old), getattr(*_place(_new)))

@@ -1,18 +1,26 @@
-"""Labelling the nodes that belong to each call of a region."""
+"""Labelling the nodes that belong to each call of a region or of a block, or between narrow places."""
 
+import functools
+import itertools
+import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from fxstruct._call.calling import run_subgraph
-from fxstruct._compat import torch_checkpoint
+from fxstruct._compat import torch_fakes, torch_modules, torch_tensors
+from fxstruct._config import CHECKPOINT_GAIN
 from fxstruct._errors import OptionError
-from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
-from fxstruct._regions.marks import marks_for
+from fxstruct._regions.label import Region, RegionCall, calls_of, marks_for, set_calls
+from fxstruct._regions.operators import COMPOSITES, MATMULS
 from fxstruct._regions.policy import Choices
-from fxstruct._regions.selectors import Selectors, select
+from fxstruct._regions.selectors import Selectors, block_names, select
+from fxstruct._structure import subclass, tensors_in
+
+_DYNAMO_ROOT = re.compile(r"^[LG]\[(?:'args'\]\[\d+|'[^']*')\]")
+_PRODUCTS = {*COMPOSITES, *MATMULS, "einsum"}
 
 
 def mark_regions(
@@ -24,9 +32,17 @@ def mark_regions(
 ) -> fx.GraphModule:
     """Label each node that was traced inside one of `regions`, for `outline_regions`.
 
-    `regions` and `keep` are as for `fxstruct.mark`. Nodes are placed by their `nn_module_stack`,
-    which `symbolic_trace` and `torch.export` both record. Tracing drops most of a module's
-    attributes, so pass the original `model` if a predicate reads them.
+        graph = torch.fx.symbolic_trace(model)
+        outline_regions(mark_regions(graph, ["layers.*"]))
+
+    Args:
+        graph: From `symbolic_trace`, `torch.export` or Dynamo. Nodes are placed by their `nn_module_stack`.
+        regions: As for `fxstruct.mark`.
+        keep: What each region stores anyway, as for `fxstruct.region`.
+        model: The original, if a predicate reads attributes. Tracing drops most of them.
+
+    Returns:
+        `graph`.
     """
     if not isinstance(graph, fx.GraphModule):
         raise OptionError(
@@ -39,38 +55,53 @@ def mark_regions(
     by_path = {
         path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks
     }
-    label_regions(graph, by_path)
+    _label(graph, by_path)
     return graph
 
 
-def label_regions(
-    graph: fx.GraphModule, by_path: Mapping[str, Region], enclosing: tuple[RegionCall, ...] = ()
-) -> list[RegionCall]:
-    """Label each node with the region calls that it ran in, and return those calls.
+def mark_blocks(graph: fx.GraphModule, model: nn.Module | None = None) -> fx.GraphModule:
+    """Label the calls of the repeated modules as blocks, whose results a plan may keep or recompute.
 
-    A call is of a module whose path is in `by_path`, or is a checkpoint operator, as Dynamo leaves regions.
+    With no `model`, only numbered ones count: the graph may be one block, whose layers are repeated too.
     """
-    of_modules: dict[str, RegionCall] = {}
-    of_operators: list[RegionCall] = []
+    names = block_names(_skeleton(graph) if model is None else model, "auto")
+    names = [name for name in names if model is not None or name.rpartition(".")[2].isdigit()]
+    _label(graph, {name: Region(name, is_block=True) for name in names})
+    return graph
+
+
+def _label(graph: fx.GraphModule, by_path: Mapping[str, Region]) -> None:
+    calls: dict[str, RegionCall] = {}
     for node in graph.graph.nodes:
-        calls = [*enclosing, *calls_of(node)]
-        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
-            if path in by_path:
-                calls.append(of_modules.setdefault(key, RegionCall(by_path[path])))
-        if calls:
-            set_calls(node, dict.fromkeys(calls))
-        if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
-            body = getattr(graph, node.args[0].target)
-            call = next(reversed(calls_of(body)), None) or RegionCall(Region("checkpoint"))
-            of_operators += [call, *label_regions(body, {}, (*calls, call))]
-    return [*of_modules.values(), *of_operators]
+        inside = [(key, by_path[path]) for key, path, _ in _modules_of(node) if path in by_path]
+        if inside:
+            set_calls(node, (*calls_of(node), *(calls.setdefault(k, RegionCall(r)) for k, r in inside)))
+
+
+def _modules_of(node: fx.Node) -> list[tuple[str, str, Any]]:
+    """The module calls that `node` ran in, outermost first: a key for each, its path and its class."""
+    return [
+        (key, _plain_path(path), cls) for key, (path, cls) in node.meta.get("nn_module_stack", {}).items()
+    ]
+
+
+@functools.lru_cache(4096)
+def _plain_path(path: str) -> str:
+    """Dynamo spells a path as the expression that reaches it, such as L['self']._modules['layers'][0]."""
+    if not _DYNAMO_ROOT.search(path):
+        return path
+    parts = re.findall(r"\w+", re.sub(r"\[slice\([^)]*\)\]", "", _DYNAMO_ROOT.sub("", path)))
+    return ".".join(part for part in parts if part not in ("_modules", "_orig_mod", "getattr", "__dict__"))
 
 
 def _skeleton(graph: fx.GraphModule) -> nn.Module:
     """Modules with the names, classes and parameters that the traced model had."""
-    stacks = (node.meta.get("nn_module_stack", {}) for node in graph.graph.nodes)
-    classes = {path: _resolve(cls) for stack in stacks for path, cls in stack.values()}
+    classes = {path: _resolve(cls) for node in graph.graph.nodes for _, path, cls in _modules_of(node)}
     parameters = dict(graph.named_parameters(remove_duplicate=False))
+    for node in graph.graph.find_nodes(op="placeholder"):  # Dynamo makes them inputs
+        if isinstance(value := node.meta.get("example_value"), nn.Parameter):
+            readers = filter(None, map(_modules_of, node.users))
+            parameters |= {f"{stack[-1][1]}.{node.name}".lstrip("."): value for stack in readers}
     modules: dict[str, nn.Module] = {}
 
     def module_at(path: str, numbered: bool = False) -> nn.Module:
@@ -79,7 +110,7 @@ def _skeleton(graph: fx.GraphModule) -> nn.Module:
             nn.Module.__init__(modules[path])
             parent, _, name = path.rpartition(".")
             if path:
-                module_at(parent, name.isdigit()).add_module(name, modules[path])
+                torch_modules.children_table(module_at(parent, name.isdigit()))[name] = modules[path]
         return modules[path]
 
     for path in classes:
@@ -96,3 +127,79 @@ def _resolve(cls: Any) -> Any:
         module, _, name = cls.rpartition(".")
         cls = getattr(sys.modules.get(module), name, None)
     return cls if isinstance(cls, type) else nn.Module
+
+
+class _Cut(NamedTuple):
+    end: int  # the place of the node after it
+    width: int  # the bytes that cross it
+    total: int  # the bytes that its part allocates
+
+
+def mark_narrow_blocks(graph: fx.GraphModule) -> fx.GraphModule:
+    """Label as a block each run of Dynamo's nodes that makes far more bytes than it hands on.
+
+    A compiled backward unpacks all that it saved at once, so a graph in one piece would save nothing. What
+    follows the last narrow place stays outside, as a head and its loss do.
+    """
+    nodes = [node for node in graph.graph.nodes if node.op != "get_attr"]
+    made, freed = _storages(nodes)
+    numbers, places = itertools.count(), range(len(nodes))
+    for is_outside, group in itertools.groupby(places, lambda place: _is_outside(nodes[place])):
+        run = list(group)
+        for part in _parts(nodes, run[0], run[-1], made, freed) if is_outside else ():
+            call = RegionCall(Region(f"part.{next(numbers)}", is_block=True))
+            for node in part:
+                set_calls(node, (*calls_of(node), call))
+    return graph
+
+
+def _is_outside(node: fx.Node) -> bool:
+    return node.op.startswith("call_") and not any(call.region.is_block for call in calls_of(node))
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    """The plain fakes that Dynamo had for the value of `node`."""
+    parts = (p for t in tensors_in(node.meta.get("example_value")) for p in subclass.innermost(t))
+    return list(filter(torch_tensors.is_ordinary, parts))
+
+
+def _storages(nodes: Sequence[fx.Node]) -> tuple[list[int], dict[int, list[tuple[int, int]]]]:
+    """The bytes that each node allocates; and by its last reader, the place and the bytes of each storage."""
+    made, births, deaths = [0] * len(nodes), dict[int, tuple[int, int]](), dict[int, int]()
+    for place, node in enumerate(nodes):
+        for tensor in (t for source in (*node.all_input_nodes, node) for t in tensors_of(source)):
+            if (key := torch_tensors.storage_key(tensor)) not in births:
+                births[key] = place, torch_fakes.hint(tensor.untyped_storage().nbytes())
+                made[place] += births[key][1]
+            deaths[key] = place
+    freed = defaultdict(list)
+    for key, place in deaths.items():
+        freed[place].append(births[key])
+    return made, freed
+
+
+def _parts(
+    nodes: Sequence[fx.Node],
+    first: int,
+    last: int,
+    made: Sequence[int],
+    freed: dict[int, list[tuple[int, int]]],
+) -> Iterator[Sequence[fx.Node]]:
+    """Each part holds a product, so that fusion would have ended there, and ends where its width is least."""
+    start = place = first
+    total, width, has_product, best = 0, 0, False, None
+    while place < last:
+        node = nodes[place]
+        total += made[place]
+        width += made[place] - sum(size for birth, size in freed.get(place, ()) if birth >= start)
+        has_product |= getattr(node.target, "__name__", node.target) in _PRODUCTS
+        in_region = not set(calls_of(node)).isdisjoint(calls_of(nodes[place + 1]))
+        is_narrow = has_product and not in_region and 0 < CHECKPOINT_GAIN * width <= total
+        if best and total - best.total >= CHECKPOINT_GAIN * best.width:
+            yield nodes[start : best.end]
+            start = place = best.end
+            total, width, has_product, best = 0, 0, False, None
+            continue
+        if is_narrow and (best is None or width < best.width):
+            best = _Cut(place + 1, width, total)
+        place += 1

@@ -1,16 +1,20 @@
-"""Moving each marked run of nodes into a submodule that is recomputed in backward."""
+"""Moving marked runs of nodes into submodules that are recomputed in backward, and out of subgraphs."""
 
 import copy
+import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx, nn
 
-from fxstruct._call import calling
-from fxstruct._regions.label import CALLS_KEY, Region, RegionCall, calls_of, set_calls
+from fxstruct._compat import torch_checkpoint, torch_ops
+from fxstruct._errors import show_lines_of
+from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
+from fxstruct._tape import calling
+from fxstruct._tape.calling import IN_STORED_PART, run_subgraph
 
 
 class OwnForward(fx.GraphModule):
@@ -23,6 +27,8 @@ class OwnForward(fx.GraphModule):
         generated: Any = type(self)  # FX gives every instance a class of its own
         generated.run_graph = vars(generated)["forward"]
         del generated.forward
+        stack_traces = {node.name: node.meta.get("stack_trace") or "" for node in self.graph.nodes}
+        show_lines_of(generated.run_graph.__code__, stack_traces)
         return code
 
 
@@ -34,6 +40,8 @@ class RegionModule(OwnForward):
         self.region = region or Region("region")
 
     def forward(self, *args: Any) -> Any:
+        if self.region.is_block:
+            return self.run_graph(*args)
         return calling.call(self.region, self.run_graph, args, {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RegionModule":
@@ -51,53 +59,85 @@ def _as_region(module: fx.GraphModule, region: Region) -> RegionModule:
 def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
     """Replace each region that `mark_regions` labelled by a call of a new submodule, `region_<name>`.
 
+        outline_regions(mark_regions(graph, ["layers.*"]))
+        graph.print_readable()  # calls self.region_layers_0, and so on
+
     The submodule drops its activations, and replays its operators when backward needs them. It takes
     parameters and layers as arguments, so they stay where they are. Regions may nest.
+
+    Returns:
+        `graph`.
     """
     nodes = [node for node in graph.graph.nodes if node.op.startswith("call_")]
-    extents: dict[RegionCall, list[int]] = {}
-    for index, node in enumerate(nodes):
-        for call in calls_of(node):
-            extents.setdefault(call, [index, index])[1] = index
-
-    def outermost(node: fx.Node) -> RegionCall | None:
-        return max(calls_of(node), key=lambda call: extents[call][1] - extents[call][0], default=None)
-
-    for label, run in [(label, list(run)) for label, run in itertools.groupby(nodes, outermost)]:
-        if label is not None:
-            _outline(graph, label, run)
+    ends = {call: index for index, node in enumerate(nodes, 1) for call in calls_of(node)}
+    start = 0
+    while start < len(nodes):
+        if (call := max(calls_of(nodes[start]), key=ends.__getitem__, default=None)) is not None:
+            for node in (run := nodes[start : ends[call]]):
+                set_calls(node, (other for other in calls_of(node) if other is not call))
+            prefix = "stored" if call.region.stored else "block" if call.region.is_block else "region"
+            outline(
+                graph, run, f"{prefix}_{call.region.name}", functools.partial(_region_module, call.region)
+            )
+        start = start + 1 if call is None else ends[call]
     graph.recompile()
     return graph
 
 
-def _outline(parent: fx.GraphModule, call: RegionCall, nodes: list[fx.Node]) -> None:
-    """Move `nodes` into a new submodule of `parent`, and call that in their place."""
+def _region_module(region: Region, root: nn.Module, graph: fx.Graph) -> nn.Module:
+    module = RegionModule(root, graph, region)
+    return outline_regions(module) if any(map(calls_of, graph.nodes)) else module
+
+
+def outline(
+    parent: fx.GraphModule, nodes: list[fx.Node], name: str, make: Callable[[nn.Module, fx.Graph], nn.Module]
+) -> None:
+    """Move `nodes` into the submodule that `make` builds from their graph, and call that in their place."""
     outer, inner = parent.graph, fx.Graph()
     with outer.inserting_after(nodes[-1]):
         end = outer.call_function(tuple)  # marks the place while the nodes around it change
     nodes = [_layer_as_argument(outer, node) for node in nodes]
     members = set(nodes)
-    inputs = list(dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in members))
+    sources = dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in members)
+    bodies = [source for source in sources if _is_body(source)]
+    inputs = [source for source in sources if source not in bodies]
     outputs = [node for node in nodes if not members.issuperset(node.users)]
+
     copies = {node: inner.placeholder(node.name) for node in inputs}
-    for node in nodes:
+    for node, copy_ in copies.items():
+        copy_.meta.update(_value_meta(node))
+    for node in (*bodies, *nodes):
         copies[node] = inner.node_copy(node, copies.__getitem__)
-        set_calls(copies[node], (other for other in calls_of(node) if other is not call))
     inner.output(tuple(copies[node] for node in outputs))
 
-    prefix = "stored" if call.region.stored else "region"
-    name = unused_name(parent, re.sub(r"\W+", "_", f"{prefix}_{call.region.name}"))
-    parent.add_module(name, outline_regions(RegionModule(nn.Module(), inner, call.region)))
+    parent.add_module(name := unused_name(parent, re.sub(r"\W+", "_", name)), make(parent, inner))
     with outer.inserting_before(end):
         results = outer.call_module(name, tuple(inputs))
+        first, last = (node.meta.get("nn_module_stack", {}) for node in (nodes[0], nodes[-1]))
+        results.meta["nn_module_stack"] = stack = {key: first[key] for key in first if key in last}
         for index, node in enumerate(outputs):
             result = outer.create_node(
                 "call_function", operator.getitem, (results, index), name=f"{node.name}_out"
             )
-            result.meta = {key: value for key, value in node.meta.items() if key != CALLS_KEY}
+            result.meta = {**_value_meta(node), "nn_module_stack": stack}
             node.replace_all_uses_with(result, lambda user: user not in members)
-    for node in [end, *reversed(nodes)]:
+    for node in [end, *reversed(nodes), *(body for body in bodies if members.issuperset(body.users))]:
         outer.erase_node(node)
+
+
+def _value_meta(node: fx.Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in ("example_value", "val", "tensor_meta") if key in node.meta}
+
+
+def _is_body(node: fx.Node) -> bool:
+    """Whether `node` reads the graph of a higher-order operator, which is code and no argument."""
+    is_higher_order = any(isinstance(user.target, torch_ops.HigherOrderOperator) for user in node.users)
+    owner = node.graph.owning_module
+    return (
+        is_higher_order
+        and node.op == "get_attr"
+        and isinstance(getattr(owner, str(node.target), None), fx.GraphModule)
+    )
 
 
 def _layer_as_argument(graph: fx.Graph, node: fx.Node) -> fx.Node:
@@ -118,3 +158,38 @@ def call_layer(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def unused_name(module: nn.Module, stem: str) -> str:
     names: Iterable[str] = itertools.chain([stem], (f"{stem}_call{n}" for n in itertools.count(2)))
     return next(name for name in names if not hasattr(module, name))
+
+
+def inline_regions(graph: fx.GraphModule) -> fx.GraphModule:
+    """Replace each region, and each stock checkpoint, by its nodes with their label. Returns `graph`."""
+    for node in list(graph.graph.nodes):
+        if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
+            attribute, *args = node.args
+            body = inline_regions(getattr(graph, attribute.target))
+            stock = Region("checkpoint", context_fn=torch_checkpoint.context_fn_of(body))
+            call = next(reversed(calls_of(body)), RegionCall(stock))
+            stored = RegionCall(Region("kept", stored=True))
+            for clone in inline(graph, node, body, args):
+                if IN_STORED_PART not in clone.meta.get("custom", ()):
+                    stored = RegionCall(stored.region)
+                    set_calls(clone, (call, *calls_of(clone)))
+                else:
+                    set_calls(clone, (call, stored, *calls_of(clone)))
+            graph.graph.erase_node(attribute)
+            delattr(graph, attribute.target)
+    return graph
+
+
+def inline(graph: fx.GraphModule, call: fx.Node, body: fx.GraphModule, args: Any) -> list[fx.Node]:
+    """Replace `call`, whose results are only taken one by one, by copies of the nodes of `body`."""
+    outer, copies = graph.graph, dict(zip(body.graph.find_nodes(op="placeholder"), args, strict=True))
+    with outer.inserting_before(call):
+        results: Any = outer.graph_copy(body.graph, copies)
+    for attribute in body.graph.find_nodes(op="get_attr"):
+        copies[attribute].target = name = unused_name(graph, attribute.target)
+        setattr(graph, name, operator.attrgetter(attribute.target)(body))
+    for taker in list(call.users):
+        taker.replace_all_uses_with(results[taker.args[1]])
+        outer.erase_node(taker)
+    outer.erase_node(call)
+    return [clone for node, clone in copies.items() if node.op != "placeholder"]

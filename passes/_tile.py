@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor, fx
 
 from fxstruct._budget import parse_bytes
-from fxstruct._compat import torch_fakes, torch_pytree, torch_tracing
-from fxstruct._config import SMALLEST_TILED_BYTES
+from fxstruct._compat import torch_fakes, torch_pytree
 from fxstruct._errors import OptionError, TraceError
-from fxstruct._tiling.chains import survey
+from fxstruct._tiling.chains import chains_of
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.reading import read
 from fxstruct._tiling.rewriting import rewrite
+
+# Bytes. Tiles of a smaller value cost more in launches than they save.
+_SMALLEST_TILED_BYTES = 512 * 2**10
 
 
 def tile(
@@ -19,7 +21,7 @@ def tile(
     args: Sequence[object] | None = None,
     *,
     tiles: int = 8,
-    wider_than: int | str = SMALLEST_TILED_BYTES,
+    wider_than: int | str = _SMALLEST_TILED_BYTES,
 ) -> fx.GraphModule:
     """Run each chain that widens and narrows again in `tiles` tiles, so that its wide values are never whole.
 
@@ -49,11 +51,7 @@ def tile(
             f"tile runs the graph on fake tensors, and it reads a tensor's data in Python ({error}). "
             "Tile the part of the model that does not."
         ) from error
-    rewritten = rewrite(reading, survey(reading, smallest_bytes=smallest_bytes).chains, EagerLauncher(tiles))
-    for name, module in rewritten.added.items():
-        setattr(graph, name, module)
-    rewritten.graph.set_codegen(torch_tracing.codegen_of(graph.graph))
-    graph.graph = rewritten.graph
+    rewrite(reading, chains_of(reading, smallest_bytes), EagerLauncher(tiles))
     return graph
 
 

@@ -9,20 +9,26 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_fakes
-from fxstruct._config import ATTENTION_GROUPS
-from fxstruct._tiling.function import Launcher
+from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.reading import read
-from fxstruct._tiling.rewriting import as_module, rewrite
+from fxstruct._tiling.rewriting import rewrite
 from fxstruct._tiling.stretches import Stretches, stretches
 
+# Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
+# query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
+_ATTENTION_GROUPS = 4
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _BATCH, _HEADS = 0, 1
 
 
 def tile_block(
-    graph: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any, launcher: Launcher, by_batch: bool = False
-) -> tuple[fx.GraphModule, Stretches]:
-    """Return Dynamo's graph of a block with each row-wise stretch as one loop, and what was found.
+    graph: fx.GraphModule,
+    fakes: Sequence[Any],
+    fake_mode: Any,
+    launcher: EagerLauncher,
+    by_batch: bool = False,
+) -> Stretches:
+    """Make each row-wise stretch of Dynamo's graph of a block one loop, and return what was found.
 
     The stretches cut attention's operands into groups and join its results, so no copy of either is made,
     and each group is an ordinary operator that a plan may store, offload or recompute.
@@ -42,7 +48,8 @@ def tile_block(
         for term in reading.terms_of(call.value)
     ]
     found = stretches(reading, inputs) if inputs else Stretches([], 0, None)
-    return as_module(graph, rewrite(reading, found.chains, launcher)), found
+    rewrite(reading, found.chains, launcher)
+    return found
 
 
 def split_attention(node: fx.Node) -> None:
@@ -66,7 +73,7 @@ def split_attention(node: fx.Node) -> None:
         sizes = sizes_along(dim)
         if "query" not in sizes or any(type(size) is not int for size in sizes.values()):
             return 1
-        return max(n for n in range(1, ATTENTION_GROUPS + 1) if not any(size % n for size in sizes.values()))
+        return max(n for n in range(1, _ATTENTION_GROUPS + 1) if not any(size % n for size in sizes.values()))
 
     dim = max((_HEADS, _BATCH), key=groups_along)
     if (groups := groups_along(dim)) == 1:

@@ -15,22 +15,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 # Each takes from a quarter of a minute to two. `make test-long` runs them.
 SLOWEST = (
-    "test_a_concatenation_is_only_ever_written_channels_last[None]",
-    "test_the_deviation_of_a_group_is_not_computed_for_each_element",
-    "test_the_layout_of_a_concatenation_changes_no_result[strides are read]",
-    "test_a_channels_last_model_with_a_dynamic_batch[cpu]",
-    "test_the_layout_of_a_concatenation_changes_no_result[along the batch]",
-    "test_the_layout_of_a_concatenation_changes_no_result[parts of two types]",
-    "test_the_layout_of_a_concatenation_changes_no_result[an empty part]",
     "test_a_skip_connection_does_not_hold_the_gradient_of_its_concatenation",
     "test_stock_gpt2_fits_across_its_graph_break_as_the_batch_grows",
     "test_matches_the_plain_model[inductor-dynamic_batch_size]",
     "test_the_formula_holds_far_from_the_example[inductor]",
-    "test_a_mask_that_every_layer_reads_is_computed_once",
-    "test_masks_of_a_dynamic_size_fit_their_plan",
     "test_regions_save_memory_under_stock_compile[inductor-Layer]",
     "test_one_budget_covers_graph_breaks[inductor]",
-    "test_a_concatenation_is_only_ever_written_channels_last[min]",
     "test_pretrained_lora_under_trainer",
     "test_compiled_lora_under_trainer",
     "test_the_example_runs_under_torchrun",

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.meter import peak_bytes
-from fxstruct._marking import DECORATED, mark_of
+from fxstruct._api.marking import DECORATED, mark_of
 
 WIDTH = 32
 

@@ -23,8 +23,8 @@ from torch import nn
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._deferred.mode import deferring
 from fxstruct._tape import memory
+from fxstruct._tiling.deferred.mode import deferring
 from fxstruct._tiling.function import EagerLauncher
 from tests.cases.harness import Snapshot, differences, tensors
 from tests.cases.models import Pair
@@ -268,10 +268,6 @@ def check(program, entry, budget):
             return "transform refuses it"
         except fxstruct.BudgetError:
             return "budget too low"
-        except AssertionError as error:
-            if entry not in COMPILERS or not fails_alone(plain, inputs, error):
-                raise
-            return "torch.compile fails without fxstruct too"
         except KeyError as error:
             if "recompilation_reason_for_no_tensor_aliasing_guard" not in str(
                 traceback.format_exception(error)
@@ -285,15 +281,6 @@ def check(program, entry, budget):
         with warnings.catch_warnings(action="ignore"):
             return "same" if peak_of(model, inputs) < peak_of(plain, inputs) else SLACK
     return "same"
-
-
-def fails_alone(plain, inputs, error):
-    """Dynamo in torch 2.16 cannot trace the backward of a Function that returns a subclass."""
-    try:
-        observe(plain, torch.compile(plain, backend="aot_eager"), inputs)
-    except AssertionError as stock:
-        return str(stock).partition("\n")[0] == str(error).partition("\n")[0]
-    return False
 
 
 def explore(count, entry, start=0, progress=0):

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 import fxstruct
-from fxstruct._compile import cache
-from fxstruct._planner import solver
+from fxstruct._compile import graph
 from tests.helpers import Layer, Stack, assert_same_training, rows, stateful_layer, step, twins
 
 _fault = queue.SimpleQueue()  # a trace would watch a dict, and put back what was taken from it
@@ -57,6 +56,7 @@ def process_state():
         "as_subclass" in vars(torch.Tensor),
         len(torch.nn.modules.module._global_forward_hooks),
         torch.is_grad_enabled(),
+        (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
         torch.compiler.is_compiling(),
         torch._functorch.config.enable_autograd_cache,
     )
@@ -107,8 +107,7 @@ def test_a_failed_trace_or_compile_leaves_nothing_behind(error, monkeypatch):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises((error, torch._dynamo.exc.BackendCompilerFailed)):
-        patch.setattr(solver, "cheapest", fail)
-        patch.setattr(cache, "load", lambda key: None)
+        patch.setattr(graph, "outline_regions", fail)
         run(x)
     assert process_state() == before and torch.equal(random, torch.get_rng_state())
     assert_same_training(model, run, plain, x)

@@ -16,18 +16,17 @@ from tests.test_docs import ROOT
 # Lowest first. A folder or module imports only from earlier layers, and every one must be listed.
 LAYERS = (
     "_config _context",
-    "_errors _sizes _planner",
+    "_errors _sizes",
     "_budget _compat",
     "_structure _regions",
-    "_tiling _tape",
-    "_ir _call _deferred",
-    "_report passes",
-    "_runtime _trace",
-    "_eager _function _keep _parallel _verify",
-    "_marking",
-    "_compile _region",
-    "_explain _limit",
-    "_transform _released",
+    "_tape",
+    "_tiling",
+    "_planner passes",
+    "_trace",
+    "_runtime",
+    "_compile",
+    "_api",
+    "_released",
     "__init__",
 )
 LAYER_OF = {folder: number for number, layer in enumerate(LAYERS) for folder in layer.split()}
@@ -83,9 +82,10 @@ def test_there_are_no_import_cycles():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(SOURCES)
 
 
-def test_the_planner_is_free_of_torch():
-    names = [name for name in SOURCES if folder_of(name) in ("_planner", "_config")]
-    assert names and not any(target.startswith("torch") for name in names for target in imports_of(name))
+def test_the_planners_search_is_free_of_torch():
+    names = {name for name, path in SOURCES.items() if path.parent.name == "_planner"} | {"fxstruct._config"}
+    imported = {target for name in names for target in imports_of(name)}
+    assert imported & SOURCES.keys() <= names and not any(name.startswith("torch") for name in imported)
 
 
 def test_private_torch_names_live_in_one_folder():

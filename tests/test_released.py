@@ -20,6 +20,10 @@ MODULES = {
         "marked", "marked with offload", "limited", "limited to a total", "limited to a share",
         "transformed", "outlined", "tiled",
     },
+    "1231cfb": {
+        "marked", "marked with offload", "limited after steps", "limited and compiled",
+        "limited and compiled whole", "transformed", "transformed with a budget", "outlined", "tiled",
+    },
 }  # fmt: skip
 
 
@@ -72,7 +76,7 @@ def test_modules_still_recompute_or_have_their_limit(commit, duplicate):
     for name, module in sample["modules"].items():
         module = duplicate(module)
         operators = backward_ops(module(sample["input"]).sum())
-        if name.startswith("limited"):
+        if name.startswith("limited") or name.endswith("budget"):
             module.zero_grad()
             module(sample["input"]).sum().backward()  # a share becomes bytes once a step has been profiled
             assert fxstruct.plan_of(module).budget_bytes > 0, name
@@ -91,6 +95,14 @@ def test_the_backend_compiles(commit):
     torch.testing.assert_close(gradients(model), plain_gradients(sample))
 
 
-def test_a_plan_prints_what_it_printed():
-    sample = load("08269a0")
+def test_an_explained_plan_still_answers():
+    sample = load("1231cfb")
+    plan = sample["explained"]
+    assert plan.peak_formula.subs(plan.dims) == plan.peak_bytes == sample["explained_peak"]
+    assert plan.largest("batch", within="1MiB") == sample["explained_largest"]
+
+
+@pytest.mark.parametrize("commit", ["08269a0", "1231cfb"])
+def test_a_plan_prints_what_it_printed(commit):
+    sample = load(commit)
     assert str(sample["plan"]) == str(saved_again(sample["plan"])) == sample["plan_text"]

@@ -55,7 +55,7 @@ def is_replica(module: nn.Module) -> bool:
 
 def calling_module() -> str:
     """The module whose code made the torch call that is being overridden."""
-    between = ("fxstruct._deferred", __name__, "torch._dynamo.eval_frame", "torch.overrides")
+    between = ("fxstruct._tiling.deferred", __name__, "torch._dynamo.eval_frame", "torch.overrides")
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name: str = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name != "__torch_function__" and not name.startswith(between):

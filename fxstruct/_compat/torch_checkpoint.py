@@ -43,3 +43,8 @@ def before_output(graph: fx.Graph, act: Callable[[fx.Graph], None]) -> None:
 def is_exporting() -> bool:
     """On torch 2.11, Dynamo takes the public function for true in every compile."""
     return torch.compiler._is_exporting_flag
+
+
+def context_fn_of(body: fx.GraphModule) -> Any:
+    """What the stock checkpoint around this body was given, or None."""
+    return body.meta.get("_checkpoint_context_fn")

@@ -1,11 +1,8 @@
-"""Dynamo: hiding code from it, and compiling outside it."""
+"""Dynamo: hiding code from it, and running its graphs."""
 
-import contextlib
-import functools
 import importlib.metadata
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,12 +18,10 @@ __getattr__ = on_first_use(
     dynamo_config="torch._dynamo.config:",
     TracingContext="torch._guards:TracingContext",
     tracing="torch._guards:tracing",
-    compile_lock="torch._dynamo.convert_frame:compile_lock",
     register_backend="torch._dynamo:register_backend",
     maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
     DynamoError="torch._dynamo.exc:TorchDynamoException",
     RecompileLimitError="torch._dynamo.exc:FailOnRecompileLimitHit",
-    TensorifyState="torch._dynamo.symbolic_convert:TensorifyState",
     DynamicInt="torch.fx.experimental.sym_node:DynamicInt",
 )
 _this = sys.modules[__name__]
@@ -53,49 +48,6 @@ def hide_from_dynamo(*functions: Any, recursive: bool = True) -> None:
     skip = frames.FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip)
-
-
-@contextlib.contextmanager
-def resumed_compilation(context: Any) -> Iterator[None]:
-    """Compile again under the tracing context of a frame that Dynamo has finished with."""
-    shape_env = context.fake_mode.shape_env
-    frozen = shape_env.frozen
-    with (
-        _this.compile_lock,
-        _this.tracing(context),
-        torch_modes.no_modes(),
-        torch.random.fork_rng(devices=[]),
-        _without_restarts(shape_env),
-    ):
-        try:
-            shape_env.frozen = False
-            yield
-        finally:
-            shape_env.frozen = frozen
-
-
-@contextlib.contextmanager
-def _without_restarts(shape_env: Any) -> Iterator[None]:
-    """AOTAutograd asks Dynamo to start again for each float that should be a constant, unless it is listed.
-
-    Dynamo has already done so, and has emptied the list since.
-    """
-    listed: set[str] = _this.TensorifyState.force_specializations
-    added = set(map(str, shape_env.var_to_range)) - listed
-    listed |= added
-    try:
-        yield
-    finally:
-        listed -= added
-
-
-@contextlib.contextmanager
-def compiling_apart(backend: Any) -> Iterator[Callable[..., Any]]:
-    """`torch.compile` that neither uses up nor is stopped by the recompiles that the user is allowed."""
-    isolated = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    options: dict[str, Any] = {"isolate_recompiles": True} if isolated else {}
-    with _this.dynamo_config.patch(automatic_dynamic_shapes=False), many_recompiles():
-        yield functools.partial(torch.compile, backend=backend, **options)
 
 
 def guarding_hooks(function: Function) -> Function:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from fxstruct._compat import torch_autograd, torch_dynamo
 from fxstruct._compat.patches import SharedPatch
-from fxstruct._config import MAX_OUTPUT_NODES
 
 sequence_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
@@ -69,17 +68,11 @@ def is_weight(value: object) -> bool:
     return isinstance(value, torch.nn.Parameter) or isinstance(base, torch.nn.Parameter)
 
 
-def compiled_node(outputs: Sequence[Any]) -> Any:
-    """The autograd node of the compiled call that returned `outputs`, if there is one."""
-    nodes = {getattr(output, "grad_fn", None) for output in outputs} - {None}
-    for _ in range(MAX_OUTPUT_NODES):
-        compiled = [
-            n for n in nodes if torch_autograd.is_compiled_function(torch_autograd.function_of(n) or object)
-        ]
-        if compiled:
-            return max(compiled, key=sequence_number)
-        nodes = {source for node in nodes for source, _ in cast(Any, node).next_functions} - {None}
-    return None
+def compiled_nodes(outputs: Sequence[Any]) -> set[Any]:
+    """The autograd node of the compiled call that returned `outputs`, or views of them."""
+    tensors = (t for output in outputs if isinstance(output, Tensor) for t in (output, output._base))
+    nodes = {tensor.grad_fn for tensor in tensors if tensor is not None}
+    return {n for n in nodes if torch_autograd.is_compiled_function(torch_autograd.function_of(n) or object)}
 
 
 def leaf_of(node: object) -> Tensor | None:

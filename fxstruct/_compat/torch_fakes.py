@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_inductor, torch_modes
 from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
@@ -22,7 +22,6 @@ __getattr__ = on_first_use(
     is_fake="torch._subclasses.fake_tensor:is_fake",
     FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
     FakeTensorMode="torch._subclasses.fake_tensor:FakeTensorMode",
-    unset_fake_mode="torch._subclasses.fake_tensor:unset_fake_temporarily",
     ShapeEnv="torch.fx.experimental.symbolic_shapes:ShapeEnv",
     python_dispatcher="torch._dispatch.python:enable_python_dispatcher",
     interpret="torch.utils._sympy.interp:sympy_interp",
@@ -55,22 +54,6 @@ def as_fakes(context: Any, inputs: Sequence[Any]) -> list[Any]:
 def data_dependent_errors() -> tuple[type[Exception], ...]:
     fakes = _this.fake_tensors
     return fakes.DataDependentOutputException, fakes.DynamicOutputShapeException, GuardOnDataDependentSymNode
-
-
-def size_hints(shape_env: Any) -> dict[sympy.Symbol, Any]:
-    hints = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
-    return {symbol: int(hint) for symbol, hint in hints.items() if symbol.is_integer and hint.is_number}
-
-
-def data_dependent_sizes(shape_env: Any) -> dict[sympy.Symbol, int | None]:
-    """The sizes that only the data settles, each with its upper bound if it has one."""
-    return {
-        symbol: int(bounds.upper)
-        if isinstance(bounds.upper, sympy.Integer) and bounds.upper < 2**40
-        else None
-        for symbol, bounds in shape_env.var_to_range.items()
-        if shape_env.is_unbacked_symint(symbol)
-    }
 
 
 def symbolic_fake_mode() -> Any:
@@ -134,3 +117,9 @@ def new_size(shape_env: Any, name: str, example: int) -> torch.SymInt:
     symbol = shape_env.create_symbol(example, source, dynamic_dim=_this.DimDynamic.DYNAMIC)
     size: torch.SymInt = shape_env.create_symintnode(symbol, hint=example, source=source)
     return size
+
+
+def static_fake_mode() -> Any:
+    """A kernel that asks one of its fakes for an address raises, and does not get null."""
+    with torch_inductor.functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return _this.FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)

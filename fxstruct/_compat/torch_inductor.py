@@ -1,90 +1,33 @@
-"""Inductor's entry points, lowering and scheduler, and the guard around each patch of them."""
+"""Inductor and AOTAutograd: their entry points, their settings and their caches on disk."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fxstruct._compat import torch_dynamo, torch_fakes
-from fxstruct._compat.lookup import TESTED_RELEASES, on_first_use
-from fxstruct._errors import Error, warn_once
+from fxstruct._compat import torch_dynamo
+from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
     __name__,
-    'compiler="inductor"',
+    "the backend",
     compile_fx="torch._inductor.compile_fx:compile_fx",
     compile_fx_inner="torch._inductor.compile_fx:compile_fx_inner",
     inductor_config="torch._inductor.config:",
     inductor_mode_options="torch._inductor:list_mode_options",
-    inductor_ir="torch._inductor.ir:",
-    inductor_state="torch._inductor.virtualized:V",
     inductor_lowering="torch._inductor.lowering:",
-    GraphLowering="torch._inductor.graph:GraphLowering",
-    InductorChoices="torch._inductor.choices:InductorChoices",
+    functorch_config="torch._functorch.config:",
+    BoxedCodeGen="torch.fx.graph:_BoxedCodeGen",
+    write_atomic="torch._inductor.codecache:write_atomic",
+    cache_dir="torch._inductor.runtime.cache_dir_utils:cache_dir",
+    OutputCode="torch._inductor.output_code:OutputCode",
+    BundledCode="torch._functorch._aot_autograd.aot_autograd_result:BundledOutputCodeLoadable",
+    BoxedBool="torch._inductor.utils:BoxedBool",
 )
 _this = sys.modules[__name__]
-_failed_patches: set[Hashable] = set()
-
-
-@contextlib.contextmanager
-def optional(purpose: str) -> Iterator[None]:
-    """Around a patch that changes no result. If torch has changed under it, warn once and go on without."""
-    try:
-        yield
-    except (AttributeError, TypeError, Error) as error:
-        warn_once(
-            _failed_patches,
-            purpose,
-            f"torch {torch.__version__} does not let the backend {purpose} ({error}), so a step may take "
-            f"more memory than its plan says. The tested releases are {TESTED_RELEASES}.",
-        )
-
-
-def as_lowering(function: Any, example: Callable[..., Tensor] | None = None) -> Any:
-    """Declare that Inductor calls `function` on an IR value. `example` describes a result that differs."""
-    function._inductor_lowering_function = True
-    function._inductor_lowering_output_metadata_fn = example
-    function._inductor_lowering_output_metadata_is_input = None if example else 0
-    return function
-
-
-def prefers_channels_last(graph: fx.Graph) -> bool:
-    """Whether Inductor will convert the operands of every convolution in this graph."""
-    return bool(_this.GraphLowering.decide_layout_opt(graph.owning_module, is_inference=False))
-
-
-def is_ordering_only(dependency: Any) -> bool:
-    return type(dependency).__name__ == "WeakDep" and getattr(dependency, "is_fake", False)
-
-
-def keep_waiting_for_writes(node: Any) -> None:
-    """Keep a kernel behind the in-place writes that it reads, when fusion changes its loops.
-
-    The scheduler then reads its dependencies anew, under the names that they had before the writes
-    (before torch 2.14), and may move the kernel ahead of them.
-    """
-    if not (node.mutation_renames and hasattr(node, "_compute_attrs")):
-        return
-    read_anew = node._compute_attrs
-
-    def read_and_rename(*args: Any, **kwargs: Any) -> None:
-        read_anew(*args, **kwargs)
-        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
-
-    node._compute_attrs = read_and_rename
-
-
-def report_output_strides(lowering: Any) -> None:
-    """Tell AOTAutograd the layouts that a forward gives its saved tensors, as a full compile would."""
-    reported = torch_dynamo.TracingContext.get().output_strides
-    hints = torch_fakes.size_hints(lowering._shape_env)
-    for output in lowering.graph_outputs if reported is not None else ():
-        strides = output.get_stride() if is_tensor(output) else None
-        reported.append(None if strides is None else tuple(int(sympy.S(s).xreplace(hints)) for s in strides))
 
 
 def compile_keeping_strides(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
@@ -97,10 +40,46 @@ def compile_keeping_strides(module: fx.GraphModule) -> Callable[[list[Any]], Any
     return compiled
 
 
-def is_tensor(value: Any) -> bool:
-    """Whether a value of Inductor's IR is a tensor."""
-    return isinstance(value, _this.inductor_ir.IRNode) and bool(value.has_tensor_output())
+def settings_for(mode: str | None) -> dict[str, Any]:
+    """Inductor's settings for one of `torch.compile`'s modes, in a kernel that the tape runs and replays."""
+    return {
+        **(_this.inductor_mode_options(mode) if mode else {}),
+        "emulate_precision_casts": True,  # or 16-bit values are rounded only where they are stored
+        "triton.cudagraphs": False,  # a graph's next launch would overwrite results that are kept
+    }
 
 
-def scheduler_hooks(before_fusion: Any, after_fusion: Any) -> dict[str, Any]:
-    return {"_pre_fusion_custom_pass": before_fusion, "_post_fusion_custom_pass": after_fusion}
+def donate_nothing() -> None:
+    """While a graph is compiled. With donation off, torch leaves the list unset and refuses to retain."""
+    torch_dynamo.TracingContext.get().fw_metadata.bw_donated_idxs = []
+
+
+def boxed(function: Any) -> Any:
+    """Declare that `function` takes its arguments as one list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def boxed_copy(graph: fx.Graph) -> fx.Graph:
+    """A copy of `graph` whose code takes one list of arguments, and empties it."""
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    copy.set_codegen(_this.BoxedCodeGen())
+    return copy
+
+
+def without_alias_checks(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A first-call check of custom operators fails on `__torch_function__` subclasses."""
+
+    def call(*args: Any) -> Any:
+        with _this.functorch_config.patch(check_custom_op_aliasing=False):
+            return run(*args)
+
+    return call
+
+
+def cache_folder() -> Path | None:
+    """Return Inductor's cache folder, or None if the user has switched its caches off."""
+    config = _this.inductor_config
+    is_off = torch.compiler.config.force_disable_caches or config.force_disable_caches
+    return None if is_off or not config.fx_graph_cache else Path(_this.cache_dir())

@@ -1,35 +1,40 @@
 """The entry point for `torch.compile`."""
 
-import dataclasses
+import copy
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fxstruct._budget import Budget
-from fxstruct._compat import torch_dynamo
-from fxstruct._compile.block import compile_block, uncompiled_block
-from fxstruct._compile.candidates import Tiling
-from fxstruct._compile.executor import budget_now, goal_of_unknown_call, run_graph
-from fxstruct._compile.forward_only import ForwardGraph
-from fxstruct._compile.graph import DynamoGraph
-from fxstruct._compile.lowering import Compiler, Run, Variant, make_compiler
-from fxstruct._compile.owners import runtime_for
-from fxstruct._compile.variants import Variants
-from fxstruct._eager.compiled_blocks import is_in_block
-from fxstruct._eager.executor import EagerExecutor
-from fxstruct._errors import Error, OptionError, reject_unknown, warn_once
-from fxstruct._report.plan import Plan
+from fxstruct._budget import Budget, parse_offload
+from fxstruct._compat import torch_callers, torch_dynamo, torch_inductor
+from fxstruct._compat.torch_callers import outermost_caller
+from fxstruct._compile.block import Run, compile_block, deferring_errors
+from fxstruct._compile.graph import Graph, dry_run
+from fxstruct._compile.pieces import Compiler
+from fxstruct._context import context
+from fxstruct._errors import OptionError, reject_unknown, warn_once
 from fxstruct._runtime.budget import MemoryBudget
-from fxstruct._runtime.step import Runtime, limited_step
+from fxstruct._runtime.dry.sizing import GraphSizes, check_options
+from fxstruct._runtime.forward_only import signature_of
+from fxstruct._runtime.limiter import Limiter
+from fxstruct._runtime.step import Plans, note_use
+from fxstruct._runtime.tiling import whole_tensors
+from fxstruct._structure.storages import reachable
+from fxstruct._tiling.deferred.mode import only_deferring
+from fxstruct._trace.ambient import restored_on_failure
 
-OPTIONS = ("budget", "total", "compiler", "tile", "defer")
+OPTIONS = ("budget", "total", "compiler", "tile", "defer", "offload")
+_limiters = WeakIdKeyDictionary()  # for each owner, a limiter for each set of options
 
 
 class Backend:
-    """A `torch.compile` backend. `plans` lists the plan of every graph it has compiled, oldest first."""
+    """A `torch.compile` backend. `plans` lists the plans that its graphs have run under, oldest first."""
 
     __name__ = "fxstruct"
 
@@ -40,18 +45,19 @@ class Backend:
         total: int | str | None = None,
         tile: bool = True,
         defer: bool | None = None,
+        offload: bool | int | str = False,
     ) -> None:
-        make_compiler(compiler)
-        self._budget, self._compiler, self._total = budget, compiler, total
-        self._tiling = Tiling(tile, defer)
-        self.plans: list[Plan] = []
-        self._runtime = Runtime(MemoryBudget(budget, total))
+        check_options(compiler, tile, defer)
+        self._options = budget, compiler, total, tile, defer, offload
+        self._compiles, self._tile, self._defer = compiler == "inductor", tile, defer
+        self._limiter = Limiter(MemoryBudget(budget, total), offload=parse_offload(offload))
+        self.plans = Plans()
 
     def __deepcopy__(self, memo: Any) -> "Backend":
         return self  # Lightning copies the arguments of torch.compile, and compiles again with the copies
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Backend, (self._budget, self._compiler, self._total, self._tiling.tile, self._tiling.defer)
+        return Backend, self._options
 
     def __call__(
         self,
@@ -61,59 +67,80 @@ class Backend:
         mode: str | None = None,
         options: Any = None,
         **_: Any,
-    ) -> Callable[..., Any]:
-        try:
-            if options:
-                raise OptionError(
-                    f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well."
-                )
-            if is_in_block():
-                return self._compile_block(module, inputs)
-            return self._compile(DynamoGraph(module, inputs), make_compiler(self._compiler, mode), inputs)
-        except Error as error:
-            return functools.partial(_raise, error)
+    ) -> Run:
+        return deferring_errors(self._compile, module, inputs, mode, options)
 
-    def _compile_block(self, module: fx.GraphModule, inputs: Sequence[object]) -> Run:
-        """The limit's own plan covers the block, so the backend makes none."""
-        run = uncompiled_block(module) if self._compiler == "eager" else compile_block(module, inputs)
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Any) -> Run:
+        self._check(mode, options)
+        if context.is_in_block and self._compiles:
+            return functools.partial(self._run_block, compile_block(module, inputs, mode))
+        is_cut = not (self._limiter.runtime.budget.is_unlimited and context.step is None)
+        graph = Graph(module, Compiler(mode) if self._compiles else None, is_cut)
+        return functools.partial(self._run, graph, GraphSizes(self._defer))
 
-        def call(*args: object) -> object:
-            if not (is_in_block() or self._runtime.budget.is_unlimited) and torch.is_grad_enabled():
-                message = "a block compiled under a limit now runs without it, and outside any budget."
-                warn_once(self._runtime.budget.warned, "block", f"{message} Call torch.compiler.reset().")
-            return run(*args)
+    def _check(self, mode: str | None, options: object) -> None:
+        if options:
+            raise OptionError(f"Pass {options!r} to fxstruct.backend(), and not to torch.compile as well.")
+        if mode is not None and not self._compiles:
+            raise OptionError(f'mode={mode!r} tunes Inductor, and has no meaning with compiler="eager".')
+        if mode is not None and torch_inductor.inductor_mode_options(mode).get("triton.cudagraphs"):
+            message = f"mode={mode!r} runs without CUDA graphs, which would overwrite results that are kept."
+            warn_once(self._limiter.runtime.budget.warned, "CUDA graphs", message)
 
-        return call
+    def _run_block(self, run: Run, *args: object) -> object:
+        """A limited model's block is one piece, which the limit's own plan covers."""
+        budget = self._limiter.runtime.budget
+        if not (context.is_in_block or budget.is_unlimited) and torch.is_grad_enabled():
+            message = "a block compiled under a limit now runs without it, and outside any budget."
+            warn_once(budget.warned, "block", f"{message} Call torch.compiler.reset().")
+        return run(*args)
 
-    def _compile(self, graph: DynamoGraph, compiler: Compiler, inputs: Sequence[object]) -> Run:
-        runtime, tiling, step = self._runtime_for(inputs), self._tiling, limited_step()
-        if step and (limited := step.executor(EagerExecutor)) and tiling.defer is None:
-            tiling = dataclasses.replace(tiling, defer=limited.options.defers and tiling.tile)
-        tiling = dataclasses.replace(tiling, budget=budget_now(runtime, inputs))
-        variants = Variants(graph, compiler, self.plans, tiling)
-        variant = variants.fit(goal_of_unknown_call(runtime, graph, inputs))
-        graph.leave_dynamo()
-        if not isinstance(variant, Variant):
-            defers = tiling.tile and tiling.defer is not False
-            return functools.partial(ForwardGraph(graph, variant, self._runtime_for, defers, compiler.fuses))
-        return functools.partial(self._run, variants)
+    def _run(self, graph: Graph, sizes: GraphSizes, *args: Any) -> Any:
+        step, outer = context.step, context.call
+        with only_deferring(), restored_on_failure():
+            if step is None or outer is None:
+                return self._run_alone(graph, sizes, args)
+            if not outer.is_traced:  # the limited model is followed already
+                return graph.module.forward(*args)
+            if torch.is_grad_enabled():
+                self.plans.note(step)
+            with step.executor.following(graph.call_of(args, self._tile and outer.tiles)):
+                outputs = graph.module.forward(*args)
+                return whole_tensors(outputs) if self._defer is False else outputs
 
-    def _run(self, variants: Variants, *args: object) -> object:
-        return run_graph(self._runtime_for(args), variants, args)
+    def _run_alone(self, graph: Graph, sizes: GraphSizes, args: tuple[Any, ...]) -> Any:
+        """With no limit around it, the backend's own limiter has the step."""
+        limiter = self._limiter_for(args)
+        budget, is_first = limiter.runtime.budget, limiter.runtime.open_step() is None
+        call = graph.call_of(args, self._tile and not budget.is_unlimited)
+        if graph.has_backward:
+            is_whole = graph.ends_step and is_first and all(a.is_leaf for a in args if isinstance(a, Tensor))
+            call, defers = sizes.sized(call, functools.partial(dry_run, call), is_whole), False
+        elif budget.is_unlimited or limiter.forward_calls.is_small(signature_of(call.path, args, {})):
+            return graph.module.forward(*args)
+        else:
+            defers = self._defer is None and not isinstance(budget.budget, (str, float))
+        with limiter.calling(call, graph.has_backward) as follow:
+            if graph.has_backward and (step := context.step):
+                self.plans.note(step)
+                if is_first:
+                    step.adopt(arg for arg in args if isinstance(arg, Tensor))
+                    note_use(step, torch_callers.outermost_caller())
+            outputs = graph.module.forward(*args)
+            follow(outputs := outputs if defers or sizes.defers_outputs else whole_tensors(outputs))
+        if graph.has_backward and (step := limiter.runtime.open_step()):
+            step.monitor.allow_for_reader(outputs)
+        return outputs
 
-    def _runtime_for(self, args: Sequence[object]) -> Runtime:
-        """All the graphs of a limited model draw on its one budget."""
-        return step.runtime if (step := limited_step()) else self._own_runtime(args)
-
-    def _own_runtime(self, args: Sequence[object]) -> Runtime:
-        return self._runtime
+    def _limiter_for(self, args: Sequence[object]) -> Limiter:
+        return self._limiter
 
 
 class _BackendByName(Backend):
     """Made anew for each graph, so the budget belongs to the model that is running."""
 
-    def _own_runtime(self, args: Sequence[object]) -> Runtime:
-        return runtime_for(self._runtime.budget, args)
+    def _limiter_for(self, args: Sequence[object]) -> Limiter:
+        return limiter_for(self._limiter, args)
 
 
 def backend(
@@ -123,23 +150,31 @@ def backend(
     compiler: str = "inductor",
     tile: bool = True,
     defer: bool | None = None,
+    offload: bool | int | str = False,
     **unknown: Any,
 ) -> Backend:
-    """A backend for `torch.compile` that recomputes marked regions, and more if `budget` needs it.
+    """Make a backend for `torch.compile` that recomputes marked regions, and more if a budget needs it.
 
         backend = fxstruct.backend(budget="6GiB")
         model.compile(backend=backend)
-        ...
+        model(x).backward()
         print(backend.plans[-1])
 
-    `budget` bounds the bytes live at once in a forward and backward: an int, a size such as "6GiB", a
-    share of the peak without checkpointing, or "min". `total` instead bounds every tensor on the device.
-    A limited model brings its own budget. `compiler` is "inductor", or "eager" to run the planned graphs
-    without a C++ or Triton toolchain. `tile=False` forbids computing wide results in tiles. `defer` lets
-    a wide output be computed only if it is read: by default, only where the budget cannot be met otherwise.
+    Args:
+        budget: What one forward and backward may add: bytes, a size such as "6GiB", a share of the peak
+            without checkpointing, or "min". A limited model brings its own.
+        total: A bound on every tensor on the device, in place of `budget`.
+        compiler: "inductor", or "eager" to run torch's own kernels, which needs no toolchain.
+        tile: Whether wide results and large blocks may be computed in tiles.
+        defer: Whether a wide output may be computed only if it is read. With None, only where the step
+            would not fit otherwise.
+        offload: The most host memory to pin for activations, as for `limit`.
+
+    Returns:
+        The backend. Its `plans` lists the plans that it has made, oldest first.
     """
     reject_unknown(unknown, OPTIONS, "fxstruct.backend")
-    return Backend(budget, compiler, total, tile, defer)
+    return Backend(budget, compiler, total, tile, defer, offload)
 
 
 def compile_by_name(
@@ -150,17 +185,42 @@ def compile_by_name(
     **settings: Any,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="fxstruct")` finds through the package's entry point."""
-    try:
+
+    def compile_graph() -> Run:
         reject_unknown(options or {}, OPTIONS, 'backend="fxstruct"')
-        compile_graph = _BackendByName(**options or {})
-    except Error as error:
-        return functools.partial(_raise, error)
-    return compile_graph(module, inputs, **settings)
+        return _BackendByName(**options or {})(module, inputs, **settings)
 
-
-def _raise(error: Error, *args: Any) -> None:
-    """Raised while Dynamo compiles, the error would reach the user wrapped in one of Dynamo's."""
-    raise error
+    return deferring_errors(compile_graph)
 
 
 torch_dynamo.register_unless_installed("fxstruct", compile_by_name)
+
+
+def limiter_for(like: Limiter, args: Sequence[object]) -> Limiter:
+    """The limiter of the model that is running, or of the model whose results are being carried on with.
+
+    By name, `torch.compile` passes options and no object, and models of one class share their graphs.
+    """
+    previous, key = context.latest_limiter(), _options_of(like)
+    caller = outermost_caller()  # a compiled module raises if its truth is tested
+    own: dict[str, Limiter] = _limiters.setdefault(
+        threading.current_thread() if caller is None else caller, {}
+    )
+    limiter = own.get(key) or own.setdefault(key, copy.deepcopy(like))
+    if previous and previous is not limiter and _options_of(previous) == key and _continues(previous, args):
+        return previous
+    context.latest_limiter = weakref.ref(limiter)
+    return limiter
+
+
+def _options_of(limiter: Limiter) -> str:
+    budget = limiter.runtime.budget
+    return repr((budget.budget, budget.total, limiter.offload))  # 1 and 1.0 are different budgets
+
+
+def _continues(limiter: Limiter, args: Sequence[object]) -> bool:
+    """Whether `args` were computed from a call of the limiter's current step."""
+    if (step := limiter.runtime.open_step()) is None or limiter.runtime.budget.is_unlimited:
+        return False
+    history = reachable([arg.grad_fn for arg in args if isinstance(arg, Tensor)])
+    return any(map(step.has_returned, history))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxstruct._compat import torch_aot, torch_caches, torch_ops
+from fxstruct._compat import torch_inductor, torch_ops
 
 Kernel = Callable[[list[Any]], Sequence[Tensor]]  # empties its list of arguments
 
@@ -60,12 +60,12 @@ def _restored(nodes: Sequence[_PlainNode], constants: dict[str, Any], kernels: S
 
 @functools.cache
 def _forward_class() -> Any:
-    class FusedForward(torch_caches.OutputCode):  # type: ignore[misc]
+    class FusedForward(torch_inductor.OutputCode):  # type: ignore[misc]
         def __init__(
             self, nodes: Sequence[_PlainNode], constants: dict[str, Any], kernels: Sequence[Any]
         ) -> None:
             self.nodes, self.constants, self.kernels = nodes, constants, kernels
-            torch_aot.boxed(self)
+            torch_inductor.boxed(self)
 
         def __call__(self, arguments: list[Any]) -> Any:
             return self.module.forward(arguments)
@@ -76,15 +76,17 @@ def _forward_class() -> Any:
         def build(self) -> None:
             numbers = [next(_numbers) for _ in self.kernels]
             _kernels.update(zip(numbers, self.kernels, strict=True))
-            self.module = fx.GraphModule(self.constants, torch_aot.boxed_copy(_graph_of(self.nodes, numbers)))
+            self.module = fx.GraphModule(
+                self.constants, torch_inductor.boxed_copy(_graph_of(self.nodes, numbers))
+            )
 
         def prepare_for_serialization(self) -> None:
-            self.kernels = [torch_caches.BundledCode(kernel) for kernel in self.kernels]
+            self.kernels = [torch_inductor.BundledCode(kernel) for kernel in self.kernels]
             for kernel in self.kernels:
                 kernel.pre_save()
 
         def post_compile(self, *_: object) -> None:
-            options = {"cudagraphs": torch_caches.BoxedBool(False), "is_backward": False}
+            options = {"cudagraphs": torch_inductor.BoxedBool(False), "is_backward": False}
             self.kernels = [kernel.post_compile(kernel.load(()), options) for kernel in self.kernels]
             self.build()
 

@@ -4,17 +4,83 @@ Each group is compiled alone and called as one operator, so a recording sees eve
 can keep, recompute or offload its results with no further compile.
 """
 
+import enum
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxstruct._compat import torch_inductor, torch_ops
 from fxstruct._compile.fused_forward import FUSED, Kernel, fused_forward
-from fxstruct._ir.cost import op_name, tensors_of
-from fxstruct._ir.nodes import Role, has_effects, may_vary, roles_of
-from fxstruct._regions.operators import PURE_HIGHER_ORDER
+from fxstruct._regions.operators import NEVER_FUSED, PURE_HIGHER_ORDER, Repeats, how_it_repeats
+from fxstruct._structure import tensors_in
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    VIEW = enum.auto()
+    PART = enum.auto()  # one result of a kernel that has several
+    SCALAR = enum.auto()
+    FUSING = enum.auto()  # Inductor generates its kernel, together with its neighbours'
+    LIBRARY = enum.auto()  # a kernel whose operands must be in memory
+
+
+def op_name(node: fx.Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(packet, "__name__", packet))
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return tensors_in(node.meta.get("val"))
+
+
+def may_vary(node: fx.Node) -> bool:
+    """Whether the next call with the same arguments may give another result."""
+    op = node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
+    return isinstance(op, torch_ops.OpOverload) and how_it_repeats(op) is not Repeats.ALWAYS
+
+
+def is_mutation(node: fx.Node) -> bool:
+    return isinstance(node.target, torch_ops.OpOverload) and torch_ops.schema(node.target).is_mutable
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Whether the node must run exactly once, and in its place."""
+    if isinstance(node.target, torch_ops.OpOverload):
+        return (
+            is_mutation(node)
+            or torch_ops.has_effects(node.target)
+            or not torch_ops.schema(node.target).returns
+        )
+    return op_name(node) == "with_effects"
+
+
+def roles_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, Role]:
+    roles: dict[fx.Node, Role] = {}
+    for node in nodes:
+        roles[node] = _role(node, roles)
+    return roles
+
+
+def _role(node: fx.Node, roles: dict[fx.Node, Role]) -> Role:
+    target: Any = node.target
+    if node.op != "call_function":
+        return Role.INPUT
+    if target is operator.getitem:
+        source = roles[node.all_input_nodes[0]]
+        return Role.VIEW if source in (Role.VIEW, Role.INPUT) else Role.PART
+    if not tensors_of(node) and not isinstance(node.meta.get("val"), (tuple, list)):
+        return Role.SCALAR
+    if not isinstance(target, torch_ops.OpOverload):
+        return Role.LIBRARY
+    if target.is_view or op_name(node) == "_unsafe_view":
+        return Role.VIEW
+    lowering = torch_inductor.inductor_lowering
+    if target in lowering.fallbacks or target not in lowering.lowerings:
+        return Role.LIBRARY
+    return Role.LIBRARY if op_name(node) in NEVER_FUSED else Role.FUSING
 
 
 def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Any:
@@ -34,7 +100,7 @@ class _Splitter:
     def __init__(self, module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> None:
         self.graph, self.kernels = fx.Graph(), list[Kernel]()
         self._module, self._compile = module, compile_group
-        self._roles = roles_of(module.graph.nodes, fuses=True)
+        self._roles = roles_of(module.graph.nodes)
         self._order = {node: number for number, node in enumerate(module.graph.nodes)}
         self._values: dict[fx.Node, fx.Node] = {}  # in the new graph
         self._pending: dict[fx.Node, None] = {}  # fusing nodes that are in no group yet
@@ -54,7 +120,7 @@ class _Splitter:
         role = self._roles[node]
         if role is Role.PART:
             return node.args[0] in self._pending
-        is_kernel = role in (Role.POINTWISE, Role.FUSING) or op_name(node) in PURE_HIGHER_ORDER
+        is_kernel = role is Role.FUSING or op_name(node) in PURE_HIGHER_ORDER
         is_pure = not (has_effects(node) or may_vary(node) or node.meta.get("unbacked_bindings"))
         return is_kernel and is_pure and op_name(node) != "inductor_seeds" and self._reads_only_integers(node)
 

@@ -1,89 +1,127 @@
-"""One graph that Dynamo handed over: its inputs, their dynamic sizes, and its tracing context."""
+"""Dynamo's graph as a model with blocks, which a limiter can run as it runs any other."""
 
-import contextlib
-from collections.abc import Sequence
+import concurrent.futures
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
 
-import sympy
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from fxstruct._call.calling import run_subgraph
-from fxstruct._compat import torch_checkpoint, torch_dynamo, torch_fakes
-from fxstruct._config import UNKNOWN_SIZE
-from fxstruct._ir.depth import Shortened
-from fxstruct._ir.nodes import outputs_of
-from fxstruct._regions.label import CALLS_KEY, RegionCall
-from fxstruct._sizes import expression
-from fxstruct._structure import subclass
-from fxstruct.passes._mark import label_regions
+from fxstruct._compat import torch_callers, torch_fakes
+from fxstruct._compile.pieces import Body, Compiler, copy_of, kind_of
+from fxstruct._regions.label import Region
+from fxstruct._runtime.call import Call, shapes_of
+from fxstruct._runtime.dry.dry_step import dry_step
+from fxstruct._runtime.dry.sizing import Trial
+from fxstruct._runtime.profile import StepProfile
+from fxstruct._structure import tensors_in
+from fxstruct._tape import calling
+from fxstruct._tiling.compiled import CompilingLauncher
+from fxstruct._tiling.deferred.calls import CallModes
+from fxstruct._tiling.function import EagerLauncher
+from fxstruct.passes._mark import mark_blocks, mark_narrow_blocks
+from fxstruct.passes._outline import RegionModule, inline_regions, outline_regions
 
-
-class DynamoGraph:
-    """Built while Dynamo compiles, and able to be compiled again long after Dynamo has finished.
-
-    Without `runs`, it is only planned, and no kernel is ever built for it. It may then lack some blocks
-    of the `shortened` stacks, which its model gets back.
-    """
-
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        inputs: Sequence[object],
-        runs: bool = True,
-        shortened: Sequence[Shortened] = (),
-    ) -> None:
-        self.region_calls = label_regions(module, {})
-        _prepare_for_joint_tracing(module, self.region_calls)
-        self.module, self.runs, self.shortened = module, runs, shortened
-        self._context = torch_dynamo.TracingContext.try_get()
-        self.fake_mode = self._context.fake_mode
-        self.shape_env = self.fake_mode.shape_env
-        self.fakes = torch_fakes.as_fakes(self._context, inputs)
-        self.inputs: Sequence[object] = inputs if runs else self.fakes
-        self.in_dynamo = True
-        self.sources: dict[sympy.Symbol, tuple[int, int | None]] = {}  # the input and dimension of each size
-        for index, value in enumerate(self.fakes):
-            sizes = enumerate(value.shape) if isinstance(value, Tensor) else [(None, value)]
-            for dim, size in sizes:
-                if isinstance(size, torch.SymInt) and isinstance(symbol := expression(size), sympy.Symbol):
-                    self.sources.setdefault(symbol, (index, dim))
-        self.has_overlays = any(map(_is_overlay, inputs))
-        results = [getattr(node, "meta", {}).get("example_value") for node in outputs_of(module)]
-        self.returns_loss = any(isinstance(t, Tensor) and t.requires_grad and t.dim() == 0 for t in results)
-        self.may_need_backward = any(isinstance(t, Tensor) and t.requires_grad for t in results)
-        reason = getattr(module, "compile_subgraph_reason", None)
-        self.ends_in_break = bool(getattr(reason, "graph_break", False))
-
-    def leave_dynamo(self) -> None:
-        """Let go of the user's tensors. Later compiles start from fakes."""
-        self.inputs, self.in_dynamo = self.fakes, False
-
-    def tracing(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which this graph, or a rewrite of it, may be traced on `inputs`."""
-        return contextlib.nullcontext() if self.in_dynamo else torch_dynamo.resumed_compilation(self._context)
-
-    def dims_of(self, args: Sequence[object]) -> dict[sympy.Symbol, int]:
-        return {symbol: _size_of(args[index], dim) for symbol, (index, dim) in self.sources.items()}
+_numbers = itertools.count()
 
 
-def _size_of(value: object, dim: int | None) -> int:
-    size = value.shape[dim] if isinstance(value, Tensor) and dim is not None else value
-    if isinstance(size, torch.SymInt):
-        return int(size.node.hint or UNKNOWN_SIZE)
-    assert isinstance(size, int)
-    return size
+class Part(nn.Module):
+    """A graph, or a block or a region of one. Like parts share their body."""
+
+    def __init__(self, body: Body, region: Region | None) -> None:
+        super().__init__()
+        self.body, self.region = body, region
+
+    def forward(self, *args: Any) -> Any:
+        return self.body(*args) if self.region is None else calling.call(self.region, self.body, args, {})
 
 
-def _is_overlay(value: object) -> bool:
-    plain = (Tensor, torch.nn.Parameter, torch_fakes.FakeTensor)
-    return isinstance(value, Tensor) and type(value) not in plain and not subclass.is_wrapper(value)
+class Graph:
+    """One graph that Dynamo handed over. It `is_cut` at narrow places too if it may be given a budget."""
+
+    def __init__(self, module: fx.GraphModule, compiler: Compiler | None, is_cut: bool) -> None:
+        inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        self._weights = [i for i, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
+        self._dynamic = [i for i, v in enumerate(inputs) if isinstance(v, Tensor) and _has_symbols(v.shape)]
+        self._sizes = [] if self._dynamic else [i for i, value in enumerate(inputs) if _has_symbols([value])]
+        outputs = tensors_in(
+            [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+        )
+        self.has_backward = any(output.requires_grad for output in outputs)
+        breaks = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+        self.ends_step = not breaks and any(output.requires_grad and not output.dim() for output in outputs)
+
+        self._path, self._compiler = f"graph {next(_numbers)}", compiler
+        self._blocks, self._bodies = dict[str, nn.Module](), dict[Hashable, Body]()
+        module = mark_blocks(_with_floats_read_first(inline_regions(copy_of(module, module.graph))))
+        self.module = self._part(outline_regions(mark_narrow_blocks(module) if is_cut else module), None)
+
+    def _part(self, module: Any, region: Region | None) -> Part:
+        """Turn an outlined graph, and each of its blocks and regions, into a `Part`."""
+        for name, child in list(module.named_children()):
+            if isinstance(child, RegionModule):
+                setattr(
+                    module, name, part := self._part(child, None if child.region.is_block else child.region)
+                )
+                if child.region.is_block:
+                    name = child.region.name
+                    self._blocks[f"{name}.{len(self._blocks)}" if name in self._blocks else name] = part
+        if (kind := kind_of(module)) not in self._bodies:
+            self._bodies[kind] = Body(module, self._compiler)
+        return Part(self._bodies[kind], region)
+
+    def call_of(self, args: tuple[Any, ...], tiles: bool) -> Call:
+        weights = [args[index] for index in self._weights]
+        shapes = shapes_of([args[index] for index in self._dynamic]) + tuple((args[i],) for i in self._sizes)
+        compiler = self._compiler
+        launcher = functools.partial(CompilingLauncher, mode=compiler.mode) if compiler else EagerLauncher
+        resident = functools.partial(_resident, weights)
+        call = Call(self.module, self._path, (args, {}), self._blocks, weights, shapes, resident, tiles)
+        return dataclasses.replace(call, launcher=launcher)
 
 
-def _prepare_for_joint_tracing(module: fx.GraphModule, calls: list[RegionCall]) -> None:
-    """Turn each label into indices of `calls`, in the one key of metadata that reaches the joint graph."""
-    for node in module.graph.nodes:
-        if labels := node.meta.pop(CALLS_KEY, ()):
-            node.meta["custom"] = {**node.meta.get("custom", {}), CALLS_KEY: tuple(map(calls.index, labels))}
-        if node.target in (run_subgraph, torch_checkpoint.checkpoint_op):
-            node.target = torch_checkpoint.checkpoint_op  # the planner needs no guard against stale inputs
-            _prepare_for_joint_tracing(getattr(module, node.args[0].target), calls)
+def dry_run(call: Call, trial: Trial) -> StepProfile:
+    """Run a graph's call on fakes. It has a thread of its own, whose state a failure may leave half way."""
+    args = call.arguments[0]
+    modes = CallModes.current([call.device])
+
+    def run() -> StepProfile:
+        modes.enter()
+        fake_mode = torch_fakes.static_fake_mode()
+        fakes = tuple(_fake(fake_mode, arg) if isinstance(arg, Tensor) else arg for arg in args)
+        return dry_step(dataclasses.replace(call, arguments=(fakes, {})), trial, fake_mode)
+
+    torch_fakes.prepare_for_threads()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def _fake(fake_mode: Any, tensor: Tensor) -> Tensor:
+    if not tensor.dim() and tensor.dtype is torch.float64 and not tensor.requires_grad:
+        return tensor.clone()  # Dynamo passes a float so, and the graph reads it
+    if isinstance(tensor, nn.Parameter) or not tensor.requires_grad:
+        return fake_mode.from_tensor(tensor)  # type: ignore[no-any-return]
+    fake = fake_mode.from_tensor(tensor.detach()).requires_grad_()
+    return fake if tensor.is_leaf else fake.clone()  # type: ignore[no-any-return]
+
+
+def _has_symbols(sizes: Sequence[object]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _with_floats_read_first(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo reads a float that may vary from a tensor. Within a block, that would end a piece."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    for node in module.graph.find_nodes(op="call_method", target="item"):
+        if (source := node.all_input_nodes[0]) in inputs and len(source.users) == 1:
+            inputs[-1].append(node)
+            node.meta = {"example_value": node.meta["example_value"]}
+    return module
+
+
+def _resident(weights: Sequence[Tensor]) -> list[Tensor]:
+    model = torch_callers.outermost_caller()
+    return [*weights, *model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else [*weights]

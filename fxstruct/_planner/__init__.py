@@ -1,1 +1,1 @@
-"""The planner, free of torch. `planner.plan` takes a `StepGraph` and a budget, and gives a `MemoryPlan`."""
+"""The planner. `search.plan` takes a `StepGraph` and a budget, and gives a `MemoryPlan`, with no torch."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fxstruct._planner.graph import Schedule
@@ -20,13 +20,6 @@ class Machine(NamedTuple):
     def budget_for(self, peak: int) -> int:
         """The lowest budget that `peak` fits."""
         return math.ceil(peak / (1 - self.margin))
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Run:
-    """Run an operator. To run one again is to recompute it."""
-
-    op: int
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -51,7 +44,6 @@ class Wait:
 
 
 Transfer = Offload | Prefetch | Wait
-Action = Run | Transfer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +55,8 @@ class MemoryPlan:
     seconds: float
     transfers: Sequence[tuple[int, Transfer]] = ()  # in order, each before a step of the schedule
     host_bytes: int = 0
-    tiles: Mapping[str, int] = dataclasses.field(default_factory=dict)  # by scope
+    tile_growth: int = 1  # times the tiles that were profiled
     dropped: frozenset[int] = frozenset()  # the buffers that a tape replays and does not store
-
-    def actions(self) -> Iterator[Action]:
-        done = 0
-        for step, transfer in self.transfers:
-            yield from map(Run, self.schedule[done:step])
-            yield transfer
-            done = step
-        yield from map(Run, self.schedule[done:])
 
     def absences(self) -> dict[int, range]:
         """For each offloaded buffer, the steps during which it takes no device memory."""

@@ -3,50 +3,13 @@
 This is the one home of the square-root rule: n equal steps need about sqrt(n) checkpoints.
 """
 
-import itertools
 import math
-from collections.abc import Hashable, Set
+from collections.abc import Set
 
-import numpy as np
+from fxstruct._config import CHECKPOINT_GAIN
+from fxstruct._planner.graph import Schedule, StepGraph
 
-from fxstruct._config import CHECKPOINT_GAIN, SEGMENT_SHARE
-from fxstruct._planner.graph import Labels, Lifetimes, Schedule, StepGraph
-
-
-def interior(graph: StepGraph, labels: Labels) -> dict[int, Hashable]:
-    """The recomputable buffers that forward uses only within one segment, with that segment."""
-    home = {
-        buffer: label
-        for op, label in zip(graph.ops, labels, strict=False)
-        if label is not None and op.recomputable
-        for buffer in op.writes
-    }
-    for op, label in zip(graph.ops, [*labels, None], strict=False):
-        for buffer in op.reads:
-            if home.get(buffer, label) != label:
-                del home[buffer]
-    return home
-
-
-def checkpointed(graph: StepGraph, labels: Labels) -> Schedule:
-    """Drop each segment's interior, and bring every buffer back when backward first needs it."""
-    producers, home = graph.producers(), interior(graph, labels)
-    missing = set(home) | graph.must_recompute
-    schedule = list(range(graph.boundary + 1))
-    for index in range(graph.boundary + 1, len(graph.ops)):
-        needs = [buffer for buffer in graph.ops[index].reads if buffer in missing]
-        chain: set[int] = set()
-        pending = list(needs)
-        while pending:
-            producer = producers[pending.pop()]
-            if producer not in chain:
-                chain.add(producer)
-                pending += (buffer for buffer in graph.ops[producer].reads if buffer in missing)
-        # Other segments were run only to get here, and will be run again when their turn comes.
-        current = {None, *(home.get(buffer) for buffer in needs)}
-        missing -= {b for producer in chain for b in graph.ops[producer].writes if home.get(b) in current}
-        schedule += [*sorted(chain), index]
-    return schedule
+_SEGMENT_SHARE = 0.4  # of the budget: what one part of a block may drop
 
 
 def on_demand(graph: StepGraph, dropped: Set[int], boundaries: Set[int]) -> Schedule:
@@ -117,7 +80,7 @@ class OnlineCheckpoints:
         """
         if not width or self.dropped_bytes < max(CHECKPOINT_GAIN, repeats) * width:
             return False
-        due = SEGMENT_SHARE * self._budget if in_block else min(self._kept_bytes, self._budget / 4)
+        due = _SEGMENT_SHARE * self._budget if in_block else min(self._kept_bytes, self._budget / 4)
         narrowest, self._narrowest = self._narrowest, min(self._narrowest, width)
         is_overdue = self.dropped_bytes > 2 * max(due, CHECKPOINT_GAIN * width)
         return self.dropped_bytes >= due and (width <= narrowest < math.inf or is_overdue)
@@ -125,20 +88,3 @@ class OnlineCheckpoints:
     def placed(self, width: int) -> None:
         self._kept_bytes += width
         self.dropped_bytes, self._narrowest = 0, math.inf
-
-
-def narrow_cuts(graph: StepGraph) -> Labels:
-    """About the square root of as many segments as saved buffers, cut where few bytes cross."""
-    boundary = graph.boundary
-    lives = Lifetimes(graph, list(range(len(graph.ops))))
-    saved, crossing = np.zeros(boundary + 1), np.zeros(boundary + 2)
-    for birth, uses, size in zip(lives.birth, lives.uses, lives.size, strict=True):
-        if birth < boundary and uses:
-            saved[birth] += size * (uses[-1] > boundary)
-            crossing[birth + 1] += size
-            crossing[max((use for use in uses if use <= boundary), default=birth) + 1] -= size
-    total, width = saved.cumsum(), crossing.cumsum()
-    count = math.isqrt(round(total[-1] / max(1.0, float(np.median(width[: boundary + 1])))))
-    edges = np.searchsorted(total, (np.arange(count) + 0.5) * total[-1] / max(count, 1))
-    cuts = [low + int(width[low:high].argmin()) for low, high in itertools.pairwise(edges) if high > low]
-    return np.searchsorted(cuts, np.arange(boundary), side="right").tolist()  # type: ignore[no-any-return]

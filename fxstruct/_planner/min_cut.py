@@ -7,8 +7,8 @@ AOTAutograd's partitioner. Sweeping the price gives the lower convex hull of byt
 import math
 from typing import NamedTuple
 
-from fxstruct._config import TRADE_TOLERANCE
-
+# Share of a segment's recomputation: a trade that gains less than this is not listed.
+_TRADE_TOLERANCE = 0.004
 _SINK = -1
 
 
@@ -44,7 +44,7 @@ def trades(segment: SegmentGraph) -> list[Trade]:
 
     def between(lean: Trade, fast: Trade) -> list[Trade]:
         time, size = lean.cost - fast.cost, fast.stored_bytes - lean.stored_bytes
-        tolerance = TRADE_TOLERANCE * leanest.cost
+        tolerance = _TRADE_TOLERANCE * leanest.cost
         if time <= tolerance or size <= 0:
             return []
         found = _cheapest(segment, time, size)

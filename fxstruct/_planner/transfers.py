@@ -12,9 +12,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fxstruct._config import CAUTIOUS_LINK_SHARE, SMALLEST_OFFLOAD
+from fxstruct._config import SMALLEST_OFFLOAD
 from fxstruct._planner.actions import Machine, MemoryPlan, Offload, Prefetch, Transfer, Wait
 from fxstruct._planner.graph import Lifetimes, StepGraph
+
+# Share of the link's rate by which a copy is taken to be surely done.
+_CAUTIOUS_LINK_SHARE = 0.75
 
 
 def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) -> MemoryPlan:
@@ -30,7 +33,7 @@ def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) 
     room = max(limit, int(memory.max())) - memory
     costs = np.array([graph.ops[index].cost for index in schedule])
     births = {buffer: lives.birth[lives.first_copy[buffer]] for buffer in chosen}
-    rate = CAUTIOUS_LINK_SHARE * machine.link
+    rate = _CAUTIOUS_LINK_SHARE * machine.link
     forward = {buffer: (births[buffer] + 1, span.start) for buffer, span in chosen.items()}
     freed = _departures(room[:boundary], costs[:boundary], forward, sizes, rate)
 
@@ -59,10 +62,8 @@ def offloaded(graph: StepGraph, lives: Lifetimes, limit: int, machine: Machine) 
 
 def idle_spans(graph: StepGraph, lives: Lifetimes) -> dict[int, range]:
     """For each buffer that could be offloaded, the steps between its last use in forward and backward."""
-    ops, boundary, starts = graph.ops, graph.boundary, _replay_starts(graph, lives)
-    immovable = {*graph.pinned, *ops[boundary].reads}
-    if graph.tape:
-        immovable.update(graph.tape.fixed, graph.tape.lasting, *graph.tape.overwrites.values())
+    ops, boundary, tape, starts = graph.ops, graph.boundary, graph.tape, _replay_starts(graph, lives)
+    immovable = {*ops[boundary].reads}.union(tape.fixed, tape.lasting, *tape.overwrites.values())
     stored = {
         buffer: birth
         for buffer, birth, death, size in zip(lives.buffer, lives.birth, lives.death, lives.size, strict=True)

@@ -8,12 +8,13 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._compat import torch_callers
-from fxstruct._errors import warn_once
-from fxstruct._regions.policy import Contexts, KeptOps
+from fxstruct._errors import OptionError, warn_once
+from fxstruct._regions.policy import Choices, Contexts, KeptOps, split_choices
+from fxstruct._regions.selectors import Selector, matching, no_match
 
 CALLS_KEY = "fxstruct.calls"  # in metadata: the region calls that a node or subgraph ran in
 
@@ -36,6 +37,7 @@ class Region:
     warned: set[Hashable] = dataclasses.field(default_factory=Warned)
     offload: bool = False
     serves_many_models: bool = False  # as a decorator's does
+    is_block: bool = False  # it is only a unit of a plan, which decides what to keep of it
 
     def warn(self, cause: Hashable, message: str) -> None:
         """Warn once for each model."""
@@ -69,3 +71,33 @@ def calls_of(labelled: fx.Node | fx.GraphModule) -> tuple[RegionCall, ...]:
 
 def set_calls(labelled: fx.Node | fx.GraphModule, calls: Iterable[RegionCall]) -> None:
     labelled.meta[CALLS_KEY] = tuple(calls)
+
+
+def check_offload(offload: object) -> None:
+    if not isinstance(offload, bool):
+        raise OptionError(
+            f"offload= is True or False, not {offload!r}. What a region stores is chosen by keep=."
+        )
+
+
+def kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
+    found = []
+    for selector in selectors:
+        matches = [
+            m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block
+        ]
+        if not matches:
+            raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
+        found += matches
+    return found
+
+
+def marks_for(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> dict[nn.Module, Region]:
+    """The marks that make `blocks` regions. Raises before anything has been changed."""
+    kept_ops, submodules = split_choices(keep)
+    stored = kept_submodules(list(blocks.values()), submodules)
+    marks = {module: Region(type(module).__name__, stored=True) for module in stored}
+    warned = Warned()  # shared, so that like blocks warn once between them
+    return marks | {
+        module: Region(name, kept_ops, warned=warned, offload=offload) for name, module in blocks.items()
+    }

@@ -13,7 +13,6 @@ MATMULS = DENSE_MATMULS | {"addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"}
 ROW_WISE_CALLS = frozenset({"matmul", "linear", "mm", "gemm_4bit", "to", "clone", "contiguous"})
 CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # they run no kernel
-SHAPE_QUERIES = frozenset({"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"})
 PURE_HIGHER_ORDER = frozenset({"flex_attention", "triton_kernel_wrapper_functional"})
 # Functions that are decomposed before a region sees them, and what `keep=` calls their operators.
 COMPOSITES = {
@@ -22,11 +21,6 @@ COMPOSITES = {
     "scaled_dot_product_attention": "attention",
 }
 
-# Inductor fuses element-wise producers into these, as it does into reductions.
-FUSING_KERNELS = frozenset({
-    "var_mean", "var", "any", "prod", "cumsum", "index_put", "_unsafe_index_put", "scatter", "scatter_add",
-    "scatter_reduce", "cat", "_low_memory_max_pool_with_offsets", "copy_",
-})  # fmt: skip
 NEVER_FUSED = DENSE_MATMULS | CONVOLUTIONS | {"sort", "topk"}
 
 # The arguments that these operators write, though their schemas do not say so.

@@ -23,8 +23,6 @@ Choice = Selector | Callable[..., Any]
 Choices = Choice | Iterable[Choice] | None
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
 
-KEEP_BASE_KEY = "fxstruct.keep_base"  # in the metadata of a node that was passed to keep()
-
 
 class SavePolicy(enum.IntEnum):
     """What becomes of a result that backward needs. Where two policies differ, the later member wins."""
@@ -61,16 +59,9 @@ def tag_of(save_policy: SavePolicy) -> CheckpointPolicy:
     return _TAGS[save_policy]
 
 
-def save_policy_of_node(node: fx.Node) -> SavePolicy:
-    """What the policy asked for a node of a joint graph."""
-    return save_policy_of(node.meta.get("recompute"))
-
-
-def set_save_policy(node: fx.Node, save_policy: SavePolicy, *, with_base: bool = False) -> None:
-    """Tag a node of a joint graph. `with_base` means the memory that it is a view of, too."""
+def set_save_policy(node: fx.Node, save_policy: SavePolicy) -> None:
+    """Tag a node of a joint graph, for torch's partitioner."""
     node.meta["recompute"] = tag_of(save_policy)
-    if with_base:
-        node.meta[KEEP_BASE_KEY] = True
 
 
 def save_everything(*call: object) -> SavePolicy:

@@ -1,1 +1,1 @@
-"""What a step really took, on each kind of device."""
+"""Running steps under a budget: the controller, the monitor and the executor."""

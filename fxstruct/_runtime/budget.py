@@ -18,10 +18,9 @@ from fxstruct._budget import Budget, Parsed, format_bytes, parse_budget, parse_b
 from fxstruct._compat import torch_dynamo, torch_engine, torch_tensors
 from fxstruct._config import GUESSED_BUDGET
 from fxstruct._errors import OptionError, warn_once
-from fxstruct._ir.optimizers import first_update_bytes
-from fxstruct._ir.resident import Resident
+from fxstruct._planner.report.resident import Resident, first_update_bytes
 from fxstruct._runtime import device_memory
-from fxstruct._runtime.live import bytes_on
+from fxstruct._structure.storages import bytes_on
 
 Weights = Callable[[], Iterable[Tensor]]
 

@@ -1,6 +1,6 @@
 """The controller: it takes the result of each step in, and gives the plan for the next one out.
 
-It runs nothing and reads no device, so it serves both executors and is tested on made-up results.
+It runs nothing and reads no device, so it is tested on made-up results.
 """
 
 import dataclasses
@@ -11,6 +11,20 @@ from typing import Any, NamedTuple, Protocol
 
 from fxstruct import _config
 from fxstruct._budget import Parsed
+
+# Ratio of neighbouring shape buckets. Chosen so that a hundred random shapes make at most six plans.
+_SHAPE_BUCKET = 0.6
+# A size is common if it was this share of this many recent steps. It then gets its own plan.
+_COMMON_SHARE, _RECENT_STEPS = 0.3, 16
+# Share of the size and the budget that a plan was made for, below which a common size is planned again.
+_COMMON_FILL = 0.93
+# Shares of the budget that later plans leave free: beyond an overrun, and after running out of memory,
+# which does not show how much was missing.
+_OVERRUN_HEADROOM, _OUT_OF_MEMORY_HEADROOM = 0.01, 0.15
+# Steps that do not need that headroom before it is given back. It doubles each time.
+_HEADROOM_STEPS = 64
+# Entries of the plan cache, which bound its host memory.
+MAX_KINDS, MAX_PROFILES = 16, 16
 
 
 class StepSignature(NamedTuple):
@@ -30,10 +44,6 @@ class Profile(Protocol):
     def baseline_peak(self) -> int:
         """Its peak with nothing recomputed."""
 
-    @property
-    def planning_steps(self) -> int:
-        """About how many steps a plan must serve to be worth making."""
-
     def scale_of(self, size: Any) -> float:
         """A bound on how many times larger a step of `size` is."""
 
@@ -46,7 +56,7 @@ class Profile(Protocol):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class CachedPlan:
-    """What the controller knows of a plan. Each executor's subclass holds the plan itself."""
+    """What the controller knows of a plan. The executor's subclass holds the plan itself."""
 
     profile: Profile
     scale: float = 1.0  # of the step that it was made for
@@ -65,12 +75,9 @@ class CachedPlan:
         """How many times larger a step of `size` is than the one that was planned for."""
         return self.profile.scale_of(size) / self.scale
 
-    def needs_at(self, growth: float) -> float:
-        """Beyond what was measured, any part of a step may grow as fast as the square."""
-        return self.needs * max(growth, 1) ** 2
-
     def serves(self, growth: float, budget: int | None) -> bool:
-        return (self.is_lowest and growth <= 1) or self.needs_at(growth) <= (budget or 0)
+        """Beyond what was measured, any part of a step may grow as fast as the square."""
+        return (self.is_lowest and growth <= 1) or self.needs * max(growth, 1) ** 2 <= (budget or 0)
 
     def fill(self, growth: float, budget: int | None) -> float:
         """How well it suits a step: 1 if it was made for that size and budget, and less if it is slower."""
@@ -84,13 +91,10 @@ class Finished(NamedTuple):
 
     peak: int | None
     profile: Profile | None = None
-    plan: CachedPlan | None = None  # made on the spot, and good for later steps
 
 
-class PlanMiss(NamedTuple):
+class PlanMiss:
     """The step did other things than its plan expected."""
-
-    profile: Profile | None = None
 
 
 class OverBudget(NamedTuple):
@@ -112,7 +116,7 @@ class Controller:
 
     def __init__(self) -> None:
         self._caches: dict[Hashable, _PlanCache] = {}  # by kind, least recently used first
-        self._recent: deque[Hashable] = deque(maxlen=_config.RECENT_STEPS)  # sizes
+        self._recent: deque[Hashable] = deque(maxlen=_RECENT_STEPS)  # sizes
 
     @property
     def has_profiles(self) -> bool:
@@ -141,33 +145,29 @@ class Controller:
     def begin(self, signature: StepSignature, budget: int | None) -> CachedPlan | None:
         """The plan for a step, or None for a profiling step. With no `budget`, the peak is the lowest."""
         self._recent.append(signature.size)
-        is_common = self._recent.count(signature.size) >= max(2, _config.COMMON_SHARE * len(self._recent))
+        is_common = self._recent.count(signature.size) >= max(2, _COMMON_SHARE * len(self._recent))
         return self._cache(signature.kind).plan_for(signature.size, is_common, budget)
 
     def end(self, signature: StepSignature, plan: CachedPlan | None, result: Result) -> None:
         """Learn from a step that was given `plan`."""
         cache = self._cache(signature.kind)
         match result:
-            case Finished(peak, profile, made):
+            case Finished(peak, profile):
                 if profile:
                     cache.add_profile(profile)
-                if made:
-                    cache.plans.append(made)
                 if plan and peak:
                     cache.headroom.note_step(needed=peak > plan.needs)
-            case PlanMiss(profile):
-                cache.note_miss(plan, profile)
+            case PlanMiss():
+                cache.note_miss()
             case OverBudget(peak, budget):
-                cache.headroom.grow(
-                    int(_config.OVERRUN_HEADROOM * budget), peak - (plan.peak if plan else peak)
-                )
+                cache.headroom.grow(int(_OVERRUN_HEADROOM * budget), peak - (plan.peak if plan else peak))
             case OutOfMemory(budget):  # so the device has less than the plan needs, whatever the budget
                 failed = min(plan.needs if plan else budget, budget - cache.headroom.size)
-                cache.headroom.grow(int(_config.OUT_OF_MEMORY_HEADROOM * failed), budget - failed)
+                cache.headroom.grow(int(_OUT_OF_MEMORY_HEADROOM * failed), budget - failed)
 
     def _cache(self, kind: Hashable) -> "_PlanCache":
         cache = self._caches[kind] = self._caches.pop(kind) if kind in self._caches else _PlanCache()
-        if len(self._caches) > _config.MAX_KINDS:
+        if len(self._caches) > MAX_KINDS:
             del self._caches[next(iter(self._caches))]
         return cache
 
@@ -176,7 +176,7 @@ class _Headroom:
     """Bytes that plans leave free because steps went over. They are given back once no step needs them."""
 
     def __init__(self) -> None:
-        self.size, self._unused_steps, self._wait = 0, 0, _config.HEADROOM_STEPS
+        self.size, self._unused_steps, self._wait = 0, 0, _HEADROOM_STEPS
 
     def grow(self, by: int, at_least: int = 0) -> None:
         self.size, self._unused_steps = max(self.size, at_least) + by, 0
@@ -192,7 +192,7 @@ class _PlanCache:
 
     def __init__(self) -> None:
         self.profiles: list[Profile] = []
-        self.plans: deque[CachedPlan] = deque(maxlen=_config.MAX_PROFILES)
+        self.plans: deque[CachedPlan] = deque(maxlen=MAX_PROFILES)
         self.headroom = _Headroom()
         self._outdated: Profile | None = None  # to be replaced by the next profile
         self._poorly_served = self._misses = 0
@@ -206,16 +206,15 @@ class _PlanCache:
         growths = {plan: plan.growth(size) for plan in reversed(self.plans)}
         fills = {plan: plan.fill(g, budget) for plan, g in growths.items() if plan.serves(g, budget)}
         best = max(fills, key=fills.__getitem__, default=None)
-        if best and fills[best] >= (_config.COMMON_FILL if is_common else _config.SHAPE_BUCKET):
+        if best and fills[best] >= (_COMMON_FILL if is_common else _SHAPE_BUCKET):
             return best
         if (profile := self._profile_for(size, is_common)) is None:
             return None
         # Each further plan waits twice as long, so n steps make about log2(n) plans.
         if is_common:
             wait = 2 ** sum(plan.profile is profile for plan in fills) if best else 0
-        else:  # a step that no plan serves is a profiling step, which costs about one more
-            usable = sum(plan.serves(1, budget) for plan in self.plans)
-            wait = (profile.planning_steps - (0 if best else 1)) * 2**usable
+        else:
+            wait = 2 ** sum(plan.serves(1, budget) for plan in self.plans) if best else 0
         self._poorly_served += 1
         if self._poorly_served < wait:
             return best
@@ -233,23 +232,20 @@ class _PlanCache:
             return next((profile for profile in self.profiles if profile.size == size), None)
         scales = {profile: profile.scale_of(size) for profile in self.profiles}
         larger = sorted((p for p in scales if scales[p] <= _config.SIZE_HEADROOM), key=scales.__getitem__)
-        return next((p for p in larger if scales[p] >= _config.SHAPE_BUCKET), larger[-1] if larger else None)
+        return next((p for p in larger if scales[p] >= _SHAPE_BUCKET), larger[-1] if larger else None)
 
     def add_profile(self, profile: Profile) -> None:
         if self._outdated is not None:
             self._discard(self._outdated)
         self.profiles = [*(old for old in self.profiles if old.size != profile.size), profile]
         self._outdated = None
-        if len(self.profiles) > _config.MAX_PROFILES:
+        if len(self.profiles) > MAX_PROFILES:
             largest = min(self.profiles, key=lambda old: old.scale_of(profile.size))
             self.profiles.remove(next(old for old in self.profiles if old is not largest))
 
-    def note_miss(self, plan: CachedPlan | None, profile: Profile | None) -> None:
+    def note_miss(self) -> None:
         self._misses += 1
-        if profile is not None:
-            self._outdated = plan.profile if plan else None
-            self.add_profile(profile)
-        elif self._misses.bit_count() == 1:  # if steps differ all the time, starting afresh gets rarer
+        if self._misses.bit_count() == 1:  # if steps differ all the time, starting afresh gets rarer
             self.profiles.clear()
             self.plans.clear()
 
@@ -261,6 +257,4 @@ class _PlanCache:
 def _bucket(scale: float) -> float:
     """The scale to plan for, so that a few plans serve all sizes up to a profile's."""
     share = min(max(scale / _config.SIZE_HEADROOM, 1e-9), 1)
-    return float(
-        _config.SIZE_HEADROOM * _config.SHAPE_BUCKET ** math.floor(math.log(share, _config.SHAPE_BUCKET))
-    )
+    return float(_config.SIZE_HEADROOM * _SHAPE_BUCKET ** math.floor(math.log(share, _SHAPE_BUCKET)))

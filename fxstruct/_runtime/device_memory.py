@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-from fxstruct._config import (
-    EXPANDABLE_GAP_RESERVE,
-    GAP_RESERVE,
-    LIBRARY_RESERVE,
-    OFFLOADING_STRANDED_BLOCKS,
-    STRANDED_BLOCKS,
-)
 from fxstruct._errors import OptionError
+
+# Shares of the memory that weights and optimizer state leave, kept free for the allocator's gaps: usually,
+# and with expandable segments. Chosen on the null CUDA runtime.
+_GAP_RESERVE, _EXPANDABLE_GAP_RESERVE = 0.1, 0.03
+# Bytes that libraries may yet take outside torch's allocator, as they load kernels.
+_LIBRARY_RESERVE = 256 * 2**20
+# Times a step's largest allocation, also kept free unless segments are expandable. Offloading frees tensors
+# in another order than it made them, which leaves more gaps. Chosen on the null CUDA runtime.
+FRAGMENTS, _OFFLOADING_FRAGMENTS = 2, 3
 
 
 class Allocated(NamedTuple):
@@ -41,7 +43,7 @@ def capacity(device: torch.device) -> int:
     require_gpu(device)
     free, size = torch.cuda.mem_get_info(device)
     share = size * torch.cuda.get_per_process_memory_fraction(device)
-    return int(min(free + torch.cuda.memory_reserved(device) - LIBRARY_RESERVE, share))
+    return int(min(free + torch.cuda.memory_reserved(device) - _LIBRARY_RESERVE, share))
 
 
 def usable_bytes(device: torch.device) -> int:
@@ -50,13 +52,13 @@ def usable_bytes(device: torch.device) -> int:
     Gaps in the allocator grow with what a step allocates and frees, so the reserve is a share of that.
     """
     most = capacity(device)
-    gaps = EXPANDABLE_GAP_RESERVE if _has_expandable_segments() else GAP_RESERVE
+    gaps = _EXPANDABLE_GAP_RESERVE if _has_expandable_segments() else _GAP_RESERVE
     return int(most - gaps * max(0, most - allocated(device).now))
 
 
-def stranded_bytes(largest_allocation: int, offloads: bool) -> int:
+def fragmented_bytes(largest_allocation: int, offloads: bool) -> int:
     """What a full device needs free besides: gaps that are each too small for the step's largest tensor."""
-    blocks = OFFLOADING_STRANDED_BLOCKS if offloads else STRANDED_BLOCKS
+    blocks = _OFFLOADING_FRAGMENTS if offloads else FRAGMENTS
     return 0 if _has_expandable_segments() else blocks * largest_allocation
 
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from fxstruct._compat import patches, torch_engine, torch_profiler, torch_tensors
 from fxstruct._context import context
+from fxstruct._planner.model.memory_trace import Trace, now
+from fxstruct._planner.model.scratch import scratch
 from fxstruct._runtime import device_memory
-from fxstruct._runtime.trace import Trace, now
-from fxstruct._structure.storages import StorageLog
+from fxstruct._structure.storages import StorageLog, bytes_on
 
 ANOTHER_THREAD = "its backward does not run through backward() or grad() on the thread of its forward"
 # Allocations and releases after a forward, from which its backward is no longer waited for. An output that
@@ -76,8 +77,11 @@ class MemoryMonitor:
         self._others: list[tuple[float, float, set[float]]] = []  # other steps' spans and passes
         self._link: weakref.ref[BackwardHook] | None = None
         logged: list[tuple[float, int]] = []
-        self._logged, self.log = logged, StorageLog(device, lambda size: logged.append((now(), size)))
-        self._reported_bytes = 0
+        self._logged, self.log = (
+            logged,
+            StorageLog(device, lambda size: logged.append((now(), size)), scratch),
+        )
+        self._reported_bytes = self._unseen_bytes = 0
         self._idle_reports = self._logged_when_active = 0  # count what has run since the step last did
         with self._thread.profiler_stopped():
             is_taken = torch_profiler.is_taken()
@@ -125,7 +129,14 @@ class MemoryMonitor:
                 if node is not None:
                     node.register_prehook(self.link())
 
+    def allow_for_reader(self, outputs: Iterable[object]) -> None:
+        """Log a result as large as `outputs`. As `torch.compile` returns, it mutes a mode for one call."""
+        if self._is_logged:
+            self._logged.append((now(), (size := bytes_on(self.device, outputs)) - self._unseen_bytes))
+            self._unseen_bytes = size
+
     def note_reached(self) -> None:
+        self.allow_for_reader(())
         if self.is_open and not self._thread.depth:
             self.obstacle = self.obstacle or ANOTHER_THREAD
         self.reached = True

@@ -6,17 +6,22 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._budget import format_bytes
-from fxstruct._config import WORSE_OVERRUN
+from fxstruct._compat import torch_tensors
+from fxstruct._context import context
 from fxstruct._errors import warn, warn_once
-from fxstruct._report.plan import Plan
+from fxstruct._planner.model.memory_trace import now
+from fxstruct._planner.report.plan import Plan
 from fxstruct._runtime.budget import MemoryBudget, StepBudget
+from fxstruct._runtime.call import Call
 from fxstruct._runtime.controller import (
     CachedPlan,
     Controller,
@@ -26,31 +31,31 @@ from fxstruct._runtime.controller import (
     StepSignature,
 )
 from fxstruct._runtime.monitor import Measurement, MemoryMonitor, running
-from fxstruct._runtime.trace import now
+from fxstruct._structure import tensors_in
+from fxstruct._structure.storages import activations_behind
+
+# Times the worst overrun so far, at which one is reported again.
+_WORSE_OVERRUN = 1.5
+_RETURNED_BY = "fxstruct.step"  # in the metadata of an autograd node
+_ENDLESS = 2**62  # bytes: the budget of a backend that has none
 
 
 class StepExecutor(Protocol):
-    """Carries out one step's plan: eagerly, or by compiled graphs."""
+    """Carries out one step: with gradients or without."""
 
     @property
     def needs_trace(self) -> bool:
         """Whether it will make a profile from the allocator's reports."""
 
-    @property
-    def known_peak(self) -> int | None:
-        """What the latest step that ran in the same way was measured at."""
+    def following(self, call: Call) -> contextlib.AbstractContextManager[object]:
+        """A context in which the call's blocks are followed, and its wide results deferred."""
 
     def report(self) -> Plan | None: ...
 
     def result(self, measurement: Measurement) -> Result: ...
 
-    def explain_peak(self, moment: float) -> str | None:
-        """A sentence about a peak at `moment`, if the executor knows better than the step."""
-
-    def refuse_if_infeasible(self, measurement: Measurement) -> None: ...
-
-
-E = TypeVar("E", bound=StepExecutor)
+    def explain_peak(self) -> str | None:
+        """A sentence about the peak, if the executor knows better than the step."""
 
 
 class Runtime:
@@ -61,78 +66,96 @@ class Runtime:
         self.lock = threading.RLock()  # replicas plan one at a time
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
         self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
-        self._thread = threading.local()
+        self._steps = weakref.WeakKeyDictionary[threading.Thread, Step]()  # the latest of each
 
     def open_step(self) -> "Step | None":
         """This thread's step, if it has not had its backward yet."""
-        step: Step | None = getattr(self._thread, "step", None)
-        return step if step and step.executors and step.monitor.takes_more_calls else None
+        step = self._steps.get(threading.current_thread())
+        return step if step and step.monitor.takes_more_calls else None
 
-    def new_step(self, device: torch.device, budget: StepBudget) -> "Step":
-        if (previous := getattr(self._thread, "step", None)) and previous.executors:
+    def new_step(
+        self,
+        call: Call,
+        budget: StepBudget,
+        signature: StepSignature,
+        executor: "Callable[[Step], StepExecutor]",
+    ) -> "Step":
+        if previous := self._steps.get(threading.current_thread()):
             previous.monitor.close()
-        self.latest = self._thread.step = step = Step(self, device, budget)
+        self.latest = self._steps[threading.current_thread()] = step = Step(
+            self, call, budget, signature, executor
+        )
         return step
 
 
 class Step:
-    """The calls of a model up to the end of their backward. The latest executor to join holds the plan."""
+    """The calls of a model up to the end of their backward."""
 
-    monitor: MemoryMonitor  # these four are set when an executor joins
-    budget_bytes: int | None
-    aim: int | None  # the budget less any headroom, for an executor that has no plan
-    _signature: StepSignature
-
-    def __init__(self, runtime: Runtime, device: torch.device, budget: StepBudget) -> None:
-        self.runtime, self.device = runtime, device
-        self.budget, self.resident, self._is_promised = budget
-        self.executors: list[StepExecutor] = []
-        self.cached_plan: CachedPlan | None = None
-        self.measured_peak: int | None = None  # or that of the latest step with its plan that had one
-        self._calls: list[tuple[float, float]] = []
-
-    def join(self, signature: StepSignature, make_executor: Callable[["Step"], E]) -> E:
+    def __init__(
+        self,
+        runtime: Runtime,
+        call: Call,
+        budget: StepBudget,
+        signature: StepSignature,
+        executor: "Callable[[Step], StepExecutor]",
+    ) -> None:
         """Get a plan from the controller, make the executor for it, and start measuring."""
-        controller, self._signature = self.runtime.controller, signature
-        with self.runtime.lock:
+        self.runtime, self.device, self._signature = runtime, call.device, signature
+        self.budget, self.resident, self._is_promised = budget
+        self._mark, self._adopted = object(), 0
+        self._calls: list[tuple[float, float]] = []
+        with runtime.lock:
+            controller = runtime.controller
             self.budget_bytes = controller.budget_bytes(signature, self.budget)
+            # The budget less any headroom, for an executor that has no plan.
             self.aim = self.budget_bytes and max(1, self.budget_bytes - controller.headroom(signature))
-            self.cached_plan = controller.begin(signature, self.budget_bytes)
-            executor = make_executor(self)
-        self.measured_peak = executor.known_peak
-        if not self.executors:
-            enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
-            self.monitor = MemoryMonitor(self.device, self, executor.needs_trace, enough)
-        self.executors.append(executor)
-        return executor
-
-    def executor(self, kind: type[E]) -> E | None:
-        return next((executor for executor in self.executors if isinstance(executor, kind)), None)
+            self.cached_plan = controller.begin(
+                signature, _ENDLESS if self.budget is None else self.budget_bytes
+            )
+            self.executor = executor(self)
+        # Until it is measured, the peak is that of the latest step with its plan.
+        self.measured_peak = self.cached_plan.measured_peak if self.cached_plan else None
+        enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
+        self.monitor = MemoryMonitor(self.device, self, self.executor.needs_trace, enough)
 
     @contextlib.contextmanager
-    def calling(self, *, is_limited: bool = False) -> Iterator[None]:
+    def calling(self, call: Call) -> Iterator[None]:
         """Around each call of a limited model, or of a graph."""
-        outer, start = limited_step(), now()
+        start = now()
         try:
-            _thread.step = self if is_limited else outer
-            with running(self.monitor):
+            with context.setting(step=self, call=call), running(self.monitor):
                 yield
         except BaseException as error:
             self.monitor.close()
-            if isinstance(error, torch.OutOfMemoryError) and outer is not self:
+            if isinstance(error, torch.OutOfMemoryError):
                 self.run_out_of_memory()
             raise
         finally:
-            _thread.step = outer
             self._calls.append((start, now()))
             self.monitor.note_busy(start)
 
+    def adopt(self, inputs: Iterable[Tensor]) -> None:
+        """Count what eager code has saved before the step's first graph, unless a total has counted it."""
+        if self.budget_bytes is None or not self.resident.between_steps or self.device.type == "cpu":
+            self.monitor.adopt(storages := activations_behind(self.device, inputs))
+            self._adopted = sum(storage.nbytes() for storage in storages)
+
+    def follow(self, output: object) -> None:
+        """Wait for a backward through a call's `output`."""
+        self.monitor.follow(tensors := tensors_in(output))
+        with torch_tensors.no_torch_function():
+            for node in filter(None, (tensor.grad_fn for tensor in tensors)):
+                node.metadata[_RETURNED_BY] = self._mark  # type: ignore[index]
+
+    def has_returned(self, node: Node) -> bool:
+        return node.metadata.get(_RETURNED_BY) is self._mark  # type: ignore[attr-defined]
+
     def plan(self) -> Plan | None:
-        if not self.executors or (report := self.executors[-1].report()) is None:
+        if (report := self.executor.report()) is None:
             return None
         return dataclasses.replace(
             report,
-            budget_bytes=self.budget_bytes or report.budget_bytes,
+            budget_bytes=self.budget_bytes,
             measured_peak_bytes=self.measured_peak,
             resident=self.resident,
         )
@@ -140,20 +163,16 @@ class Step:
     def overrun(self, measurement: Measurement) -> OverBudget | None:
         """The result of a step that went over, although a plan with more headroom could have fitted."""
         plan, peak, budget = self.cached_plan, measurement.peak, self.budget_bytes
-        return (
-            OverBudget(peak, budget)
-            if plan and peak and budget and peak > budget and not plan.is_lowest
-            else None
-        )
+        if plan and peak and budget and peak > budget and not plan.is_lowest:
+            return OverBudget(peak, budget)
+        return None
 
     def finish(self, measurement: Measurement) -> None:
-        executor = self.executors[-1]
         self.measured_peak = measurement.peak or self.measured_peak
         if self.cached_plan:
             self.cached_plan.measured_peak = self.measured_peak
         self.runtime.budget.note_end_of_step()
-        self._end(executor.result(measurement))
-        executor.refuse_if_infeasible(measurement)
+        self._end(self.executor.result(measurement))
         self.check(measurement)
 
     def run_out_of_memory(self) -> None:
@@ -176,7 +195,7 @@ class Step:
         """Warn of the first step that goes over, and of any that goes much further over."""
         peak = measurement.peak or (measurement.trace.peak if measurement.trace else 0)
         runtime, budget = self.runtime, self.budget_bytes
-        if budget is not None and self._is_promised and peak - budget > WORSE_OVERRUN * runtime.worst_overrun:
+        if budget and self._is_promised and peak - budget > _WORSE_OVERRUN * runtime.worst_overrun:
             runtime.worst_overrun = peak - budget
             text = f"a step peaked at {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
             if self.resident.between_steps:
@@ -190,16 +209,20 @@ class Step:
         if (trace := measurement.trace) is None:
             return None
         moment = trace.moment_of_peak
-        if known := self.executors[0].explain_peak(moment):
+        if known := self.executor.explain_peak():
             return known
+        if self._adopted > peak - (self.budget_bytes or 0):
+            saved = format_bytes(self._adopted)
+            return f"{saved} were saved outside the compiled graphs, where only fxstruct.limit can recompute"
         if any(start <= moment <= end for start, end in self._calls):
             return "The peak was in forward"
-        if moment > measurement.start_of_backward:
+        outside = trace.level(max((end for _, end in self._calls if end < moment), default=0))
+        added = trace.level(min(moment, measurement.start_of_backward)) - outside
+        if moment > measurement.start_of_backward and added < peak - (self.budget_bytes or 0):
             retained = " and retains the graph" if measurement.retains_graph else ""
             return (
                 f"The peak was in backward, which leaves {format_bytes(trace.level(now()))} behind{retained}"
             )
-        added = peak - trace.level(max((end for _, end in self._calls if end < moment), default=0))
         return f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
 
     def _advice(self) -> str:
@@ -216,24 +239,39 @@ class Step:
         )
 
 
-_thread = threading.local()
-
-
-def limited_step() -> Step | None:
-    """The step of the limited model that is running on this thread."""
-    step: Step | None = getattr(_thread, "step", None)
-    return step
-
-
 _latest = WeakIdKeyDictionary()  # by module or parameter: the order in which its step began, and the step
 _order = itertools.count()
 
 
 def note_use(step: Step, *owners: object) -> None:
-    for owner in owners:
+    for owner in (owner for owner in owners if owner is not None):
         _latest[owner] = next(_order), weakref.ref(step)
 
 
 def latest_step(owners: Iterable[object]) -> Step | None:
     steps = (step() for _, step in sorted(filter(None, map(_latest.get, owners)), reverse=True))
     return next(filter(None, steps), None)
+
+
+class Plans(Sequence[Plan]):
+    """A backend's plans, oldest first, each as of its latest step. A profiling step stands for the next."""
+
+    def __init__(self) -> None:
+        self._steps: dict[CachedPlan | None, Step] = {}
+
+    def note(self, step: Step) -> None:
+        self._steps.pop(None, None)
+        self._steps[step.cached_plan] = step
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = list(self._steps.values())[index]
+        return [step.plan() for step in chosen] if isinstance(chosen, list) else chosen.plan()
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or list(self) == other
+
+    def __repr__(self) -> str:
+        return repr(list(self))

@@ -2,13 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from fxstruct._compat import torch_dynamo, torch_modes, torch_tensors
+from fxstruct._compat import torch_dynamo, torch_engine, torch_modes, torch_tensors
 from fxstruct._structure import subclass, tensors_in
 
 
@@ -31,12 +32,14 @@ def storages_on(device: torch.device, values: Iterable[object]) -> list[torch.Un
 class StorageLog(torch_modes.QuietMode):
     """Calls `report` with the size of each storage that an operator makes, and its negative when it dies.
 
-    It stands in for an allocator's own reports, and cannot see the scratch memory inside a kernel.
+    It stands in for an allocator's own reports, and asks `scratch` what a kernel takes for itself.
     """
 
-    def __init__(self, device: torch.device, report: Callable[[int], None]) -> None:
-        self.device, self._report = device, report
-        self.is_open = self.is_paused = False
+    def __init__(
+        self, device: torch.device, report: Callable[[int], None], scratch: Callable[..., int] | None = None
+    ) -> None:
+        self.device, self._report, self._scratch = device, report, scratch
+        self.is_open = False
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def open(self) -> None:
@@ -46,7 +49,7 @@ class StorageLog(torch_modes.QuietMode):
         torch_modes.restack([self, *torch_modes.dispatch_modes()])
 
     def close(self) -> None:
-        self.is_open, self.is_paused = False, True
+        self.is_open = False
         self._live.clear()
         modes = torch_modes.dispatch_modes()
         torch_modes.restack([mode for mode in modes if not isinstance(mode, StorageLog) or mode.is_open])
@@ -62,9 +65,36 @@ class StorageLog(torch_modes.QuietMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if not self.is_paused and not getattr(op, "is_view", False):
+        if self.is_open and not getattr(op, "is_view", False):
             old = storages_on(self.device, tensors_in((args, kwargs)))
             for storage in storages_on(self.device, tensors_in(result)):
                 if not any(storage is other for other in old):
                     self.add(storage)
+            if old and self._scratch and (size := self._scratch(op, args, kwargs or {}, result)):
+                self._report(size)
+                self._report(-size)
         return result
+
+
+def bytes_on(device: torch.device, values: Iterable[object]) -> int:
+    return sum(storage.nbytes() for storage in storages_on(device, values))
+
+
+def reachable(roots: list[Node | None]) -> Iterator[Node]:
+    seen: set[Node] = set()
+    while roots:
+        if (node := roots.pop()) is not None and node not in seen:
+            seen.add(node)
+            roots += (source for source, _ in node.next_functions)
+            yield node
+
+
+def activations_behind(device: torch.device, tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    """The storages of those `tensors` that were computed, and of what their history has saved."""
+    computed = [tensor for tensor in tensors if not tensor.is_leaf]
+    nodes = list(reachable([tensor.grad_fn for tensor in computed]))
+    leaves = storages_on(device, map(torch_engine.leaf_of, nodes))
+    saved = [value for node in nodes for value in torch_engine.saved_by(node)]
+    weights = storages_on(device, filter(torch_engine.is_weight, saved))
+    older = {id(storage) for storage in (*leaves, *weights)}
+    return [storage for storage in storages_on(device, [*computed, *saved]) if id(storage) not in older]

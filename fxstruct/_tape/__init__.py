@@ -1,1 +1,1 @@
-"""Eager regions: run the Python once, record its operators, and replay them in backward."""
+"""The tape: run the Python once, record its operators, and replay them in backward."""

@@ -18,10 +18,9 @@ from torch import Tensor
 from fxstruct._compat import torch_storage, torch_tensors
 from fxstruct._errors import ReplayError
 from fxstruct._structure import ATOMS, subclass, tensors_in
-from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.geometry import bytes_of, copy_storage, geometry_of, span_bytes, view_storage
 from fxstruct._tape.memory import Memory
-from fxstruct._tape.values import Value, referent
+from fxstruct._tape.values import StorageState, Value, referent
 
 
 class Behaviour(NamedTuple):

@@ -2,33 +2,36 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from fxstruct._regions.policy import SavePolicy
 
 
+class OpCall(NamedTuple):
+    """One call of an operator, or of a custom Function that is one operation."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    reads: Sequence[Tensor]
+    results: Sequence[Tensor]
+    written: Sequence[Tensor]
+    repeatable: bool  # if not, its results are stored whatever the executor says
+
+
 class Executor(Protocol):
     """Chooses, as forward runs, the results that are stored. It is shown only ordinary tensors."""
 
-    def ran(
-        self,
-        op: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        reads: list[Tensor],
-        results: list[Tensor],
-        written: list[Tensor],
-        repeatable: bool,
-    ) -> SavePolicy:
-        """After each operator that touches data, and each custom Function that becomes one operation.
-
-        Results that are not `repeatable` are stored whatever the answer.
-        """
+    def ran(self, call: OpCall) -> SavePolicy:
+        """After each call that touches data."""
 
     def recorded(self) -> None:
         """After each `ran`, once the recording knows the results, so that they can be kept or offloaded."""
+
+    def in_region(self) -> AbstractContextManager[object]:
+        """Entered around a marked region, whose results are recomputed whatever the budget."""
 
     def end_unit(self) -> None:
         """A sharding engine is about to free weights. Store what is alive, since no replay can make it."""

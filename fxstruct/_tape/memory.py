@@ -18,11 +18,20 @@ from fxstruct._compat import sharding, torch_autograd, torch_modes, torch_storag
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
-from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
 from fxstruct._tape.geometry import Geometry, copy_span, geometry_of, span_bytes, view_storage
-from fxstruct._tape.held import Held
-from fxstruct._tape.undo import Write
-from fxstruct._tape.values import Operand, Operation, Slot, TapeSegment, Value, View, clock, referent
+from fxstruct._tape.held import Held, Write
+from fxstruct._tape.values import (
+    FROM_OUTSIDE,
+    Operand,
+    Operation,
+    Slot,
+    StorageState,
+    TapeSegment,
+    Value,
+    View,
+    clock,
+    referent,
+)
 
 # An input up to the first size is always copied, and so is a bias or a statistic up to the second, so that a
 # write which no version counter shows is harmless.
@@ -116,11 +125,15 @@ class Memory:
             elif buffer.escaped or not (buffer.is_activation or _can_be_watched(tensor)):
                 return Value(geometry, None, held=Held(copy_span(tensor), geometry, is_copy=True))
             value = Value(geometry if owner is tensor else geometry_of(owner), None)
-            self._hold(buffer, value, owner)
+            if buffer.born == FROM_OUTSIDE:
+                self._hold(buffer, value, owner)
+            else:  # an alias, so that a profile sees when the model's Python lets go of the tensor
+                self._hold(
+                    buffer, value, view_storage(tensor.untyped_storage(), geometry)
+                ).version_alias = None
         held = value.held
         assert held is not None
         if held.version_alias is None and not held.is_copy:
-            # An alias, so that a profile sees when the model's Python lets go of the tensor.
             held.follow(tensor if buffer.born == FROM_OUTSIDE else torch_storage.version_alias(tensor))
         held.many_views |= geometry != value.geometry
         return value

@@ -21,11 +21,11 @@ from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._tape.arguments import Arguments, any_of, protect_from_backward, version_of, with_storage
-from fxstruct._tape.buffer import FROM_OUTSIDE, StorageState
+from fxstruct._tape.executor import OpCall
 from fxstruct._tape.geometry import needing_grad
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
-from fxstruct._tape.values import Operation, clock, referent
+from fxstruct._tape.values import FROM_OUTSIDE, Operation, StorageState, clock, referent
 
 _calls: collections.Counter[str] = collections.Counter()
 
@@ -146,10 +146,8 @@ class TrustedCall:
         with torch_modes.below_autograd():
             recorder.memory.after_reading(self.buffers, self.tensors)
             if recorder.executor is not None:
-                repeats = self.operation is not None
-                save_policy = SavePolicy(
-                    recorder.executor.ran(self.function, *self.call, self.tensors, results, [], repeats)
-                )
+                call = OpCall(self.function, *self.call, self.tensors, results, [], bool(self.operation))
+                save_policy = recorder.executor.ran(call)
             recorder.note_results(None if save_policy else self.operation, save_policy, results, (), ())
 
 
@@ -236,7 +234,7 @@ class FunctionCall:
         if executor is None:
             return SavePolicy.RECOMPUTE
         reads, results = self.encoded.tensors, with_storage(results)
-        return SavePolicy(executor.ran(self.function, *self.call, reads, results, written, repeatable))
+        return executor.ran(OpCall(self.function, *self.call, reads, results, written, repeatable))
 
     def _add_operation(self, results: list[Tensor], found: list[StorageState | None]) -> None:
         """Record the whole call as one operation that makes its results and rewrites what it touched."""

@@ -19,7 +19,7 @@ from fxstruct._regions.operators import (
     selects,
 )
 from fxstruct._structure import tensors_in
-from fxstruct._tape.undo import RESIZES
+from fxstruct._tape.held import RESIZES
 
 aten = torch.ops.aten
 _ODD_VIEWS = ("_conj", "_neg_view", "_nested_view_from_buffer")

@@ -16,14 +16,12 @@ from fxstruct._regions.operators import Repeats
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
-from fxstruct._tape.buffer import StorageState
-from fxstruct._tape.executor import Executor
+from fxstruct._tape.executor import Executor, OpCall
+from fxstruct._tape.held import Write
 from fxstruct._tape.memory import COPIED_BYTES, Memory
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
-from fxstruct._tape.randomness import run_random
-from fxstruct._tape.trials import run_on_trial
-from fxstruct._tape.undo import Write
-from fxstruct._tape.values import Operand, Operation, Value, View, value_of
+from fxstruct._tape.repeating import run_on_trial, run_random
+from fxstruct._tape.values import Operand, Operation, StorageState, Value, View, value_of
 
 _NO_KEYWORDS: dict[str, object] = {}
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
@@ -131,7 +129,7 @@ class Recorder(torch_modes.QuietMode):
                 memory.disown(storage)
         result = facts.run(*args, **kwargs)
         if self.executor is not None and not self.paused:
-            self.executor.ran(op, args, kwargs, reads, _ordinary(result), written, False)
+            self.executor.ran(OpCall(op, args, kwargs, reads, _ordinary(result), written, False))
             self.executor.recorded()
         return result
 
@@ -243,10 +241,8 @@ class Recorder(torch_modes.QuietMode):
             # Batch norm writes its stored statistics, and its results are recomputed all the same.
             rewrites = not facts.only_writes or all(known for _, known in targets)
             repeatable = self.in_opaque or (operation is not None and not save_policy and rewrites)
-            answer = self.executor.ran(
-                op, args, kwargs, tensors, _ordinary(results), list(written), repeatable
-            )
-            save_policy = max(save_policy, SavePolicy(answer))
+            call = OpCall(op, args, kwargs, tensors, _ordinary(results), written, repeatable)
+            save_policy = max(save_policy, self.executor.ran(call))
         self.note_results(None if save_policy else operation, save_policy, results, written, targets)
         return result
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from fxstruct._compat import (
     torch_tensors,
 )
 from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._context import context
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
 from fxstruct._regions.policy import Policy, SavePolicy
@@ -32,15 +32,8 @@ from fxstruct._tape.offload import HostCopy
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import TapeSegment, referent
 
-_thread = threading.local()
-
 # The user's unpack hook, its argument, and whether that argument is one of our saved tensors.
 Packed = tuple[Callable[[Any], Tensor], Any, bool]
-
-
-def current() -> "Recording | None":
-    recording: Recording | None = getattr(_thread, "recording", None)
-    return recording
 
 
 class Recording(sharding.UnitWatcher):
@@ -53,7 +46,7 @@ class Recording(sharding.UnitWatcher):
         self.recorder = Recorder(self.memory, executor)
         self.users_hooks = torch_autograd.top_hooks(False)
         self.suspended = False
-        self._pinned: dict[int, torch.UntypedStorage] = {}  # by id, oldest first
+        self._retained: dict[int, torch.UntypedStorage] = {}  # by id, oldest first
 
     @property
     def has_the_hooks(self) -> bool:
@@ -160,26 +153,32 @@ class Recording(sharding.UnitWatcher):
         buffer = self.memory.buffers.get(id(tensor.untyped_storage()))
         return None if buffer is None else referent(buffer.leaving)
 
-    def pin(self, tensor: Tensor) -> None:
+    def retain(self, tensor: Tensor) -> None:
         """Keep a result alive, and recomputable too, so that the next checkpoint stores it."""
         storage = tensor.untyped_storage()
-        self._pinned[id(storage)] = storage
+        self._retained[id(storage)] = storage
 
-    def unpin(self, nbytes: float) -> int:
-        """Let go of the oldest pinned results, until they come to `nbytes`. Returns what they came to."""
+    def let_go(self, nbytes: float) -> int:
+        """Let go of the oldest retained results, until they come to `nbytes`. Returns what they came to."""
         freed = 0
-        while self._pinned and freed < nbytes:
-            freed += self._pinned.pop(next(iter(self._pinned))).nbytes()
+        while self._retained and freed < nbytes:
+            freed += self._retained.pop(next(iter(self._retained))).nbytes()
         return freed
 
-    def checkpoint(self, save_policy: SavePolicy = SavePolicy.SAVE, *, spares_pinned: bool = False) -> None:
-        """Keep everything that is alive and could be recomputed, so that no replay goes back past here."""
+    def checkpoint(
+        self,
+        save_policy: SavePolicy = SavePolicy.SAVE,
+        leaves_retained: bool = False,
+        but: Container[int] = (),
+    ) -> None:
+        """Keep all that is alive and could be recomputed, `but` for the storages with these ids."""
         with _bookkeeping():
-            for buffer in list(self.memory.buffers.values()):
-                if buffer.value is not None and not (spares_pinned and buffer.key in self._pinned):
+            for key, buffer in list(self.memory.buffers.items()):
+                is_left = key in but or (leaves_retained and key in self._retained)
+                if buffer.value is not None and not is_left:
                     self.memory.store(buffer, save_policy)
-            if not spares_pinned:
-                self._pinned.clear()
+            if not leaves_retained:
+                self._retained.clear()
             if save_policy is SavePolicy.OFFLOAD:
                 self.memory.finish_offloads()
 
@@ -205,7 +204,7 @@ class Recording(sharding.UnitWatcher):
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
         buffers = self.memory.buffers.copy()
-        values = (buffers[key].value for key in buffers.keys() - self._pinned.keys())
+        values = (buffers[key].value for key in buffers.keys() - self._retained.keys())
         self.memory.segment.boundaries.update(weakref.ref(value) for value in values if value is not None)
 
     @contextlib.contextmanager
@@ -262,20 +261,20 @@ def _unpack_for_user(packed: Packed) -> Tensor:
 
 
 def _suspend_hooks() -> None:
-    if (recording := current()) and recording.has_the_hooks:
+    if (recording := context.recording) and recording.has_the_hooks:
         torch_autograd.pop_hooks()
         recording.suspended = True
         recording.memory.segment.warn("it calls a torch.func gradient transform, which forbids hooks.")
 
 
 def _resume_hooks() -> None:
-    if (recording := current()) and recording.suspended:
+    if (recording := context.recording) and recording.suspended:
         recording.suspended = False
         recording.push_hooks()
 
 
 def _before_resize(storage: torch.UntypedStorage) -> None:
-    if recording := current():
+    if recording := context.recording:
         recording.memory.disown(storage)
         held.stop_watching(storage)
 
@@ -296,7 +295,7 @@ def _new_recording(
     call: RegionCall, inputs: Sequence[object], executor: Executor | None
 ) -> Iterator[Recording]:
     _hide_from_dynamo()
-    recording, outer = Recording(call, inputs, executor), current()
+    recording, outer = Recording(call, inputs, executor), context.recording
     memory, holder = recording.memory, patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE)
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
@@ -305,12 +304,12 @@ def _new_recording(
             patches.intercepting_functions(recording.call_function),
             sharding.watching_units(recording),
         ):
-            _thread.recording = recording
+            context.recording = recording
             memory.segment.adopt = None if executor else memory.adopt
             recording.push_hooks()
             yield recording
     finally:
-        _thread.recording, memory.segment.adopt = outer, None
+        context.recording, memory.segment.adopt = outer, None
         del holder
         if recording.has_the_hooks:
             torch_autograd.pop_hooks()
@@ -322,7 +321,7 @@ def _new_recording(
 @contextlib.contextmanager
 def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()) -> Iterator[None]:
     """Drop what the body saves for backward, to be recomputed from its operators."""
-    outer = current()
+    outer = context.recording
     if outer is None:
         with _new_recording(call, inputs, None) as recording:
             recording.recorder.policy = keeps
@@ -330,23 +329,16 @@ def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()
     elif not outer.has_the_hooks:
         yield  # other hooks have taken over inside the enclosing region
     else:
-        segment = contextlib.nullcontext() if outer.recorder.executor else outer.nested(call)
+        segment = executor.in_region() if (executor := outer.recorder.executor) else outer.nested(call)
         with outer.keeping(keeps), segment:
             yield
 
 
-@contextlib.contextmanager
-def guided(call: RegionCall, executor: Executor, inputs: Sequence[object] = ()) -> Iterator[Recording]:
-    """Record the body as `executor` says, and recompute each tensor only when backward asks for it.
-
-    Inside another recording it is a plain region, and the executor is not consulted.
-    """
-    if (outer := current()) is not None:
-        with record(call, None):
-            yield outer
-    else:
-        with _new_recording(call, inputs, executor) as recording:
-            yield recording
+def guided(
+    call: RegionCall, executor: Executor, inputs: Sequence[object] = ()
+) -> contextlib.AbstractContextManager[Recording]:
+    """Record the body as `executor` says, and recompute each tensor only when backward asks for it."""
+    return _new_recording(call, inputs, executor)
 
 
 def can_record() -> bool:

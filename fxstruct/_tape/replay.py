@@ -14,10 +14,9 @@ from fxstruct._errors import ReplayError
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.geometry import copy_storage, geometry_of, view_beside
-from fxstruct._tape.held import Held, drop_defensive_copies
+from fxstruct._tape.held import Held, drop_defensive_copies, undone
 from fxstruct._tape.memory import is_offloaded
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.undo import undone
 from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, referent, value_of
 
 
@@ -34,7 +33,7 @@ def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
             if (storage := slot.original_storage()) is None:
                 wanted[slot.value] = slot
             elif not again:  # it outlived the region after all
-                slot.pinned, slot.value = storage, None
+                slot.stored, slot.value = storage, None
     exports = {
         value for reference in segment.exports if (value := reference()) is not None and not value.held
     }

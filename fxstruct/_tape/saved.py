@@ -13,13 +13,12 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
-from fxstruct._tape.buffer import StorageState
 from fxstruct._tape.executor import Executor
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
 from fxstruct._tape.held import Held
 from fxstruct._tape.memory import Memory, owner_of
 from fxstruct._tape.recorder import Recorder
-from fxstruct._tape.values import TapeSegment, Value
+from fxstruct._tape.values import StorageState, TapeSegment, Value
 
 _replaying = threading.RLock()  # autograd has a thread for each device, and a region may span several
 

@@ -17,12 +17,14 @@ from torch import Tensor
 from fxstruct._compat import torch_storage
 from fxstruct._compat.torch_flags import Flags
 from fxstruct._regions.label import RegionCall
+from fxstruct._tape import offload
 from fxstruct._tape.geometry import Geometry
 from fxstruct._tape.held import Held
 
 clock = itertools.count()  # orders the operations and segments of all recordings
 
 T = TypeVar("T")
+FROM_OUTSIDE = -1
 
 
 def referent(reference: Callable[[], T | None] | None) -> T | None:
@@ -82,7 +84,7 @@ class Slot:
     geometry: Geometry
     original_storage: Callable[[], torch.UntypedStorage | None]  # while something else keeps it alive
     owner: weakref.ref[Tensor]  # the tensor that the saved ones are, or are views of
-    pinned: torch.UntypedStorage | None = None  # the original storage, once it cannot be recomputed
+    stored: torch.UntypedStorage | None = None  # the original storage, once it cannot be recomputed
     data: Tensor | None = None  # the recomputed contents
     stream: tuple[torch.Stream, int] | None = None  # the stream that recomputed them, and its handle
     segment: "TapeSegment | None" = None  # the latest to have saved it
@@ -140,3 +142,48 @@ class TapeSegment:
 
     def warn(self, cause: str) -> None:
         self.call.region.warn(cause, f"region {self.name!r} stores more than usual, because {cause}")
+
+
+class StorageState(weakref.ref[torch.UntypedStorage]):
+    """One live storage during forward, weakly. Each write gives it another `Value`."""
+
+    key: int  # the id of the storage
+    born: int  # the order of the operation that made it
+    is_activation: bool
+    is_parameter = False
+    value: Value | None = None  # its contents, if they can be recomputed
+    kept: weakref.ref[Value] | None = None  # or else its contents as some operation has read them
+    slot: weakref.ref[Slot] | None = None
+    marked = False  # it is copy-on-write, so that an access outside the dispatcher shows
+    escaped = False  # someone has its address, and may write at any time
+    saved = False  # autograd holds it as it is
+    leaving: weakref.ref[offload.HostCopy] | None = None
+
+    def held(self) -> Held | None:
+        value = referent(self.kept)
+        return None if value is None else value.held
+
+    def forget(self) -> None:
+        """Stop knowing the contents. Saved tensors that were dropped now need the storage itself."""
+        if (slot := referent(self.slot)) is not None and slot.value is not None:
+            slot.watch()
+            slot.value.slot = None
+            slot.stored, slot.value, self.saved = self(), None, True
+        self.value = self.kept = None
+
+    def become(self, value: Value) -> None:
+        """Set the contents to `value`, also for the tensors that were saved before."""
+        self.value, self.kept, self.marked, self.escaped = value, None, True, False
+        if (slot := referent(self.slot)) is not None and slot.data is None:
+            if slot.value is not None:
+                slot.value.slot = None
+            slot.value, slot.geometry, slot.stored, value.slot = value, value.geometry, None, self.slot
+
+    def watch_slot(self) -> None:
+        """Before a write, have the dropped tensors check its version, or stop reading this storage."""
+        if (slot := referent(self.slot)) is not None and not slot.watch() and slot.value is not None:
+            slot.original_storage, self.slot = lambda: None, None
+
+    def wait_for_offload(self) -> None:
+        if (copy := referent(self.leaving)) is not None:
+            copy.let_go()

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from fxstruct._config import CHAIN_SEARCH_RANGE, ENOUGH_NARROWING, LOSS_NARROWING, SMALLEST_TILED_BYTES
 from fxstruct._regions.operators import DENSE_MATMULS
 from fxstruct._sizes import Size
 from fxstruct._tiling import rules
@@ -14,6 +13,11 @@ from fxstruct._tiling.propagate import Tiled, Untileable, tile_terms
 from fxstruct._tiling.reading import GraphReading, NodeCall
 from fxstruct._tiling.terms import Term, ancestry
 
+# Times smaller than the smallest large value: where the search for longer chains stops.
+_CHAIN_SEARCH_RANGE = 1024
+# Times narrower than a chain: the values between it and its loss that join its loop, and the ends at
+# which it stops growing.
+_LOSS_NARROWING, _ENOUGH_NARROWING = 16, 32
 _LOOKUPS = ("index", "index_select", "embedding")
 
 
@@ -29,7 +33,7 @@ def widens(term: Term) -> bool:
     return not term.is_view and term.elements >= 2 * source
 
 
-class Piece(NamedTuple):
+class ChainPart(NamedTuple):
     """A program that replaces some calls, and goes where the last of them was."""
 
     tiled: Tiled
@@ -39,19 +43,13 @@ class Piece(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
-    reading: GraphReading
     wide: list[Term]
     calls: list[NodeCall]  # that the pieces replace
-    pieces: list[Piece]
-    deferred: list[Piece]  # one for each wide output of the graph, with no loop in it
-
-    @property
-    def widest(self) -> Term:
-        return max(self.wide, key=lambda term: term.bytes)
+    pieces: list[ChainPart]
 
     @property
     def rows(self) -> int:
-        return min(piece.tiled.rows for piece in (*self.pieces, *self.deferred))
+        return min(piece.tiled.rows for piece in self.pieces)
 
     @property
     def first_call(self) -> NodeCall:
@@ -66,22 +64,14 @@ class Obstacle(NamedTuple):
     cause: str
 
 
-class Survey(NamedTuple):
-    chains: list[Chain]
-    obstacles: list[Obstacle]
-
-
-def survey(reading: GraphReading, defer: bool = False, smallest_bytes: int = SMALLEST_TILED_BYTES) -> Survey:
-    """The chains of a graph and of its regions. With `defer`, the graph's outputs may be wide."""
-    finder = ChainFinder(reading, defer, smallest_bytes)
-    parts = [finder.find(), *(survey(region, False, smallest_bytes) for region in reading.regions.values())]
-    return Survey([c for part in parts for c in part.chains], [o for part in parts for o in part.obstacles])
+def chains_of(reading: GraphReading, smallest_bytes: int) -> list[Chain]:
+    return ChainFinder(reading, smallest_bytes).find()
 
 
 class ChainFinder:
     lengths: Sequence[Size] = ()  # of the axes to tile along, if that is settled
 
-    def __init__(self, reading: GraphReading, defer: bool, smallest_bytes: int) -> None:
+    def __init__(self, reading: GraphReading, smallest_bytes: int) -> None:
         self.reading, self.smallest_bytes = reading, smallest_bytes
         self.maker = {term: call for call in reading.calls for term in call.makes}
         self.users: dict[Term, list[Term]] = defaultdict(list)
@@ -90,9 +80,7 @@ class ChainFinder:
             self.whole[term] = Obstacle(term, call, f"{call.name} writes to it in place")
         for call in reading.calls:
             if call.node.op == "output":
-                cause = "it is returned, and defer=True would allow that"
-                cause = "it leaves a region" if reading.in_region else cause
-                self.whole |= {} if defer else {term: Obstacle(term, call, cause) for term in call.operands}
+                self.whole |= {term: Obstacle(term, call, "it is returned") for term in call.operands}
             elif not call.is_movable and not call.is_query:
                 self.whole |= {
                     t: Obstacle(t, call, f"{call.name} cannot run in tiles") for t in call.operands
@@ -113,8 +101,8 @@ class ChainFinder:
                 wide[term] = None
         return wide
 
-    def find(self) -> Survey:
-        """Return the chains of one graph, and the reasons why other large values stay whole.
+    def find(self) -> list[Chain]:
+        """Return the chains of the graph.
 
         The size that counts as wide is halved in each round. A longer chain replaces those inside it only if
         it halves what stays whole, and keeps half of their rows.
@@ -129,18 +117,15 @@ class ChainFinder:
                 inside = [entry for entry in found if not members.isdisjoint(entry[0].wide)]
                 bar = max((old for _, old in inside), default=width)
                 is_large = max(term.bytes for term in wide) >= self.smallest_bytes
-                is_large &= not inside or (4 * bar >= self.smallest_bytes and ENOUGH_NARROWING * bar > width)
+                is_large &= not inside or (4 * bar >= self.smallest_bytes and _ENOUGH_NARROWING * bar > width)
                 if is_large and 2 * border <= bar and members not in tried:
                     tried.add(members)
                     chain = self._chain(wide, [other for other, _ in found if other not in dict(inside)])
                     if chain and all(2 * chain.rows >= old.rows for old, _ in inside):
                         found = [*(entry for entry in found if entry not in inside), (chain, border)]
-            if 2**power * CHAIN_SEARCH_RANGE < min(large):
+            if 2**power * _CHAIN_SEARCH_RANGE < min(large):
                 break
-        obstacles = [
-            o for term, o in self.whole.items() if term in self.data and term.bytes >= self.smallest_bytes
-        ]
-        return Survey([chain for chain, _ in found], obstacles)
+        return [chain for chain, _ in found]
 
     def _connected(self, wide: dict[Term, None]) -> Iterator[list[Term]]:
         """Yield the groups of wide terms that are linked by an operator."""
@@ -164,7 +149,7 @@ class ChainFinder:
 
     def _narrow_calls(self, wide: Sequence[Term]) -> set[NodeCall]:
         """The calls on narrow values that lead from the chain back into it, or on to a scalar."""
-        members, limit = set(wide), max(term.elements for term in wide) // LOSS_NARROWING
+        members, limit = set(wide), max(term.elements for term in wide) // _LOSS_NARROWING
         reached = list(
             dict.fromkeys(user for term in wide for user in self.users[term] if user not in members)
         )
@@ -195,19 +180,17 @@ class ChainFinder:
             c for c in self.reading.calls if c.is_movable and not c.makes and made.intersection(c.operands)
         }
         try:
-            pieces, deferred = self._pieces(members, calls, made)
+            pieces = self._pieces(members, calls, made)
         except Untileable as error:
             call = self.maker.get(error.term) or self.reading.overwritten_at[error.term]
             cause = f"{call.name} needs all of it at once"
             self.whole.setdefault(wide[0], Obstacle(max(wide, key=lambda term: term.bytes), call, cause))
             return None
         ordered = sorted(calls, key=lambda call: call.position)
-        return Chain(self.reading, wide, ordered, pieces, deferred) if pieces or deferred else None
+        return Chain(wide, ordered, pieces) if pieces else None
 
-    def _pieces(
-        self, wide: set[Term], calls: set[NodeCall], made: set[Term]
-    ) -> tuple[list[Piece], list[Piece]]:
-        """Return the programs that replace `calls`, and those for the wide outputs of the graph.
+    def _pieces(self, wide: set[Term], calls: set[NodeCall], made: set[Term]) -> list[ChainPart]:
+        """Return the programs that replace `calls`.
 
         The calls are put off until another call needs one of their results, and a piece is placed there.
         """
@@ -216,15 +199,15 @@ class ChainFinder:
         wanted = {term for call in readers for term in call.operands if term in made and term not in wide}
         given = {term for term in reading.locations if term not in made and not self._is_broadcast(term)}
 
-        def piece(results: list[Term], after: NodeCall, wide: Collection[Term]) -> Piece:
-            tiled = tile_terms(results, wide, given, early=not reading.in_region, lengths=self.lengths)
+        def piece(results: list[Term], after: NodeCall) -> ChainPart:
+            tiled = tile_terms(results, wide, given, early=True, lengths=self.lengths)
             for source in tiled.inputs:
                 writer = reading.overwritten_at.get(source)
                 if writer and writer not in calls and writer.position <= after.position:
                     raise Untileable(source)
                 if source not in given:
                     raise Untileable(results[0])
-            return Piece(tiled, results, after)
+            return ChainPart(tiled, results, after)
 
         pieces, waiting, last = [], list[Term](), reading.calls[0]
         for call in reading.calls:
@@ -232,11 +215,10 @@ class ChainFinder:
                 waiting += (term for term in call.makes if term in wanted)
                 last = call
             elif not call.is_query and any(term in waiting for term in call.operands):
-                pieces.append(piece(waiting, last, wide))
+                pieces.append(piece(waiting, last))
                 given.update(waiting)
                 waiting = []
-        output = reading.calls[-1]
-        return pieces, [piece([term], output, ()) for term in dict.fromkeys(output.operands) if term in wide]
+        return pieces
 
     def _is_broadcast(self, term: Term) -> bool:
         """Whether this view repeats a tensor of the graph, so that each tile should make it itself."""

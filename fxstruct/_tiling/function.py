@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_modes
-from fxstruct._config import LIVE_TILES
 from fxstruct._errors import Error, ReplayError
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
@@ -16,15 +15,8 @@ from fxstruct._tiling.splits import Sizes
 from fxstruct._tiling.sweep import run_whole, sweep_forward, sweep_gradients
 from fxstruct._tiling.terms import Arguments
 
-
-class Launcher(Protocol):
-    """Runs the tiles of a loop. The results are as for `sweep_forward` and `sweep_gradients`."""
-
-    def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]: ...
-
-    def gradients(
-        self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
-    ) -> list[Tensor]: ...
+# Copies of its widest value that one tile's forward and backward hold at once.
+_LIVE_TILES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +26,7 @@ class EagerLauncher:
     tiles: int = 1
     tile_bytes: int | None = None
     ample: AmpleTile | None = None
-    live_tiles: ClassVar[int] = LIVE_TILES
+    live_tiles: ClassVar[int] = _LIVE_TILES
 
     def fewest(self, loop: Loop, sizes: Sizes) -> int:
         rows, widest = (int(torch_fakes.evaluate(size, sizes)) for size in (loop.length, loop.widest_bytes))
@@ -44,7 +36,7 @@ class EagerLauncher:
         if not self.tile_bytes:
             return self.tiles
         widest, saved = (int(torch_fakes.evaluate(s, sizes)) for s in (loop.widest_bytes, loop.saved_bytes))
-        held = saved if saved > LIVE_TILES * widest else self.live_tiles * widest  # a long body holds more
+        held = saved if saved > _LIVE_TILES * widest else self.live_tiles * widest  # a long body holds more
         return max(self.fewest(loop, sizes), -(-held // self.tile_bytes))
 
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
@@ -56,7 +48,9 @@ class EagerLauncher:
         return sweep_gradients(loop, self.count(loop, sizes), inputs, cotangents, sizes)
 
 
-def run_program(program: Program, inputs: Sequence[Tensor], sizes: Sizes, launcher: Launcher) -> list[Tensor]:
+def run_program(
+    program: Program, inputs: Sequence[Tensor], sizes: Sizes, launcher: EagerLauncher
+) -> list[Tensor]:
     def call(step: Instruction, arguments: Arguments) -> Any:
         if not isinstance(loop := step.op, Loop):
             return step.op(**arguments)
@@ -80,7 +74,7 @@ class _TiledLoop(torch.autograd.Function):
 
     @staticmethod
     def _fxstruct_rerun(
-        loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor
+        loop: Loop, launcher: EagerLauncher, sizes: Sizes, early: bool, *inputs: Tensor
     ) -> Callable[..., list[Tensor]] | None:
         """What gives the outputs again from the tensors. An integer is a decision, and is stored."""
         if early or not all(spec.dtype.is_floating_point for spec in loop.outputs):
@@ -89,7 +83,7 @@ class _TiledLoop(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loop: Loop, launcher: Launcher, sizes: Sizes, early: bool, *inputs: Tensor
+        ctx: Any, loop: Loop, launcher: EagerLauncher, sizes: Sizes, early: bool, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.call = loop, launcher, sizes
         if early:

@@ -1,6 +1,7 @@
-"""Custom Functions that multiply rows by a frozen weight, as a quantized layer's does. Each is one term.
+"""Products with frozen weights that are quantized, as a custom Function or as a tensor subclass.
 
-Dynamo's graphs of the forward and backward show that rows are independent. A tile runs both as written.
+Dynamo's graphs of a Function's forward and backward show that its rows are independent, so it is one term,
+and a tile runs both as written. A subclass is made dense once.
 """
 
 import itertools
@@ -8,12 +9,20 @@ import types
 from collections.abc import Sequence
 from typing import Any, cast
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxstruct._compat import torch_autograd
+from fxstruct._compat import torch_autograd, torch_modes, torch_tensors
 from fxstruct._regions.operators import ROW_WISE_CALLS
+from fxstruct._structure import tensors_in
 
 _numbers = itertools.count()
+# Beside views, the operators that are linear in one operand and treat each of its rows alike.
+_LINEAR = frozenset({
+    "mm", "matmul", "linear", "mul", "_to_copy", "clone", "_unsafe_view", "_weight_int8pack_mm",
+    "_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu",
+})  # fmt: skip
 
 
 class FrozenProduct:
@@ -84,3 +93,39 @@ def _row_wise_nodes(graph: fx.Graph, position: int) -> set[fx.Node]:
                 return set()
             found.add(node)
     return found
+
+
+def dense_weight(weight: Tensor, rows: Tensor) -> Tensor | None:
+    """Return a plain tensor that `F.linear` treats as it does `weight`, a tensor subclass.
+
+    It is the product with an identity matrix. None says that the subclass does more to `rows` than multiply
+    them, as one that quantizes activations does.
+    """
+    identity = torch.eye(rows.shape[-1], dtype=rows.dtype, device=rows.device)
+    with torch.no_grad(), _Linearity(identity) as linearity:
+        product = F.linear(identity, weight)
+    return product.t() if linearity.holds and linearity.depends(product) else None
+
+
+class _Linearity(torch_modes.TorchDispatchMode):
+    """Follows one tensor through a call, and notes whether only linear operators read it."""
+
+    def __init__(self, source: Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dependent = {torch_tensors.storage_key(source): source}
+        self.holds = True
+
+    def depends(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor) is Tensor and torch_tensors.is_ordinary(tensor)
+        return is_plain and torch_tensors.storage_key(tensor) in self._dependent
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(map(torch_tensors.defines_dispatch, types)):
+            return NotImplemented  # the operators on its parts come back here
+        result = op(*args, **kwargs or {})
+        if count := sum(map(self.depends, tensors_in([*args, *(kwargs or {}).values()]))):
+            is_linear = count == 1 and (op.is_view or op.overloadpacket.__name__ in _LINEAR)
+            self.holds &= is_linear and type(result) is Tensor and result.is_floating_point()
+            if self.holds:
+                self._dependent[torch_tensors.storage_key(result)] = result
+        return result

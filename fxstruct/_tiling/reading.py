@@ -1,8 +1,7 @@
-"""GraphReading an FX graph of any vocabulary as terms, by running it once on fake tensors."""
+"""Reading an FX graph of any vocabulary as terms, by running it once on fake tensors."""
 
 import dataclasses
 import functools
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_checkpoint, torch_fakes, torch_modules, torch_ops
+from fxstruct._compat import torch_fakes, torch_modules, torch_ops
 from fxstruct._sizes import expression
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.lowering import Lowering, storage_of
@@ -50,17 +49,13 @@ class NodeCall:
 
 
 class GraphReading(fx.Interpreter):
-    """The calls of one graph, and of the regions in it."""
+    """The calls of one graph."""
 
-    def __init__(
-        self, module: fx.GraphModule, fake_mode: Any, caller: fx.Node | None = None, by_batch: bool = False
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, fake_mode: Any, by_batch: bool = False) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self.owner, self.in_region, self._fake_mode = module, caller is not None, fake_mode
-        self._caller, self.by_batch = caller, by_batch
+        self.owner, self.by_batch, self._fake_mode = module, by_batch, fake_mode
         self.calls: list[NodeCall] = []
-        self.regions: dict[str, GraphReading] = {}  # by the name of the body
         self.locations: dict[Term, Location] = {}  # where the graph holds a term
         self.overwritten_at: dict[Term, NodeCall] = {}
         self.aliased: dict[Term, NodeCall] = {}  # changed by a write that its terms do not show
@@ -74,7 +69,7 @@ class GraphReading(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         reads = {
             source: [self._terms[id(t)] for t in tensors_in(self.env[source])]
-            for source in self._sources(node)
+            for source in node.all_input_nodes
         }
         call = NodeCall(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
@@ -106,15 +101,6 @@ class GraphReading(fx.Interpreter):
         self._seen.add(term)
         self.locations[term] = node, None
 
-    def _sources(self, node: fx.Node) -> list[fx.Node]:
-        """Return the nodes that `node` reads. For the output of a region, only those that its caller uses."""
-        takers = self._caller.users if self._caller and node.op == "output" else ()
-        if not takers or any(taker.target is not operator.getitem for taker in takers):
-            return node.all_input_nodes
-        results: Any = node.args[0]
-        taken = (results[taker.args[1]] for taker in takers if taker.users)
-        return [source for source in taken if isinstance(source, fx.Node)]
-
     def _faked(self, value: Any) -> Any:
         is_real = isinstance(value, Tensor) and not torch_fakes.is_fake(value)
         return self._fake_mode.from_tensor(value, static_shapes=True) if is_real else value
@@ -128,12 +114,6 @@ class GraphReading(fx.Interpreter):
         """Run one call on fakes, and mark it movable if its terms describe all that it does."""
         node = call.node
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is torch_checkpoint.checkpoint_op:
-            region = GraphReading(args[0], self._fake_mode, caller=node)
-            self.regions[str(node.all_input_nodes[0].target)] = region
-            call.value = region.run(*args[1:])
-            self.failure = self.failure or region.failure
-            return
         if isinstance(node.target, FrozenProduct):
             self._note_product(call, *args)
             return

@@ -35,7 +35,7 @@ def stretches(reading: GraphReading, inputs: Sequence[Term]) -> Stretches:
 
 class _StretchFinder(ChainFinder):
     def __init__(self, reading: GraphReading, inputs: Sequence[Term]) -> None:
-        super().__init__(reading, defer=False, smallest_bytes=0)
+        super().__init__(reading, smallest_bytes=0)
         self.hidden = max(inputs, key=lambda term: (term.requires_grad, term.distinct))
         sizes = zip(self.hidden.shape[:-1], self.hidden.example.shape, strict=False)
         rows = {size: torch_fakes.hint(example) for size, example in sizes}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from fxstruct._compat import torch_autograd, torch_modes, torch_tracing
+from fxstruct._compat import torch_tracing
 
 Setting = tuple[Any, ...]  # the function that makes it, and its arguments
 
@@ -43,11 +43,6 @@ def current() -> list[Setting]:
     ]
 
 
-def autograd_is_plain() -> bool:
-    """False under saved-tensor hooks, forward mode and torch.func, which a compiled graph does not follow."""
-    return torch_autograd.top_hooks(False) is None and not torch_modes.is_transforming()
-
-
 def changes(before: list[Setting], after: list[Setting]) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
     return [(new[0], new[1:]) for old, new in zip(before, after, strict=True) if old != new]
 
@@ -63,3 +58,18 @@ def preserved(settings: list[Setting]) -> Iterator[None]:
             torch.clear_autocast_cache()
         for setter, arguments in changes(current(), settings):
             setter(*arguments)
+
+
+@contextlib.contextmanager
+def restored_on_failure() -> Iterator[None]:
+    """Around a graph of Dynamo's, whose nodes enter and leave autocast with no `with`."""
+    settings, depth = current(), torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    try:
+        yield
+    except BaseException:
+        with preserved(settings):
+            while torch.autocast_decrement_nesting() >= depth:
+                pass
+            torch.autocast_increment_nesting()
+        raise

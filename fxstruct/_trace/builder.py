@@ -19,7 +19,7 @@ from fxstruct._structure.generators import default_generators
 from fxstruct._structure.objects import attributes_of, captured, hidden_tensors, is_atom
 from fxstruct._structure.reachable import ABSENT, Reachable, unchanged
 from fxstruct._structure.walk import walk
-from fxstruct._trace import ambient, nodes
+from fxstruct._trace import nodes
 
 _LITERALS = (
     type(None), bool, int, float, complex, str, type(Ellipsis), torch.dtype, torch.device, torch.layout,
@@ -27,10 +27,6 @@ _LITERALS = (
 )  # fmt: skip
 _SPELLED_OUT = (tuple, list, dict, slice, torch.Size)
 _DEEPEST_LITERAL = 8
-_RUN_PYTHON = (
-    nodes.apply_function, nodes.assemble, nodes.tensors_of, subclass.rewrap, "register_hook", "retain_grad",
-    ambient.set_autocast, ambient.set_attention_backends, ambient.set_default_dtype,
-)  # fmt: skip
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _RESERVED = {*dir(fx.GraphModule), "meta", "run_graph", "plan", "restore_outputs"}
 
@@ -70,17 +66,12 @@ class Builder:
             for key, value in place.contents.items()
             if isinstance(value, (Tensor, torch.Generator))
         }
-        self._has_plain_tensors = True
         self._state = state.objects
         self._inputs: dict[int, tuple[object, fx.Node]] = {}  # the objects in them that are not tensors
         self._fixed: set[fx.Node] = set()
         # Weak, so that tracing holds no more memory than a forward without gradients.
         self._known: dict[int, tuple[weakref.ref[Tensor], fx.Node, dict[str, Any]]] = {}
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def is_plain(self) -> bool:
-        """Whether the graph is only torch calls on plain tensors, which a compiler keeps whole."""
-        return self._has_plain_tensors and not any(node.target in _RUN_PYTHON for node in self.graph.nodes)
 
     def attribute_path(self, module: Any, name: str = "") -> str:
         path = ".".join(filter(None, (self.paths[module], name)))
@@ -165,8 +156,6 @@ class Builder:
 
     def _bind_tensor(self, tensor: Tensor, node: fx.Node) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), node, subclass.attributes(tensor)
-        if not _is_traced_as_it_is(tensor):
-            self._has_plain_tensors = False
         if node.op == "get_attr":
             return
         if subclass.is_wrapper(tensor):
@@ -248,7 +237,6 @@ class Builder:
             for name, value in subclass.attributes(tensor).items():
                 if not unchanged(known.get(name, ABSENT), value):
                     known[name] = value
-                    self._has_plain_tensors = False
                     self.call(setattr, node, name, value)
         return node
 
@@ -296,9 +284,3 @@ def _is_singleton(value: object) -> bool:
     if isinstance(value, _SPELLED_OUT) or attributes_of(value):
         return False
     return any(other is value for other in vars(sys.modules.get(type(value).__module__, sys)).values())
-
-
-def _is_traced_as_it_is(tensor: Tensor) -> bool:
-    if subclass.is_wrapper(tensor):
-        return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested

@@ -51,7 +51,6 @@ class Traced(NamedTuple):
     graph: ModelGraph  # returns one part for each place in `outputs`
     outputs: Spec
     constants: dict[str, object]
-    is_plain: bool  # whether a compiler keeps all of it whole
     signature: Signature
     assumptions: Assumptions
 
@@ -75,7 +74,7 @@ def trace(
     vars(graph).update(builder.constants)
     graph.graph = builder.graph
     assumptions = Assumptions(snapshot, builder.paths)
-    return Traced(graph, outputs, builder.constants, builder.is_plain(), signature, assumptions)
+    return Traced(graph, outputs, builder.constants, signature, assumptions)
 
 
 class _NeedsBackward(Exception):

@@ -18,13 +18,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from fxstruct._call import calling
 from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
 from fxstruct._compat.patches import SharedPatch, intercepting_functions
 from fxstruct._context import context
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten, tensors_in
-from fxstruct._tape import modes
+from fxstruct._tape import calling, modes
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal, user_frame, user_line
 

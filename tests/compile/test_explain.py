@@ -9,8 +9,8 @@ from torch.export import Dim
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._ir.resident import resident_of
-from fxstruct._report import progress
+from fxstruct._planner.report import progress
+from fxstruct._planner.report.resident import resident_of
 from tests.compile.test_budget import Broken
 from tests.helpers import Stack, is_region, llama, peak, rows, step, tokens
 
@@ -53,14 +53,13 @@ def test_a_meta_model_is_planned_without_memory(tmp_path):
         < 2**20
     )
     (plan,) = plans
-    assert plan.baseline_peak_bytes > plan.peak_bytes > 2**33
+    assert plan.baseline_peak_bytes > plan.peak_bytes > 4 * 2048 * 128_000 * 4  # the logits that it returns
     for expected in (
         "Peak memory",
         "Extra time",
         "model.layers.*",
         "modeling_llama.py:",
-        "sets the floor",
-        "lm_head",
+        "Tiled",
     ):
         assert expected in str(plan)
     plan.plot(tmp_path / "plan.png")
@@ -152,7 +151,7 @@ def test_slow_work_shows_progress(on_terminal, monkeypatch, capsys, caplog):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
     with caplog.at_level("INFO", "fxstruct"):
         fxstruct.explain(Stack(1), (rows(4),), compiler="eager")
-    assert ["tracing the model" in text for text in (capsys.readouterr().err, caplog.text)] == [
+    assert ["running the model" in text for text in (capsys.readouterr().err, caplog.text)] == [
         on_terminal,
         not on_terminal,
     ]

@@ -94,8 +94,19 @@ def test_a_sparse_gradient_is_as_large_as_its_entries():
 
 
 @pytest.mark.parametrize("budget", [None, "min"])
-def test_double_backward_names_the_way_out(budget):
-    run = torch.compile(Stack(1), backend=fxstruct.backend(budget=budget, compiler="eager"))
+def test_torchs_own_kernels_have_a_double_backward(budget):
+    model, x = Stack(2), rows(8).requires_grad_()
+
+    def penalty_gradient(run):
+        (gradient,) = torch.autograd.grad(run(x).loss, x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), model.layers[0].up.weight)
+
+    run = torch.compile(model, backend=fxstruct.backend(budget=budget, compiler="eager"))
+    torch.testing.assert_close(penalty_gradient(run), penalty_gradient(model))
+
+
+def test_double_backward_names_the_way_out():
+    run = torch.compile(Stack(1), backend="fxstruct")
     x = rows(8).requires_grad_()
     (gradient,) = torch.autograd.grad(run(x).loss, x, create_graph=True)
     with pytest.raises(fxstruct.Error, match=r"double backward.*fxstruct\.limit"):

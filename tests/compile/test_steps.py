@@ -57,7 +57,7 @@ def test_a_loss_that_grows_outside_the_graph_is_reported_and_then_allowed_for():
         model.zero_grad()
         return fxstruct.plan_of(model).measured_peak_bytes
 
-    with pytest.warns(fxstruct.MemoryUseWarning, match="outside the compiled graphs") as caught:
+    with pytest.warns(fxstruct.MemoryUseWarning, match="outside the model") as caught:
         measured = [train(count) for count in (10, 10, 500, 500)]
     assert sum(warning.category is fxstruct.MemoryUseWarning for warning in caught) == 1
     assert measured[2] > 12 * MIB >= measured[3] > 9 * MIB

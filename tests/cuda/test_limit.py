@@ -144,7 +144,8 @@ def test_offloading_goes_below_what_recomputation_reaches():
 
     recomputed, shallow = lowest(model, False), lowest(Stack(2).cuda(), False)
     # Thirty more blocks cost only the inputs that are on their way to the host or back.
-    assert lowest(model, True) <= shallow + 2 * x.nbytes < 0.7 * recomputed
+    offloaded, bound = lowest(model, True), shallow + 2 * x.nbytes
+    assert offloaded <= bound < recomputed and offloaded < 0.7 * recomputed
     fxstruct.limit(model, budget := int(0.8 * recomputed), offload=True, defer=False)
     assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
 

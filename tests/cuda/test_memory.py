@@ -31,7 +31,7 @@ def test_backward_recomputes_under_autocast_on_autograds_thread(entry):
     assert [backward_ops(loss)["gelu"] for loss in losses] == [3, 0]
 
 
-def test_a_plan_for_cuda_graphs_says_that_it_is_not_guaranteed():
+def test_a_mode_with_cuda_graphs_says_that_it_runs_without():
     (model, _), x = marked_twins(Layer), rows(device="cuda")
     run = torch.compile(model, backend=fxstruct.backend(budget="64MiB"), mode="reduce-overhead")
     with pytest.warns(fxstruct.MemoryUseWarning, match="CUDA graphs"):
@@ -48,7 +48,7 @@ def test_the_budget_against_max_memory_allocated(compiler):
     budget = peak(model, model, device="cuda", **batch) // 3
     backend = fxstruct.backend(budget=budget, compiler=compiler)
     run = torch.compile(model, backend=backend)
-    step(run, **batch)
+    run(**batch).loss.backward()
     measured = peak(model, run, device="cuda", **batch)
     assert measured <= budget
     assert backend.plans[-1].peak_bytes == pytest.approx(measured, rel=0.05)

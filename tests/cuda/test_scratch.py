@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from benchmarks.meter import MIB
-from fxstruct._ir.scratch_cuda import cuda_scratch
+from fxstruct._planner.model.scratch import scratch
 
 pytestmark = pytest.mark.cuda_memory
 
@@ -66,16 +65,7 @@ class Scratch(TorchDispatchMode):
         torch.cuda.reset_peak_memory_stats()
         result = op(*args, **kwargs or {})
         self.measured = max(self.measured, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
-        graph = torch.fx.Graph()
-
-        def as_node(tensor):
-            node = graph.placeholder("operand")
-            node.meta["val"] = tensor
-            return node
-
-        call = graph.call_function(op, *tree_map_only(torch.Tensor, as_node, (args, kwargs or {})))
-        call.meta["val"] = result
-        self.modelled = max(self.modelled, cuda_scratch(call))
+        self.modelled = max(self.modelled, scratch(op, args, kwargs or {}, result))
         return result
 
 

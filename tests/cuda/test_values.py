@@ -10,17 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxstruct
-from tests.helpers import (
-    WIDTH,
-    Layer,
-    Stack,
-    assert_same_training,
-    llama,
-    rows,
-    stateful_layer,
-    step,
-    twins,
-)
+from tests.helpers import WIDTH, Layer, Stack, assert_same_training, llama, rows, stateful_layer, step, twins
 from tests.tape.test_kernels import assert_right_and_lean
 
 pytestmark = pytest.mark.cuda

@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxstruct
-from fxstruct._deferred import DeferredTensor, deferring
 from fxstruct._tape import memory
+from fxstruct._tiling.deferred import DeferredTensor, deferring
 from fxstruct._tiling.function import EagerLauncher
 
 ROWS, WIDTH, CLASSES = 6, 2, 16

@@ -15,7 +15,7 @@ from torch.overrides import get_overridable_functions, resolve_name
 from torch.utils import _pytree as pytree
 
 import fxstruct
-from fxstruct._deferred import DeferredTensor, deferring
+from fxstruct._tiling.deferred import DeferredTensor, deferring
 from fxstruct._tiling.function import EagerLauncher
 from tests.sweeps import UNDEFINED, is_real, operator_calls
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._compat import torch_autograd, torch_modes
-from fxstruct._deferred import DeferredTensor, calls, deferring
+from fxstruct._tiling.deferred import DeferredTensor, calls, deferring
 from fxstruct._tiling.function import EagerLauncher
 from tests.deferred.test_tensor import WIDE_BYTES, Cloned, Doubled, Scorer
 from tests.helpers import OpCounts

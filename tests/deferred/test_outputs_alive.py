@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fxstruct._deferred import DeferredTensor, deferring
+from fxstruct._tiling.deferred import DeferredTensor, deferring
 from fxstruct._tiling.function import EagerLauncher
 from tests.cases.subclass import tag
 
@@ -73,7 +73,7 @@ def test_the_first_fake_modes_of_a_process_may_be_those_of_dry_runs():
     """This ended the process in a CUDA build of torch with no GPU."""
     program = """
 import torch
-from fxstruct._deferred import deferring
+from fxstruct._tiling.deferred import deferring
 from fxstruct._tiling.function import EagerLauncher
 with deferring(16, EagerLauncher(2)):
     torch.nn.Linear(4, 64)(torch.ones(8, 4)).tanh().exp().sum().backward()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxstruct._deferred import deferring
+from fxstruct._tiling.deferred import deferring
 from fxstruct._tiling.function import EagerLauncher
 
 BATCH, LENGTH, WIDTH, CLASSES = 4, 64, 8, 256

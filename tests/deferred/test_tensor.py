@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._deferred import DeferredTensor, deferring
+from fxstruct._tiling.deferred import DeferredTensor, deferring
 from fxstruct._tiling.function import EagerLauncher
 from tests.helpers import OpCounts
 from tests.tiling import jobs

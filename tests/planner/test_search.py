@@ -1,147 +1,130 @@
-"""The planner's search, on problems with no torch in them."""
+"""Plans, on made-up graphs."""
 
-import dataclasses
 import itertools
 import random
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from fxstruct._planner import solver
-from fxstruct._planner.checkpoints import checkpointed, interior
-from fxstruct._planner.graph import Lifetimes, Op, StepGraph
+from fxstruct._planner import min_cut, search
+from fxstruct._planner.actions import Machine, Offload, Prefetch, Wait
+from fxstruct._planner.graph import Op, StepGraph, Tape, TileOption
+from fxstruct._planner.min_cut import SegmentBuffer, SegmentGraph, SegmentOp
+from fxstruct._planner.search import plan
 
-optimize, sparse = pytest.importorskip("scipy.optimize"), pytest.importorskip("scipy.sparse")
-
-
-def network(length, rng, block=3):
-    """A chain with skips. Backward reads the forward buffers in reverse, and passes a gradient along."""
-    forward = []
-    for index in range(length):
-        reads = {index - 1, rng.randrange(index)} if index and rng.random() < 0.3 else {index - 1} - {-1}
-        forward.append(Op(tuple(sorted(reads)), (index,), rng.randint(1, 9), rng.random() < 0.9))
-    backward = [
-        Op((length + step, *forward[index].reads), (length + step + 1,), 1.0)
-        for step, index in enumerate(reversed(range(length)))
-    ]
-    ops = [*forward, Op((length - 1,), ()), Op((), (length,)), *backward, Op((2 * length,), ())]
-    sizes = [rng.randint(1, 9) * 100 for _ in range(length)] + [100] * (length + 1)
-    return StepGraph(ops, sizes, length, segmentations=[[None] * length, [i // block for i in range(length)]])
+MIB = 2**20
 
 
-def peak(graph, schedule):
-    """By brute force, without the code under test."""
+def stack(blocks, backward=True):
+    """Each block is a dear product, a cheap activation and a product that narrows. Backward reads all."""
+    ops, sizes = [Op((), (0,))], [MIB]
+    for _ in range(blocks):
+        for cost, size in ((1.0, 4), (0.01, 4), (1.0, 1)):
+            ops.append(Op((len(sizes) - 1,), (len(sizes),), cost, True))
+            sizes.append(size * MIB)
+    boundary = len(ops)
+    ops.append(Op((), ()))
+    ops += [Op(op.reads, (), op.cost) for op in ops[boundary - 1 : 0 : -1] if backward]
+    boundaries = [frozenset({3 * block}) for block in range(1, blocks + 1)]
+    tape = Tape(range(1, boundary, 3), boundaries, {}, frozenset(), frozenset(), frozenset())
+    return StepGraph(ops, sizes, boundary, tape)
 
-    def is_live(buffer, step):
-        for index in schedule[step:]:
-            if buffer in graph.ops[index].writes:
-                return False
-            if buffer in graph.ops[index].reads:
-                return True
+
+def carried_out(graph, found):
+    """The peak of the plan's actions, run one at a time. It fails if one reads what is not there."""
+    actions = list(found.schedule)
+    for step, transfer in reversed(found.transfers):
+        actions.insert(step, transfer)
+    present, leaving, arriving, peak = set(), set(), set(), 0
+
+    def is_wanted(buffer, position):
+        for action in actions[position:]:
+            if isinstance(action, int) and buffer in graph.ops[action].reads + graph.ops[action].writes:
+                return buffer in graph.ops[action].reads
         return False
 
-    return max(
-        sum(size for b, size in enumerate(graph.sizes) if b in graph.ops[index].writes or is_live(b, step))
-        for step, index in enumerate(schedule)
+    for position, action in enumerate(actions, 1):
+        match action:
+            case int(op):
+                assert present.issuperset(graph.ops[op].reads)
+                present.update(graph.ops[op].writes)
+                peak = max(peak, graph.ops[op].workspace + sum(graph.sizes[b] for b in present | arriving))
+                present = {buffer for buffer in present if is_wanted(buffer, position)}
+            case Offload(buffer):
+                assert buffer in present
+                leaving.add(buffer)
+            case Prefetch(buffer):
+                assert buffer not in present
+                arriving.add(buffer)
+            case Wait(buffer) if buffer in arriving:
+                arriving.remove(buffer)
+                present.add(buffer)
+            case Wait(buffer):
+                leaving.remove(buffer)
+                present.remove(buffer)
+    assert not leaving and not arriving
+    return peak
+
+
+@pytest.mark.parametrize("host", [0, 20, 1000])
+def test_the_actions_take_what_the_plan_says_and_more_room_is_never_slower(host):
+    graph, machine, seconds = stack(8), Machine(link=3 * MIB, host_bytes=host * MIB), []
+    for budget in range(13 * MIB, 80 * MIB, 6 * MIB):
+        found = plan(graph, budget, machine)
+        assert carried_out(graph, found) == found.peak <= budget and found.host_bytes <= host * MIB
+        seconds.append(round(found.seconds, 9))
+    assert seconds == sorted(seconds, reverse=True) and seconds[0] > seconds[-1] == 0
+
+
+def test_the_cheap_results_are_recomputed_first():
+    assert plan(stack(8), 45 * MIB, Machine()).seconds <= 8 * 0.01 + 1e-9
+
+
+def test_a_fast_link_replaces_recomputation_and_a_slow_one_costs_nothing():
+    alone, slow, fast = (
+        plan(stack(8), 20 * MIB, Machine(link=rate * MIB, host_bytes=host))
+        for rate, host in ((1, 0), (0.001, 2**30), (1000, 2**30))
     )
+    assert fast.seconds < 0.02 * alone.seconds and slow.seconds <= alone.seconds
+    assert fast.transfers and not plan(stack(8), 80 * MIB, Machine(link=MIB, host_bytes=2**30)).transfers
 
 
-networks = st.builds(network, st.integers(2, 24), st.randoms(use_true_random=False))
-quick = settings(max_examples=120, deadline=None, derandomize=True)
+def test_a_step_may_have_no_backward():
+    found = plan(stack(4, backward=False), 9 * MIB, Machine())
+    assert (found.peak, found.seconds) == (8 * MIB, 0)
 
 
-@quick
-@given(networks, st.floats(0, 1))
-def test_schedules_are_valid_and_fit_whenever_the_lowest_does(graph, share):
-    plain = list(range(len(graph.ops)))
-    lowest = peak(graph, solver.lowest(graph))
-    limit = int(lowest + share * (peak(graph, plain) - lowest))
-    schedule = solver.cheapest(graph, limit)
-    assert list(dict.fromkeys(schedule)) == plain
-    assert all(graph.ops[index].recomputable for index in plain if schedule.count(index) > 1)
-    assert Lifetimes(graph, schedule).peak == peak(graph, schedule) <= limit
-    assert schedule == solver.cheapest(graph, limit)
+@pytest.mark.parametrize(("budget", "growth"), [(9, 1), (13, 4), (17, 8)])
+def test_tiles_are_as_large_as_the_room_allows(budget, growth):
+    options = [TileOption(times, {2: (times * MIB, 0.8 / times)}) for times in (1, 2, 4, 8)]
+    assert plan(stack(1, False), budget * MIB, Machine(), options).tile_growth == growth
 
 
-@quick
-@given(networks)
-def test_never_worse_than_keeping_everything_or_checkpointing_blocks(graph):
-    for peer in (list(range(len(graph.ops))), checkpointed(graph, graph.segmentations[1])):
-        schedule = solver.cheapest(graph, peak(graph, peer))
-        assert peak(graph, schedule) <= peak(graph, peer)
-        assert graph.extra_cost(schedule) <= graph.extra_cost(peer)
+def test_like_blocks_are_solved_once_and_few_plans_are_evaluated(monkeypatch):
+    calls = []
+    for name in ("trades", "evaluate"):
+        real = getattr(search, name)
+        monkeypatch.setattr(search, name, lambda *a, real=real, name=name: calls.append(name) or real(*a))
+    assert plan(stack(500), 1500 * MIB, Machine()).peak <= 1500 * MIB
+    assert calls.count("trades") <= 3 and calls.count("evaluate") <= 30
 
 
-@quick
-@given(networks, st.integers(0, 20_000))
-def test_no_budget_keeps_the_inside_of_a_region(graph, limit):
-    regions = graph.segmentations[1]
-    graph = dataclasses.replace(
-        graph, must_recompute=frozenset(interior(graph, regions)), segmentations=[regions]
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cut_is_the_cheapest_of_all_choices(seed):
+    draw = random.Random(seed)
+    ops = [
+        SegmentOp(
+            draw.choice([None, *range(1, 9)]), tuple(draw.sample(range(n), min(n, draw.randint(1, 2)))), ()
+        )
+        for n in range(9)
+    ]
+    buffers = [SegmentBuffer(draw.randint(1, 9), n, draw.random() < 0.5) for n in range(9)]
+    segment, time, size = SegmentGraph(tuple(ops), tuple(buffers)), draw.randint(1, 4), draw.randint(1, 4)
+    repeatable = [n for n, op in enumerate(ops) if op.cost]
+    choices = (frozenset(c) for count in range(10) for c in itertools.combinations(repeatable, count))
+
+    def price(trade):
+        return trade.cost * size + trade.stored_bytes * time
+
+    assert price(min_cut._cheapest(segment, time, size)) == min(
+        price(min_cut._trade(segment, c)) for c in choices
     )
-    lives = Lifetimes(graph, solver.cheapest(graph, limit))
-    assert all(lives.death[lives.copies[buffer][0]] <= graph.boundary for buffer in graph.must_recompute)
-
-
-def optimum(graph, limit):
-    """The least extra cost, by an integer program in the manner of Checkmate (Jain et al., 2020).
-
-    Before each backward operator, any forward operators may run again in their order. `run` says which
-    do, and `live` which buffers hold memory at each slot.
-    """
-    boundary, ops = graph.boundary, graph.ops
-    slots = [(index, False) for index in range(boundary + 2)]
-    for index in range(boundary + 2, len(ops)):
-        slots += [*((repeat, True) for repeat in range(boundary) if ops[repeat].recomputable), (index, False)]
-    count, buffers = len(slots), len(graph.sizes)
-
-    def live(slot, buffer):
-        return count + slot * buffers + buffer
-
-    rows = []
-    for slot, (index, _) in enumerate(slots):
-        rows.append(({live(slot, b): size for b, size in enumerate(graph.sizes)}, limit))
-        rows += [({slot: 1, live(slot, b): -1}, 0) for b in (*ops[index].reads, *ops[index].writes)]
-        for b in range(buffers):
-            sources = ({live(slot - 1, b): -1} if slot else {}) | (
-                {slot: -1} if b in ops[index].writes else {}
-            )
-            rows.append(({live(slot, b): 1, **sources}, 0))
-    matrix = sparse.lil_array((len(rows), count * (buffers + 1)))
-    for row, (terms, _) in enumerate(rows):
-        matrix[row, list(terms)] = list(terms.values())
-    padding = [0] * (count * buffers)
-    result = optimize.milp(
-        [ops[index].cost * optional for index, optional in slots] + padding,
-        constraints=optimize.LinearConstraint(matrix.tocsr(), ub=[bound for _, bound in rows]),
-        integrality=np.ones(matrix.shape[1]),
-        bounds=optimize.Bounds([not optional for _, optional in slots] + padding, 1),
-    )
-    return result.fun if result.success else None
-
-
-def test_close_to_the_exact_optimum_on_small_graphs():
-    found, best = [], []
-    for seed, share in itertools.product(range(12), (0.85, 0.65)):
-        graph = network(7, random.Random(seed))
-        limit = int(share * peak(graph, list(range(len(graph.ops)))))
-        schedule, exact = solver.cheapest(graph, limit), optimum(graph, limit)
-        if exact is None:
-            assert peak(graph, schedule) > limit
-            continue
-        assert peak(graph, schedule) <= limit
-        found.append(graph.extra_cost(schedule))
-        best.append(exact)
-        assert found[-1] >= exact - 1e-6
-    assert len(best) >= 10
-    assert sum(found) <= 1.1 * sum(best)
-
-
-@pytest.mark.parametrize("length", [64, 256])
-def test_the_lowest_peak_of_a_chain_grows_like_a_root(length):
-    forward = [Op((i - 1,) if i else (), (i,), 1.0, True) for i in range(length)]
-    backward = [Op((i,), (), 2.0) for i in reversed(range(length))]
-    graph = StepGraph([*forward, Op((), ()), Op((), ()), *backward], [100] * length, length)
-    assert Lifetimes(graph, solver.lowest(graph)).peak <= 100 * 2 * length**0.5

@@ -5,8 +5,9 @@ import math
 
 import pytest
 
-from fxstruct import _config
 from fxstruct._runtime.controller import (
+    _HEADROOM_STEPS,
+    MAX_PROFILES,
     CachedPlan,
     Controller,
     Finished,
@@ -107,14 +108,14 @@ def test_a_share_is_of_the_profiled_peak_and_min_is_the_lowest(training):
 def test_an_overrun_leaves_headroom_until_no_step_needs_it(training):
     training.step()
     training.step(result=OverBudget(1200, BUDGET))
-    peaks = [training.step().peak for _ in range(_config.HEADROOM_STEPS + 1)]
+    peaks = [training.step().peak for _ in range(_HEADROOM_STEPS + 1)]
     assert max(peaks[:-1]) <= 800 and peaks[-1] == BUDGET
 
 
 def test_headroom_that_steps_use_is_kept(training):
     training.step()
     training.step(result=OverBudget(1200, BUDGET))
-    assert max(training.step(result=Finished(990)).peak for _ in range(3 * _config.HEADROOM_STEPS)) <= 800
+    assert max(training.step(result=Finished(990)).peak for _ in range(3 * _HEADROOM_STEPS)) <= 800
 
 
 def test_running_out_of_memory_makes_each_next_plan_smaller(training):
@@ -141,7 +142,7 @@ def test_a_profile_that_asks_for_other_tiling_is_replaced(training):
 
 def test_the_cache_is_bounded_and_keeps_its_largest_profile(training):
     training.step(90)
-    for size in range(20, 20 + 2 * _config.MAX_PROFILES):
+    for size in range(20, 20 + 2 * MAX_PROFILES):
         training.controller.end(StepSignature("train", size), None, Finished(1, MadeUpProfile(size, [])))
     assert training.controller.nearest_profile(StepSignature("train", 85)).size == 90
     assert training.controller.nearest_profile(StepSignature("train", 20)).size > 30

@@ -16,8 +16,8 @@ import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._compat import torch_profiler
 from fxstruct._context import context
+from fxstruct._planner.model.memory_trace import Trace
 from fxstruct._runtime.monitor import MAX_WAITING_REPORTS
-from fxstruct._runtime.trace import Trace
 from tests.helpers import Stack, peak, rows, step
 
 MIB = 2**20
@@ -199,7 +199,9 @@ def test_the_backend_counts_eager_layers_before_its_first_graph():
     model, x = Stack(4), rows()
     model.layers[-1].compile(backend=fxstruct.backend(budget="6MiB", compiler="eager"))
     with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget of 6.0 MiB"):
-        model(x).loss.backward()
+        for _ in range(3):
+            model.zero_grad()
+            model(x).loss.backward()
     assert fxstruct.plan_of(model).measured_peak_bytes == pytest.approx(peak(model, model, x), rel=0.05)
 
 

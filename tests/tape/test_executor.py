@@ -18,9 +18,9 @@ class Keeping:
     def __init__(self, *ops):
         self.ops, self.calls, self.unpacked = ops, [], 0
 
-    def ran(self, op, args, kwargs, reads, results, written, repeatable):
-        self.calls.append((op, repeatable))
-        return SavePolicy(op in self.ops)
+    def ran(self, call):
+        self.calls.append((call.op, call.repeatable))
+        return SavePolicy(call.op in self.ops)
 
     def recorded(self):
         pass

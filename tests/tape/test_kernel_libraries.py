@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import fxstruct
-from fxstruct._eager.costs import seconds_of
-from fxstruct._ir.cost import rates_for
+from fxstruct._planner.model.cost import rates_for, seconds_of
 from tests.helpers import WIDTH, Layer, Stack, assert_same_training, peak, rows, twins
 
 pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")

@@ -68,10 +68,15 @@ def test_on_cpu_it_changes_nothing_and_says_so_once():
     assert len(caught) == 1
 
 
-def test_a_compiled_region_says_that_it_does_not_offload():
-    run = torch.compile(fxstruct.mark(Stack(2), offload=True), backend=fxstruct.backend(compiler="eager"))
-    with pytest.warns(fxstruct.MemoryUseWarning, match="without torch.compile"):
-        run(rows(8))
+def test_a_region_offloads_under_the_backend_and_says_that_it_does_not_under_another():
+    model, plain = twins(Stack(2))
+    run = torch.compile(fxstruct.mark(model, offload=True), backend=fxstruct.backend(compiler="eager"))
+    with offloading_on_cpu() as link:
+        for _ in range(2):
+            assert_same_training(model, run, plain, rows(1024))
+    assert "in" in link.log
+    with pytest.warns(fxstruct.MemoryUseWarning, match="backend to offload"):
+        torch.compile(model, backend="aot_eager")(rows(8))
 
 
 def test_offload_is_a_flag():

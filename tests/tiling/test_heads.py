@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxstruct
-from fxstruct._deferred import deferring
-from fxstruct._tiling.compiled import CompilingLauncher
+from fxstruct._tiling.compiled import CompilingLauncher, _tiles
+from fxstruct._tiling.deferred import deferring
 from fxstruct._tiling.function import EagerLauncher
-from fxstruct._tiling.operator import TILES
 from tests.helpers import OpCounts
 
 CLASSES = 2048
@@ -79,12 +78,12 @@ def test_a_compiled_tile_serves_every_length():
             logits = F.linear(x, self.weight, self.bias)
             return F.cross_entropy(logits, labels) + logits.mean()  # which is tiled along the classes
 
-    model, before = TwoLosses(), len(TILES)
+    model, before = TwoLosses(), len(_tiles)
     run = tiling(model, CompilingLauncher(4))
     for step, rows in enumerate((100, 257, 77)):
         inputs = batch(rows)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             torch.testing.assert_close(outcome(model, run, inputs), outcome(model, model, inputs))
-    assert len(TILES) == before + 1
+    assert len(_tiles) == before + 1
     with pytest.raises(RuntimeError, match="out of bounds"):
         run(inputs[0], torch.full((77,), CLASSES))

@@ -1,0 +1,131 @@
+"""`mark` and `unmark`, and how a module carries its mark."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fxstruct._compat import sharding, torch_modules
+from fxstruct._errors import OptionError, reject_unknown
+from fxstruct._regions.label import Region, check_offload, marks_for
+from fxstruct._regions.policy import Choices
+from fxstruct._regions.selectors import Selectors, select
+from fxstruct._runtime import installed
+from fxstruct._structure.class_swap import restore_class, swap_class, wrapping
+from fxstruct._tape import calling
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_MARK = "_fxstruct_region"
+DECORATED = "_fxstruct_decorated"
+PREPARED = "_fxstruct_prepared"
+
+
+def mark(
+    model: Model, regions: Selectors = "auto", *, keep: Choices = None, offload: bool = False, **unknown: Any
+) -> Model:
+    """Make submodules of `model` regions, in place.
+
+        fxstruct.mark(model)                     # its repeated blocks
+        fxstruct.mark(model, ["model.layers.*"])
+
+    Args:
+        model: Any module.
+        regions: "auto", or module classes, qualified-name globs and predicates.
+        keep, offload: As for `region`.
+
+    Returns:
+        `model`.
+    """
+    reject_unknown(unknown, ("regions", "keep", "offload"), "mark")
+    check_offload(offload)
+    root = torch_modules.uncompiled(model) if isinstance(model, nn.Module) else model
+    blocks = {name or type(root).__name__: module for name, module in select(root, regions).items()}
+    mark_all(blocks, keep, offload)
+    return model
+
+
+def unmark(model: Model) -> Model:
+    """Undo `mark`, `limit`, and `region` on instances, in place. Decorators stay.
+
+        fxstruct.unmark(model)
+
+    Args:
+        model: The module to clear, with all of its submodules.
+
+    Returns:
+        `model`.
+    """
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"unmark takes an nn.Module, not a {type(model).__name__}.")
+    for module in model.modules():
+        installed.remove(module)
+        set_mark(module, None)
+        installed.remove(module)  # if it was limited first and marked later
+        vars(module).pop(PREPARED, None)
+    return model
+
+
+def mark_all(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> None:
+    marks = marks_for(blocks, keep, offload)
+    for module, settings in marks.items():
+        if isinstance(module, torch.jit.ScriptModule) or not (
+            "forward" in vars(module) or type(module).forward is not nn.Module.forward
+        ):
+            raise OptionError(
+                f"{settings.name} is a {type(module).__name__}, which has no Python forward to mark. "
+                "Mark the modules inside or around it, or call it through fxstruct.checkpoint."
+            )
+        if getattr(module, "cls_to_become", None) is not None:
+            raise OptionError(f"{settings.name} is a lazy module. Run it once before marking it.")
+    for block in blocks.values():
+        for module in block.modules():
+            if (earlier := mark_of(module)) and earlier.stored:
+                set_mark(module, None)
+    for module, settings in marks.items():
+        set_mark(module, settings)
+
+
+def mark_of(module: nn.Module) -> Region | None:
+    found: Region | None = vars(module).get(_MARK)
+    return found
+
+
+def set_mark(module: nn.Module, settings: Region | None) -> None:
+    """Make `module` the region `settings`, or with None a plain module again."""
+    own = vars(module)
+    sharding.set_unit(module, settings is not None and not settings.stored)
+    if isinstance(own.get("forward"), _MarkedForward):
+        own["forward"] = own["forward"].__wrapped__
+    if settings is None:
+        own.pop(_MARK, None)
+        restore_class(module, _marked_members)
+        return
+    own[_MARK] = settings
+    if "forward" in own:  # another library has replaced it, and the class's is not called
+        own["forward"] = _MarkedForward(own["forward"], settings)
+    else:
+        swap_class(module, _marked_members)
+
+
+class _MarkedForward:
+    def __init__(self, forward: Callable[..., Any], settings: Region) -> None:
+        self.__wrapped__, self.settings = forward, settings
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return calling.call(self.settings, self.__wrapped__, args, kwargs)
+
+
+def _marked_members(cls: Any) -> dict[str, Any]:
+    """What a marked module's class overrides. Pickles name this function."""
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        settings = getattr(self, _MARK)
+        if settings is None:
+            return cls.forward(self, *args, **kwargs)
+        # A mark on the instance replaces one on the class, so that nothing is recomputed twice.
+        inner = cls.forward.__wrapped__ if hasattr(cls.forward, DECORATED) else cls.forward
+        return calling.call(settings, inner, (self, *args), kwargs)
+
+    return {"forward": wrapping(forward, cls.forward), _MARK: None}

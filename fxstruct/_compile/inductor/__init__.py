@@ -1,1 +1,0 @@
-"""Compiling planned graphs with Inductor, and reading back what it allocates."""

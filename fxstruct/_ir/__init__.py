@@ -1,1 +1,0 @@
-"""A training step as kernels, buffers, bytes and costs."""

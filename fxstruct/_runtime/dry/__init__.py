@@ -1,0 +1,1 @@
+"""Steps on fake tensors, which size a first step and give `explain` its plan."""

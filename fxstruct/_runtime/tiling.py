@@ -1,0 +1,53 @@
+"""Deferring the wide results of one call, and tiling its large blocks, as its thresholds say."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fxstruct._planner.model.cost import ample_tile
+from fxstruct._planner.model.operator_trace import OperatorTrace
+from fxstruct._planner.model.thresholds import Thresholds
+from fxstruct._runtime.blocks import following_blocks
+from fxstruct._runtime.call import Call
+from fxstruct._runtime.tiled_blocks import BlockTiling
+from fxstruct._tiling.deferred import DeferredTensor, deferring
+from fxstruct._tiling.deferred.policy import Policy
+from fxstruct._tiling.deferred.whole import make_whole
+
+
+@contextlib.contextmanager
+def tiling(
+    call: Call,
+    thresholds: Thresholds,
+    trace: OperatorTrace,
+    begin: Callable[[str], None] | None,
+    growth: int = 1,
+    tiles_blocks: bool = True,
+) -> Iterator[Policy | None]:
+    """Follow the call's blocks with `begin`, and note in `trace` what is tiled.
+
+    Tiles are `growth` times as large as the thresholds have them.
+    """
+    small, large = (call.launcher(2, thresholds.tile * n, ample_tile(call.device)) for n in (1, growth))
+    if call.tiles and tiles_blocks:
+        blocks = BlockTiling(thresholds.hidden, small, growth, trace.tiled).following(call, begin)
+    else:
+        blocks = following_blocks(call.blocks, begin, call.backend)
+    if not call.tiles:
+        with blocks:
+            yield None
+        return
+    with blocks, deferring(thresholds.wide, large, frozenset(thresholds.wasted)) as policy:
+        trace.chains.append(policy.made_whole)  # which goes on filling after the call
+        yield policy
+    policy.launcher = small  # no plan models a loop outside the model
+    trace.deferred += policy.widths
+    trace.declined |= policy.declined
+    trace.wasted |= policy.wasted()
+
+
+def whole_tensors(values: Sequence[Any]) -> list[Any]:
+    """The outputs of a graph, for a caller that may not be given a deferred tensor."""
+    return [
+        make_whole(v, "the caller, without defer=True,") if type(v) is DeferredTensor else v for v in values
+    ]

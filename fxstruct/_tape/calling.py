@@ -1,0 +1,227 @@
+"""Calling a function as a region, in eager mode or under whichever tracer is active."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+import torch.utils.checkpoint as stock
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from fxstruct._compat import torch_autograd, torch_checkpoint, torch_dynamo, torch_modes
+from fxstruct._context import context
+from fxstruct._errors import OptionError
+from fxstruct._regions import policy
+from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
+from fxstruct._regions.policy import Contexts, KeptOps, Policy, SavePolicy
+from fxstruct._structure import flatten
+from fxstruct._structure.traceable import distinct_tensors
+from fxstruct._tape import recording, stale
+
+T = TypeVar("T")
+
+IN_STORED_PART = "fxstruct.in_stored_part"  # annotates what Dynamo traces in a submodule that keep= names
+
+
+def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Call `function` as `region`: through the checkpoint operator under Dynamo, and otherwise eagerly."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _call_eagerly(region, function, args, kwargs)
+    if not torch.is_grad_enabled() or torch_checkpoint.is_exporting():
+        return function(*args, **kwargs)
+    if region.stored:
+        with fx.traceback.annotate({IN_STORED_PART: True}):
+            return function(*args, **kwargs)
+    return _call_in_graph(region, function, args, kwargs)
+
+
+def keep(structure: T) -> T:
+    """Have the enclosing region store the tensors of `structure`."""
+    if not torch.compiler.is_dynamo_compiling():
+        _keep_eagerly(structure)
+    elif not torch_checkpoint.is_exporting():
+        for tensor in distinct_tensors(
+            structure, fields_suffice=True
+        ):  # one that is missed is only recomputed
+            _keep_in_graph(tensor)
+    return structure
+
+
+# Eager mode
+
+
+class Observer(Protocol):
+    """Takes over this thread's regions, as the tracer and `verify` do."""
+
+    def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def keep(self, tensor: Tensor) -> None: ...
+
+
+def observed_by(observer: Observer) -> contextlib.AbstractContextManager[None]:
+    return context.setting(observer=observer)
+
+
+@torch_dynamo.never_compiled
+def _call_eagerly(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    observer = context.observer
+    result: T = (observer.call_region if observer else call_recording)(region, function, args, kwargs)
+    return result
+
+
+def call_recording(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """Call `function` while its operators are recorded, so that backward can replay them."""
+    if region.stored:
+        if (active := context.recording) is None:
+            return function(*args, **kwargs)
+        with active.keeping(policy.save_everything):
+            return function(*args, **kwargs)
+    keeps, function = with_policy(region, function)
+    if torch_checkpoint.is_exporting() or not recording.can_record():
+        return function(*args, **kwargs)
+    if not torch_autograd.hooks_are_allowed():
+        message = (
+            f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
+        )
+        region.warn("torch.func", message)
+        return function(*args, **kwargs)
+    with recording.record(RegionCall(region), keeps, (*args, *kwargs.values())):
+        return function(*args, **kwargs)
+
+
+def with_policy(region: Region, function: Callable[..., T]) -> tuple[Policy | None, Callable[..., T]]:
+    """Return what `region` keeps, and `function` inside the region's own context if it has one."""
+    if region.context_fn is None:
+        return region.kept_ops, function
+    around, _ = region.context_fn()
+    if hasattr(around, "policy_fn"):
+        return policy.from_selective(around.policy_fn), function
+    return region.kept_ops, functools.partial(_call_within, around, function)
+
+
+def _call_within(around: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with around:
+        return function(*args, **kwargs)
+
+
+@torch_dynamo.never_compiled
+def _keep_eagerly(structure: Any) -> None:
+    tensors, _ = flatten(structure)
+    if not tensors and not isinstance(structure, fx.Proxy):
+        raise OptionError(f"keep() takes a tensor or a structure of them, not a {type(structure).__name__}.")
+    observer = context.observer
+    for tensor in tensors:
+        (observer.keep if observer else keep_recorded)(tensor)
+
+
+def keep_recorded(tensor: Tensor) -> None:
+    if active := context.recording:
+        active.keep(tensor)
+
+
+# Under Dynamo
+
+
+def _call_in_graph(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """Torch's checkpoint operator carries the region into the joint graph, for any backend."""
+    modes = torch_modes.function_modes()
+
+    def within_modes() -> T:
+        # Dispatching the operator itself has switched off the function modes around it.
+        lost = modes[len(torch_modes.function_modes()) :]
+        for mode in lost:
+            torch_modes.push_function_mode(mode)
+        result = function(*args, **kwargs)
+        for _ in lost:
+            torch_modes.pop_function_mode()
+        return result
+
+    def body() -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return _take_over(region, function, args, kwargs)
+        result: T = torch_checkpoint.allow_side_effects(within_modes)
+        return result
+
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+    if region.context_fn is not None:
+        options["context_fn"] = functools.partial(_users_contexts, region.context_fn)
+    elif region.kept_ops is not None:
+        options["context_fn"] = functools.partial(_tagging_contexts, region.kept_ops.token)
+    output: T = stock.checkpoint(body, **options)
+    torch_checkpoint.comptime(_claim_operator)
+    return output
+
+
+def _claim_operator(dynamo: Any) -> None:
+    """Runs inside Dynamo, and routes the operator that it has just added through `run_subgraph`."""
+    for node in reversed(dynamo.graph().nodes):  # it is absent if the graph broke
+        if node.target is torch_checkpoint.checkpoint_op:
+            subgraph, region = torch_checkpoint.subgraph_and_local(dynamo, node, "region")
+            set_calls(subgraph, [RegionCall(region)])
+            node.target = run_subgraph
+            return
+
+
+def run_subgraph(subgraph: fx.GraphModule, *args: Any, **options: Any) -> Any:
+    """A region in a graph that is compiled or run as it is.
+
+    A backend that does not trace it would run torch's operator for real, which repeats writes and
+    draws new random numbers.
+    """
+    if tracing := get_proxy_mode():
+        stale.guard(tracing.tracer.graph)
+    region = calls_of(subgraph)[-1].region
+    if not torch_modes.is_tracing():
+        return call_recording(region, subgraph, args, {})
+    if region.offload:
+        message = f"region {region.name!r} is compiled, and a compiler keeps its inputs on the device."
+        region.warn("compiled offload", f"{message} Compile with fxstruct's backend to offload.")
+    return torch_checkpoint.checkpoint_op(subgraph, *args, **options)
+
+
+def _take_over(
+    region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> T:
+    """Run a region eagerly after a graph break in it, without the hooks of the stock checkpoint around."""
+    stock_hooks = torch_autograd.top_hooks(False)
+    torch_autograd.pop_hooks()
+    try:
+        result: T = _call_eagerly(region, function, args, kwargs)
+        return result
+    finally:
+        torch_autograd.push_hooks(*stock_hooks)
+
+
+def _users_contexts(context_fn: Callable[[], Contexts]) -> Any:
+    return stock.noop_context_fn() if get_proxy_mode() is None else context_fn()
+
+
+def _tagging_contexts(token: str) -> Any:
+    if get_proxy_mode() is None:
+        return stock.noop_context_fn()
+    kept_ops = KeptOps.from_token(token)
+
+    def tag(_: object, op: Any, *args: object, **kwargs: object) -> stock.CheckpointPolicy:
+        stored = IN_STORED_PART in fx.traceback.get_current_meta().get("custom", ())
+        return policy.tag_of(SavePolicy.SAVE if stored else kept_ops(op))
+
+    return stock.create_selective_checkpoint_contexts(tag, allow_cache_entry_mutation=True)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _keep_in_graph(tensor: Tensor) -> None:
+    """Runs while the joint graph is traced, and tags the node that made `tensor`."""
+    if mode := get_proxy_mode():
+        slot = get_proxy_slot(torch_checkpoint.from_functional(tensor), mode.tracer, None)
+        if slot is not None:
+            policy.set_save_policy(slot.proxy.node, SavePolicy.SAVE)
+    else:
+        (context.observer.keep if context.observer else keep_recorded)(tensor)
