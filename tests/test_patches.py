@@ -88,3 +88,18 @@ def test_a_function_is_intercepted_once_and_passes_another_librarys_patch():
     with patches.intercepting_functions(None):
         pass
     assert vars(owner).get("apply") is before
+
+
+def test_an_override_serves_every_instance_and_leaves_the_class_as_it_was():
+    class Base:
+        def scaled(self, x):
+            return 2 * x
+
+    class Derived(Base):
+        pass
+
+    with patches.overriding(Derived, "scaled", lambda cls, method, args, kwargs: method(*args) + 1):
+        assert (Derived().scaled(1), Base().scaled(1)) == (3, 2)
+        Base.scaled = lambda self, x: 4 * x
+        assert Derived().scaled(1) == 5
+    assert "scaled" not in vars(Derived)

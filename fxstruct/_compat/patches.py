@@ -103,6 +103,28 @@ def notifying(
     return patch
 
 
+# Called with the patched class, the method that it had, and the arguments, of which the object is the first.
+Override = Callable[[type, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+@functools.cache
+def overriding(cls: Any, name: str, override: Override) -> SharedPatch:
+    """A patch that sends the calls of one method of `cls` through `override`, for every instance.
+
+    No instance changes, so each keeps its type, and its copies and replicas call their own method.
+    """
+
+    @functools.cache  # Dynamo guards on the function
+    def replacement(own: Callable[..., Any] | None) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return override(cls, own or getattr(super(cls, cls), name), args, kwargs)
+
+        method.__code__ = method.__code__.replace(co_name=name)  # Dynamo counts recompiles by code
+        return functools.update_wrapper(method, getattr(cls, name))
+
+    return SharedPatch(lambda: cls, name, lambda found: replacement(found if name in vars(cls) else None))
+
+
 # Called with the Function, torch's own `apply` for it, and the arguments.
 Interceptor = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 _observers: list[Callable[[Any, tuple[Any, ...]], None]] = []
