@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fxstruct._runtime.call import Call
     from fxstruct._runtime.limiter import Limiter
     from fxstruct._runtime.monitor import ThreadMonitors
+    from fxstruct._runtime.rehearsal import Rehearsal
     from fxstruct._runtime.step import Step
     from fxstruct._runtime.tiled_blocks import TiledCall
     from fxstruct._tape.calling import Observer
@@ -23,6 +24,7 @@ class Context(threading.local):
 
     recording: "Recording | None" = None  # of the outermost region or limited call
     observer: "Observer | None" = None  # takes over regions, as the tracer and `verify` do
+    rehearsal: "Rehearsal | None" = None  # has the limiters that `verify` runs in place of the real ones
     step: "Step | None" = None  # whose call of a model or a graph is running
     call: "Call | None" = None  # that call
     is_in_block: bool = False  # a graph that Dynamo hands over now is a limited model's block

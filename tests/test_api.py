@@ -20,7 +20,7 @@ SIGNATURES = {
     "limit": "model, budget=None, *, total=None, regions='auto', offload=False, defer=True",
     "plan_of": "model",
     "keep": "tensor",
-    "verify": "model, args=(), kwargs=None",
+    "verify": "model, args=(), kwargs=None, *, budget=None",
     "backend": "*, budget=None, compiler='inductor'",
     "transform": TRACED,
     "explain": TRACED + ", compiler='inductor'",

@@ -111,6 +111,8 @@ class Backend:
     def _run_alone(self, graph: Graph, sizes: GraphSizes, args: tuple[Any, ...]) -> Any:
         """With no limit around it, the backend's own limiter has the step."""
         limiter = self._limiter_for(args)
+        if context.rehearsal:
+            limiter, sizes = context.rehearsal.stand_in(limiter), context.rehearsal.own(sizes)
         budget, is_first = limiter.runtime.budget, limiter.runtime.open_step() is None
         call = graph.call_of(args, self._tile and not budget.is_unlimited)
         if graph.has_backward:

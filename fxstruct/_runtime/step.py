@@ -244,7 +244,7 @@ _order = itertools.count()
 
 
 def note_use(step: Step, *owners: object) -> None:
-    for owner in (owner for owner in owners if owner is not None):
+    for owner in (owner for owner in owners if owner is not None and context.rehearsal is None):
         _latest[owner] = next(_order), weakref.ref(step)
 
 
@@ -260,8 +260,9 @@ class Plans(Sequence[Plan]):
         self._steps: dict[CachedPlan | None, Step] = {}
 
     def note(self, step: Step) -> None:
-        self._steps.pop(None, None)
-        self._steps[step.cached_plan] = step
+        if context.rehearsal is None:
+            self._steps.pop(None, None)
+            self._steps[step.cached_plan] = step
 
     def __len__(self) -> int:
         return len(self._steps)

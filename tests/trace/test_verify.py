@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fxstruct
 from tests.cases.harness import Snapshot, differences, gradients
 from tests.cases.subclass import tag
-from tests.helpers import Layer, Stack, rows, stateful_layer, step
+from tests.helpers import Layer, Stack, llama, rows, stateful_layer, step, tokens
 from tests.structure.graphs import Apply, Batch
 
 _calls = itertools.count()
@@ -23,6 +23,7 @@ def impure(x: torch.Tensor) -> torch.Tensor:
 
 
 impure.register_autograd(lambda ctx, grad: grad)
+impure.register_fake(torch.empty_like)
 
 
 class Impure(nn.Module):
@@ -185,3 +186,77 @@ def test_a_sparse_buffer_that_the_model_writes_is_put_back(write, layout):
     assert fxstruct.verify(fxstruct.region(model), (torch.randn(2, 4),))
     assert model.table is table and table.values().numel() == 4
     assert torch.equal(table.to_dense(), torch.eye(4))
+
+
+def under(way, model, budget):
+    if way == "limit":
+        return fxstruct.limit(model, budget)
+    return torch.compile(model, backend=fxstruct.backend(budget=budget, compiler="eager"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_limited_llama_passes_with_recomputed_blocks_and_a_tiled_head(dtype):
+    model = fxstruct.limit(llama(3, 4096, use_cache=False).to(dtype), 500_000 * dtype.itemsize)
+    report = fxstruct.verify(model, (), tokens(2, 128, 4096))
+    assert report, str(report)
+    assert report.steps[0] == "profiling" and report.steps[-1] == "planned"
+    assert report.plan.tiled and any("layers." in module for module in report.plan.work.recomputed)
+
+
+@pytest.mark.parametrize("way", ["limit", "backend"])
+def test_a_model_keeps_its_plan_and_its_gradients(way):
+    model, x = Stack(3, stateful_layer), rows(256)
+    run = under(way, model, 0.6)
+    for _ in range(3):
+        step(run, x)
+
+    def state():
+        return Snapshot(
+            weights=model.state_dict(), gradients=gradients(model, (), {}), random=torch.get_rng_state()
+        )
+
+    before, plan = state(), fxstruct.plan_of(run)
+    report = fxstruct.verify(run, (x,), budget="min")
+    assert report and report.steps[-1] == "planned" and report.plan.timeline is not plan.timeline
+    assert not differences(before, state()) and fxstruct.plan_of(run).timeline is plan.timeline
+    step(run, x)
+    assert fxstruct.plan_of(run).timeline is plan.timeline
+
+
+@pytest.mark.parametrize("way", ["limit", "backend"])
+def test_the_step_and_the_block_that_differ_are_named(way):
+    model = Stack(4)
+    model.layers[2] = Layer(Impure())
+    report = fxstruct.verify(under(way, model, "min"), (rows(256),))
+    assert not report and report.region.endswith("layers.2") and "profiling step differs" in str(report)
+    assert "layers.2.down.weight is off" in report.differences[0]
+
+
+def test_a_batch_that_needs_no_plan_is_pointed_out():
+    model = fxstruct.limit(Stack(3), "1GiB")
+    assert "nothing recomputed" in str(fxstruct.verify(model, (rows(256),)))
+    assert "nothing recomputed" not in str(fxstruct.verify(model, (rows(256),), budget=0.5))
+    with pytest.raises(fxstruct.Error, match="no plan yet"):
+        fxstruct.plan_of(model)
+    with pytest.raises(fxstruct.OptionError, match="neither ran"):
+        fxstruct.verify(fxstruct.mark(Stack(2)), (rows(8),), budget=0.5)
+
+
+def test_a_plain_step_that_does_not_fit_gives_the_share_to_pass():
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    model = fxstruct.limit(Stack(3), "min")
+    step(model, rows(256))
+    plan = fxstruct.plan_of(model)
+    model.layers[1].register_forward_hook(run_out)
+    share = plan.peak_bytes / plan.baseline_peak_bytes
+    with pytest.raises(fxstruct.Error, match=f"smaller batch.*budget={share:.2f}"):
+        fxstruct.verify(model, (rows(256),))
+
+
+def test_a_gradient_that_is_only_rounding_is_no_alarm_under_autocast():
+    model = fxstruct.limit(llama(2, 4096, use_cache=False, attention_bias=True), "1MiB")
+    with torch.autocast("cpu", torch.bfloat16):
+        report = fxstruct.verify(model, (), tokens(1, 128, 4096))
+    assert report and report.plan.tiled, str(report)
