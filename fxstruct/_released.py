@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from fxstruct._api.marking import _marked_members
+from fxstruct._api.marking import mark_of, set_mark
 from fxstruct._runtime.installed import _limited_members
-from fxstruct._structure.class_swap import new_swapped
+from fxstruct._structure.class_swap import new_swapped, restore_class
 
 MODULES = {
     "_call.calling": "_tape.calling",
@@ -37,6 +37,7 @@ MODULES = {
 }
 NAMES = {
     "_keep:KeptOps": "_regions.policy:KeptOps",
+    "_marking:_marked_members": "_released:_marked_members",
     "_marking:_new_marked": "_released:_new_marked",
     "_step.allowance:Allowance": "_runtime.budget:MemoryBudget",
     "_step.installed:_new_limited": "_released:_new_limited",
@@ -44,6 +45,17 @@ NAMES = {
     "_tiling.program:Step": "_tiling.program:Instruction",
     "_tiling.program:_step_by_name": "_tiling.program:_instruction_by_name",
 }
+
+
+def _marked_members(cls: Any) -> dict[str, Any]:
+    """A marked module was stored with a class of its own. It gives that up once its state is loaded."""
+
+    def __setstate__(self: nn.Module, state: Any) -> None:
+        cls.__setstate__(self, state)
+        restore_class(self, _marked_members)
+        set_mark(self, mark_of(self))
+
+    return {"__setstate__": __setstate__}
 
 
 def _new_marked(cls: type[nn.Module]) -> Any:

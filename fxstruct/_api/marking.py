@@ -1,25 +1,30 @@
 """`mark` and `unmark`, and how a module carries its mark."""
 
+import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from fxstruct._compat import sharding, torch_modules
+from fxstruct._compat import sharding, torch_dynamo, torch_modules, torch_tracing
+from fxstruct._compat.patches import Override, PatchHolder, overriding
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._regions.label import Region, check_offload, marks_for
 from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._runtime import installed
-from fxstruct._structure.class_swap import restore_class, swap_class, wrapping
 from fxstruct._tape import calling
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_fxstruct_region"
+_HOLDER = "_fxstruct_mark_holder"
 DECORATED = "_fxstruct_decorated"
 PREPARED = "_fxstruct_prepared"
+
+_replaced = Counter[type]()  # how often another library has replaced the patched `forward` of each class
 
 
 def mark(
@@ -98,15 +103,22 @@ def set_mark(module: nn.Module, settings: Region | None) -> None:
     sharding.set_unit(module, settings is not None and not settings.stored)
     if isinstance(own.get("forward"), _MarkedForward):
         own["forward"] = own["forward"].__wrapped__
+    own.pop(_HOLDER, None)
     if settings is None:
         own.pop(_MARK, None)
-        restore_class(module, _marked_members)
         return
     own[_MARK] = settings
     if "forward" in own:  # another library has replaced it, and the class's is not called
         own["forward"] = _MarkedForward(own["forward"], settings)
     else:
-        swap_class(module, _marked_members)
+        # Not the module's own class, which `remove_parametrizations` or `unmark` may take away.
+        owners = (cls for cls in type(module).__mro__ if "forward" in vars(cls))
+        own[_HOLDER] = _MarkHolder(next(cls for cls in owners if not _is_limits(cls)))
+
+
+def _is_limits(cls: type) -> bool:
+    """Whether `limit` made this class."""
+    return any(name.startswith("_fxstruct") for name in vars(cls))
 
 
 class _MarkedForward:
@@ -117,15 +129,34 @@ class _MarkedForward:
         return calling.call(self.settings, self.__wrapped__, args, kwargs)
 
 
-def _marked_members(cls: Any) -> dict[str, Any]:
-    """What a marked module's class overrides. Pickles name this function."""
+class _MarkHolder(PatchHolder):
+    """Keeps the `forward` of `cls` overridden, and says which override is to act for a module."""
 
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        settings = getattr(self, _MARK)
-        if settings is None:
-            return cls.forward(self, *args, **kwargs)
+    def __init__(self, cls: type) -> None:
+        if overriding(cls, "forward", _override(_replaced[cls])).replacement not in (
+            None,
+            vars(cls)["forward"],
+        ):
+            _replaced[cls] += 1
+        self.cls, self.number = cls, _replaced[cls]
+        super().__init__(
+            overriding(cls, "forward", _override(self.number)), *torch_tracing.SEEING_THROUGH_OVERRIDES
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # FX gives each graph a class of its own, which a pickle cannot name.
+        return (PatchHolder, ()) if "GraphModuleImpl" in self.cls.__qualname__ else (_MarkHolder, (self.cls,))
+
+
+@functools.cache
+def _override(number: int) -> Override:
+    def forward(cls: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state = args[0].__dict__
+        holder = state.get(_HOLDER)
+        if not isinstance(holder, _MarkHolder) or holder.cls is not cls or holder.number != number:
+            return own(*args, **kwargs)
         # A mark on the instance replaces one on the class, so that nothing is recomputed twice.
-        inner = cls.forward.__wrapped__ if hasattr(cls.forward, DECORATED) else cls.forward
-        return calling.call(settings, inner, (self, *args), kwargs)
+        return calling.call(state[_MARK], own.__wrapped__ if hasattr(own, DECORATED) else own, args, kwargs)
 
-    return {"forward": wrapping(forward, cls.forward), _MARK: None}
+    torch_dynamo.hide_from_dynamo(forward, recursive=False)  # all classes share its count of recompiles
+    return forward

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from fxstruct._compat import torch_autograd, torch_dynamo, torch_modes
 from fxstruct._context import context
 
@@ -114,15 +116,23 @@ def overriding(cls: Any, name: str, override: Override) -> SharedPatch:
     No instance changes, so each keeps its type, and its copies and replicas call their own method.
     """
 
+    def hold_while_compiling() -> None:
+        patch.hold(torch_dynamo.TracingContext.get())  # Dynamo fails if it goes before the guards are made
+
+    torch.compiler.assume_constant_result(hold_while_compiling)  # type: ignore[no-untyped-call]
+
     @functools.cache  # Dynamo guards on the function
     def replacement(own: Callable[..., Any] | None) -> Callable[..., Any]:
         def method(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                hold_while_compiling()
             return override(cls, own or getattr(super(cls, cls), name), args, kwargs)
 
         method.__code__ = method.__code__.replace(co_name=name)  # Dynamo counts recompiles by code
         return functools.update_wrapper(method, getattr(cls, name))
 
-    return SharedPatch(lambda: cls, name, lambda found: replacement(found if name in vars(cls) else None))
+    patch = SharedPatch(lambda: cls, name, lambda found: replacement(found if name in vars(cls) else None))
+    return patch
 
 
 # Called with the Function, torch's own `apply` for it, and the arguments.

@@ -1,13 +1,17 @@
 """What tracing has to see and to set."""
 
 import contextlib
+import inspect
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxstruct._compat import patches
 from fxstruct._compat.lookup import on_first_use
 
 __getattr__ = on_first_use(
@@ -39,3 +43,38 @@ def return_unchanged(graph: fx.Graph) -> None:
     codegen = codegen_of(graph)
     if hasattr(codegen, "pytree_info"):
         codegen.pytree_info = codegen.pytree_info._replace(out_spec=None)
+
+
+def running_tracer() -> fx.Tracer | None:
+    """The innermost FX tracer on this thread: that of `symbolic_trace`, `make_fx` or export."""
+    if not torch.fx._symbolic_trace._is_fx_tracing_flag:
+        return None
+    frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is fx.Tracer.trace.__code__)
+    return next((frame.f_locals["self"] for frame in frames), None)
+
+
+def _under_overrides(function: Any) -> Any:
+    """The method that `patches.overriding` has replaced by `function`, or else `function`."""
+    return inspect.unwrap(function, stop=lambda f: getattr(f, "__globals__", None) is not vars(patches))
+
+
+def _root_arguments(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """FX may rewrite the code of a root, and it wraps the `math` functions in each method's globals."""
+    tracer, root, *rest = args
+    for module in tracer.root.modules():
+        if (forward := _under_overrides(type(module).forward)) is not type(module).forward:
+            tracer._autowrap_search.append(inspect.getmodule(forward) or sys)
+    method = _under_overrides(root)
+    rewritten, arguments = own(tracer, method, *rest, **kwargs)
+    return root if rewritten is method else rewritten, arguments
+
+
+# These tools read the code and the globals of a `forward`, which must be the method's and not the override's.
+SEEING_THROUGH_OVERRIDES = (
+    patches.overriding(fx.Tracer, "create_args_for_root", _root_arguments),
+    patches.SharedPatch(
+        lambda: torch._jit_internal,
+        "get_closure",
+        lambda own: lambda function: own(_under_overrides(function)),
+    ),
+)

@@ -5,9 +5,12 @@ carry it, and an eager recording names each of its segments by it.
 """
 
 import dataclasses
+import itertools
+import json
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,6 +20,8 @@ from fxstruct._regions.policy import Choices, Contexts, KeptOps, split_choices
 from fxstruct._regions.selectors import Selector, matching, no_match
 
 CALLS_KEY = "fxstruct.calls"  # in metadata: the region calls that a node or subgraph ran in
+_ANNOTATION = "fxstruct.region."  # begins a key of `meta["custom"]`, which export keeps and saves
+_numbers = itertools.count()
 
 
 class Warned(set[Hashable]):
@@ -71,6 +76,26 @@ def calls_of(labelled: fx.Node | fx.GraphModule) -> tuple[RegionCall, ...]:
 
 def set_calls(labelled: fx.Node | fx.GraphModule, calls: Iterable[RegionCall]) -> None:
     labelled.meta[CALLS_KEY] = tuple(calls)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def annotation(name: str, kept: str | None, stored: bool, offload: bool) -> tuple[str, str]:
+    """The label of one call as a key and a value in text, for another library's tracer."""
+    return f"{_ANNOTATION}{next(_numbers)}", json.dumps([name, kept, stored, offload])
+
+
+def read_annotations(nodes: Iterable[fx.Node]) -> None:
+    """Turn the annotations of `nodes` into labels."""
+    calls: dict[str, RegionCall] = {}
+    for node in nodes:
+        custom = node.meta.get("custom", {})
+        for key in [key for key in custom if str(key).startswith(_ANNOTATION)]:
+            name, kept, stored, offload = json.loads(custom[key])
+            region = Region(name, kept and KeptOps.from_token(kept), stored, offload=offload)
+            set_calls(node, (*calls_of(node), calls.setdefault(key, RegionCall(region))))
+            node.meta["custom"] = {
+                other: value for other, value in node.meta["custom"].items() if other != key
+            }
 
 
 def check_offload(offload: object) -> None:

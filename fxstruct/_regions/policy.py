@@ -108,7 +108,8 @@ class KeptOps:
 
     @classmethod
     def from_token(cls, token: str) -> "KeptOps":
-        return cls._by_token[token]
+        """In another process the predicates are gone, and only the names are kept."""
+        return cls._by_token.get(token) or cls(frozenset(token.split()), ())
 
     def __call__(self, op: torch_ops.Operator, *call: object) -> SavePolicy:
         return SavePolicy.SAVE if torch_ops.is_operator(op) and self._names(op) else SavePolicy.RECOMPUTE

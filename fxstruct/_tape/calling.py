@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -10,11 +11,11 @@ import torch.utils.checkpoint as stock
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from fxstruct._compat import torch_autograd, torch_checkpoint, torch_dynamo, torch_modes
+from fxstruct._compat import torch_autograd, torch_checkpoint, torch_dynamo, torch_modes, torch_tracing
 from fxstruct._context import context
-from fxstruct._errors import OptionError
+from fxstruct._errors import OptionError, warn_once
 from fxstruct._regions import policy
-from fxstruct._regions.label import Region, RegionCall, calls_of, set_calls
+from fxstruct._regions.label import Region, RegionCall, annotation, calls_of, set_calls, warned_about
 from fxstruct._regions.policy import Contexts, KeptOps, Policy, SavePolicy
 from fxstruct._structure import flatten
 from fxstruct._structure.traceable import distinct_tensors
@@ -23,13 +24,19 @@ from fxstruct._tape import recording, stale
 T = TypeVar("T")
 
 IN_STORED_PART = "fxstruct.in_stored_part"  # annotates what Dynamo traces in a submodule that keep= names
+_TRACED = "this traced graph stores its regions' activations until you call passes.outline_regions on it."
 
 
 def call(region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     """Call `function` as `region`: through the checkpoint operator under Dynamo, and otherwise eagerly."""
     if not torch.compiler.is_dynamo_compiling():
         return _call_eagerly(region, function, args, kwargs)
-    if not torch.is_grad_enabled() or torch_checkpoint.is_exporting():
+    if torch_checkpoint.is_exporting():
+        if not region.stored and torch.is_grad_enabled():
+            _warn_while_compiling(_TRACED)
+        with fx.traceback.annotate(_annotation(region)):
+            return function(*args, **kwargs)
+    if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     if region.stored:
         with fx.traceback.annotate({IN_STORED_PART: True}):
@@ -77,22 +84,53 @@ def call_recording(
     region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> T:
     """Call `function` while its operators are recorded, so that backward can replay them."""
-    if region.stored:
-        if (active := context.recording) is None:
-            return function(*args, **kwargs)
-        with active.keeping(policy.save_everything):
-            return function(*args, **kwargs)
     keeps, function = with_policy(region, function)
+    with entered(region, keeps, (*args, *kwargs.values())):
+        return function(*args, **kwargs)
+
+
+def entered(
+    region: Region, keeps: Policy | None, inputs: tuple[Any, ...]
+) -> contextlib.AbstractContextManager[None]:
+    """Return the context in which the body of `region` runs, outside Dynamo."""
+    tracer = torch_tracing.running_tracer()
+    if tracer and (torch_checkpoint.is_exporting() or not torch.compiler.is_compiling()):
+        return _labelling(region, tracer.graph)
+    if region.stored:
+        active = context.recording
+        return active.keeping(policy.save_everything) if active else contextlib.nullcontext()
     if torch_checkpoint.is_exporting() or not recording.can_record():
-        return function(*args, **kwargs)
-    if not torch_autograd.hooks_are_allowed():
-        message = (
-            f"region {region.name!r} stores its activations, because torch.func's gradients forbid hooks."
-        )
-        region.warn("torch.func", message)
-        return function(*args, **kwargs)
-    with recording.record(RegionCall(region), keeps, (*args, *kwargs.values())):
-        return function(*args, **kwargs)
+        return contextlib.nullcontext()
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        cause = "TorchScript has no regions"
+    elif not torch_autograd.hooks_are_allowed():
+        cause = "torch.func's gradients forbid hooks"
+    else:
+        return recording.record(RegionCall(region), keeps, inputs)
+    region.warn(cause, f"region {region.name!r} stores its activations, because {cause}.")
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _labelling(region: Region, graph: fx.Graph) -> Iterator[None]:
+    """Annotate the nodes that another library's tracer adds to `graph`."""
+    label, before = _annotation(region), len(graph.nodes)
+    if not region.stored and torch.is_grad_enabled():
+        warn_once(warned_about(graph), "traced", _TRACED)
+    yield
+    for node in itertools.islice(reversed(graph.nodes), max(0, len(graph.nodes) - before)):
+        node.meta["custom"] = label | node.meta.get("custom", {})
+
+
+def _annotation(region: Region) -> dict[str, str]:
+    kept = None if region.kept_ops is None else region.kept_ops.token
+    key, value = annotation(region.name, kept, region.stored, region.offload)
+    return {key: value}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_while_compiling(message: str) -> None:
+    warn_once(warned_about(torch_dynamo.TracingContext.get()), message, message)
 
 
 def with_policy(region: Region, function: Callable[..., T]) -> tuple[Policy | None, Callable[..., T]]:
