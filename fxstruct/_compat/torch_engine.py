@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,14 @@ def around_backward(around: Callable[[BackwardPass], Any]) -> SharedPatch:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def holds_what_it_has_unpacked() -> bool:
+    """Whether compiled autograd is running a last backward. Its graph holds every saved tensor to the end."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    if not (compiled and compiled.in_compiled_autograd_region):
+        return False
+    return torch_autograd.current_autograd_node() is None and not torch_autograd.backward_keeps_graph()
 
 
 @functools.cache

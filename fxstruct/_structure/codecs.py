@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +43,7 @@ _codecs: dict[type, Codec] = {
         lambda parts, function: types.MethodType(function, parts[0]),
         False,
     ),
+    weakref.ref: Codec(lambda weak: ([weak()], None), lambda parts, _: weakref.ref(parts[0]), False),
     types.BuiltinMethodType: _BUILTIN_METHOD,
     types.MethodWrapperType: _BUILTIN_METHOD,
 }

@@ -6,6 +6,7 @@ comes apart by its own flatten. Any other is read as items and attributes, and n
 """
 
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,6 +63,7 @@ def walk(
     walker = _Walker(Spec(name, [], [], [], fresh), whole, closures)
     with torch_tensors.no_torch_function():
         walker.visit(obj)
+    walker.link_weak_references()
     if walker.namespaces:
         walker.link_namespaces()
     if walker.has_instances and not fresh:
@@ -76,6 +78,7 @@ class _Walker:
         self.rows: dict[int, int] = {}
         self.stack: list[tuple[int, list[int], Iterator[object]]] = []
         self.namespaces: list[tuple[int, dict[str, Any]]] = []
+        self.weak_rows: list[int] = []
         self.has_instances = False
 
     def visit(self, root: object) -> None:
@@ -124,6 +127,9 @@ class _Walker:
         if cls in CONTAINERS and not codecs.is_registered_here(cls):
             return self._open_native(obj)
         self.has_instances = True
+        if cls is weakref.ref:
+            self.weak_rows.append(len(self.found))
+            return Node(Kind.OPAQUE, cls, obj), ()
         if not self._is_code(obj) and (codec := codecs.codec_of(cls)):
             return self._open_registered(obj, codec)
         if is_atom(obj):
@@ -184,6 +190,15 @@ class _Walker:
         last = self.stack[-1][0]  # the others have already listed the child that the walk is in
         steps = (self.spec.nodes[row].label(len(met) - (row != last)) for row, met, _ in self.stack[1:])
         return shortened(self.spec.name + "".join(steps))
+
+    def link_weak_references(self) -> None:
+        """Have a weak reference to a part of the structure, such as a parent, follow that part."""
+        for row in self.weak_rows:
+            reference = self.spec.nodes[row].context
+            target = None if reference.__callback__ else self.rows.get(id(reference()))
+            if target is not None and self.spec.nodes[target].kind is not Kind.OPAQUE:
+                self.spec.nodes[row] = Node(Kind.REGISTERED, weakref.ref, children=[target], keys=[0])
+                self.spec.finished.append(row)
 
     def link_namespaces(self) -> None:
         """Note each `__dict__` that is also met as a dictionary, or as the `__dict__` of another object."""

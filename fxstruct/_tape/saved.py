@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import sharding, torch_modes, torch_storage, torch_tensors
+from fxstruct._compat import sharding, torch_engine, torch_modes, torch_storage, torch_tensors
 from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
@@ -203,4 +203,8 @@ def _save_wrapper(wrapper: Tensor, recorder: Recorder) -> Saved:
 
 def unpack(saved: Saved) -> Tensor:
     with torch_tensors.no_torch_function():
-        return saved.unpack()
+        tensor = saved.unpack()
+    if torch_engine.holds_what_it_has_unpacked():
+        for name in getattr(saved, "__slots__", None) or list(vars(saved)):
+            delattr(saved, name)  # as the usual engine would now let go of it
+    return tensor

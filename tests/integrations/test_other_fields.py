@@ -1,0 +1,66 @@
+"""The containers and engines of other fields, as far as torch alone can stand for them."""
+
+import weakref
+
+import pytest
+import torch
+
+import fxstruct
+from benchmarks.meter import peak_bytes
+from fxstruct._structure import flatten, unflatten
+from tests.helpers import Stack, rows, twins
+
+MIB = 2**20
+
+
+def assert_same_gradients(model, plain):
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+
+class Store:
+    def __init__(self, parent, x):
+        self.parent, self.x = weakref.ref(parent), x
+
+
+class Graph:
+    """Its store knows it weakly, as in a graph library's container."""
+
+    def __init__(self, x):
+        self.store = Store(self, x)
+
+
+def test_a_weak_reference_follows_what_is_rebuilt_and_nothing_else():
+    graph, outside = Graph(rows(2)), Graph(rows(2))
+    tensors, spec = flatten([weakref.ref(graph), graph, weakref.ref(outside)])
+    before, rebuilt, other = unflatten([2 * tensor for tensor in tensors], spec)
+    assert len(tensors) == 1 and rebuilt is not graph
+    assert rebuilt.store.parent() is rebuilt and before() is rebuilt and other() is outside
+
+
+def test_a_transformed_model_returns_a_container_with_a_weak_parent():
+    class Network(Stack):
+        def forward(self, graph):
+            return Graph(super().forward(graph.store.x).hidden)
+
+    model, graph = Network(2), Graph(rows(8))
+    run = fxstruct.transform(model, (Graph(rows(8)),), regions=["layers.*"])
+    output = run(graph)
+    assert output.store.parent() is output
+    torch.testing.assert_close(output.store.x, model(graph).store.x)
+
+
+@pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_limit_holds_under_compiled_autograd(passes):
+    (model, plain), x = twins(Stack(4)), rows()
+
+    def step(model):
+        loss = model(x).loss
+        with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+            for later in reversed(range(passes)):
+                loss.backward(retain_graph=bool(later))
+
+    fxstruct.limit(model, 7 * MIB)
+    for _ in range(3):
+        assert peak_bytes(lambda: step(model)) <= 7 * MIB < peak_bytes(lambda: step(plain))
+    assert_same_gradients(model, plain)
