@@ -31,6 +31,7 @@ class Measurement(NamedTuple):
     trace: Trace | None
     retains_graph: bool
     start_of_backward: float
+    accumulates: bool = True  # its backward wrote to `.grad`, as `backward()` does and `grad()` does not
 
 
 class Listener(Protocol):
@@ -72,6 +73,7 @@ class MemoryMonitor:
         self.reached = False
         self.is_open = True
         self.has_ended = False
+        self.has_retained = False  # its graph, in any backward so far
         self.obstacle: str | None = None  # why it gave the step up
         self._passes: set[float] = set()  # the start of each backward that has reached it
         self._others: list[tuple[float, float, set[float]]] = []  # other steps' spans and passes
@@ -158,6 +160,7 @@ class MemoryMonitor:
 
     def end_step(self, start_of_backward: float, retains_graph: bool) -> None:
         self.has_ended = True
+        self.has_retained |= retains_graph
         self._passes.add(start_of_backward)
         self.note_busy(start_of_backward)
         if not retains_graph:
@@ -324,7 +327,8 @@ def _run_backward(backward: torch_engine.BackwardPass) -> Any:
         if is_part_of_forward:  # the backward of a gradient need not pass through the model's outputs
             monitor.follow(gradient for gradient in result if gradient is not None)
         tell = monitor.step.check if is_part_of_forward else monitor.step.finish
-        tell(monitor.measurement(backward.retains_graph, start))
+        measured = monitor.measurement(backward.retains_graph or monitor.has_retained, start)
+        tell(measured._replace(accumulates=backward.accumulates))
     return result
 
 

@@ -25,6 +25,7 @@ from fxstruct._runtime.call import Call
 from fxstruct._runtime.controller import (
     CachedPlan,
     Controller,
+    Finished,
     OutOfMemory,
     OverBudget,
     Result,
@@ -64,6 +65,7 @@ class Runtime:
     def __init__(self, budget: MemoryBudget) -> None:
         self.budget, self.controller = budget, Controller()
         self.lock = threading.RLock()  # replicas plan one at a time
+        self.has_stepped = False
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
         self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
         self._steps = weakref.WeakKeyDictionary[threading.Thread, Step]()  # the latest of each
@@ -102,7 +104,7 @@ class Step:
         """Get a plan from the controller, make the executor for it, and start measuring."""
         self.runtime, self.device, self._signature = runtime, call.device, signature
         self.budget, self.resident, self._is_promised = budget
-        self._mark, self._adopted = object(), 0
+        self._mark, self._adopted, self._is_of_graphs = object(), 0, call.size is not None
         self._calls: list[tuple[float, float]] = []
         with runtime.lock:
             controller = runtime.controller
@@ -172,7 +174,11 @@ class Step:
         if self.cached_plan:
             self.cached_plan.measured_peak = self.measured_peak
         self.runtime.budget.note_end_of_step()
-        self._end(self.executor.result(measurement))
+        result = self.executor.result(measurement)
+        if isinstance(result, Finished) and not (measurement.accumulates or self.runtime.has_stepped):
+            result = Finished(result.peak)  # a first grad() may be a probe, as of a pipeline for its shapes
+        self.runtime.has_stepped = True
+        self._end(result)
         self.check(measurement)
 
     def run_out_of_memory(self) -> None:
@@ -223,7 +229,11 @@ class Step:
             return (
                 f"The peak was in backward, which leaves {format_bytes(trace.level(now()))} behind{retained}"
             )
-        return f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
+        text = f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
+        untraced = (
+            ". That includes any of its own that was not traced, where only fxstruct.limit can recompute"
+        )
+        return text + untraced if self._is_of_graphs else text
 
     def _advice(self) -> str:
         if not self.monitor.has_ended:  # it has no backward, so there is nothing to plan

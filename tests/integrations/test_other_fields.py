@@ -64,3 +64,21 @@ def test_a_limit_holds_under_compiled_autograd(passes):
     for _ in range(3):
         assert peak_bytes(lambda: step(model)) <= 7 * MIB < peak_bytes(lambda: step(plain))
     assert_same_gradients(model, plain)
+
+
+@pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
+def test_a_limit_holds_when_backward_is_split_into_inputs_and_weights():
+    """As a zero-bubble pipeline runs a stage, after one step that only learns its shapes."""
+    (model, plain), x = twins(Stack(4)), rows().requires_grad_()
+
+    def step(model):
+        loss = model(x).loss
+        torch.autograd.grad(loss, x, retain_graph=True)
+        loss.backward(inputs=list(model.parameters()))
+
+    fxstruct.limit(model, 7 * MIB)
+    torch.autograd.grad(model(x).loss, x)
+    for _ in range(4):
+        assert peak_bytes(lambda: step(model)) <= 7 * MIB < peak_bytes(lambda: step(plain))
+    assert not fxstruct.plan_of(model).is_profiling
+    assert_same_gradients(model, plain)

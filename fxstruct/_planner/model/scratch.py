@@ -94,6 +94,9 @@ def _convolution(given: Mapping[str, Any], result: Tensor) -> int:
     channels_last = _is_channels_last(source) or _is_channels_last(weight)
     size = _repacked((source, weight, result) if backward else (source, weight), channels_last)
     threads, transposed, groups = torch.get_num_threads(), given["transposed"], given["groups"]
+    is_pointwise = {*weight.shape[2:], *given["stride"], *given["dilation"]} == {1}
+    if is_pointwise and threads == groups == 1 and len(source) < 16 and source.dtype is torch.float32:
+        return size  # torch then calls a plain product, and not oneDNN
     if backward or channels_last:
         size += _PER_THREAD * threads * (20 if transposed else 1)
     if backward and weight.shape[-1] > _WIDEST_KERNEL:  # each thread sums gradients of its own, by products

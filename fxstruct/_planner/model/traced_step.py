@@ -37,6 +37,9 @@ class TracedStep:
         early = {request.buffer for request in trace.requests if request.start < self._end_of_forward}
         fixed = frozenset(trace.fixed | {buffer for buffer in early if buffer is not None})
         late = [request for request in trace.requests if request.start >= self._end_of_forward]
+        if retains_graph:  # a later backward recomputes afresh, and what that takes enters as measured
+            first = {request.key: request for request in reversed(late)}
+            late = [r if first[r.key] is r else r._replace(buffer=None) for r in late]
         self._nodes = [list(group) for _, group in itertools.groupby(late, lambda request: request.node)]
         asked = {request.buffer for request in late}
         self._sizes = list(trace.sizes)
