@@ -160,7 +160,7 @@ def _is_outside(node: fx.Node) -> bool:
 def tensors_of(node: fx.Node) -> list[Tensor]:
     """The plain fakes that Dynamo had for the value of `node`."""
     parts = (p for t in tensors_in(node.meta.get("example_value")) for p in subclass.innermost(t))
-    return list(filter(torch_tensors.is_ordinary, parts))
+    return [p for p in parts if torch_tensors.is_ordinary(p) and not torch_tensors.is_functorch_wrapper(p)]
 
 
 def _storages(nodes: Sequence[fx.Node]) -> tuple[list[int], dict[int, list[tuple[int, int]]]]:

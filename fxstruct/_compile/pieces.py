@@ -100,7 +100,7 @@ class Piece(nn.Module):
         )
 
     def __call__(self, *args: Any) -> Any:
-        if DeferredTensor in map(type, args):
+        if DeferredTensor in map(type, args) or torch_modes.is_transforming():  # the graph may call vmap
             return self._as_written(*args)
         with not_deferring():
             return self._compiled(*args)

@@ -8,7 +8,7 @@ import torch
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._structure import flatten, unflatten
-from tests.helpers import Stack, rows, twins
+from tests.helpers import Layer, Stack, assert_same_training, rows, twins
 
 MIB = 2**20
 
@@ -82,3 +82,16 @@ def test_a_limit_holds_when_backward_is_split_into_inputs_and_weights():
         assert peak_bytes(lambda: step(model)) <= 7 * MIB < peak_bytes(lambda: step(plain))
     assert not fxstruct.plan_of(model).is_profiling
     assert_same_gradients(model, plain)
+
+
+def test_a_graph_that_calls_vmap_runs_under_a_budget():
+    """`flex_attention` builds its mask so, in the midst of a block."""
+
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x * torch.vmap(lambda place: (place % 3 > 0).float())(torch.arange(x.shape[-1]))
+
+    (model, plain), x = twins(Stack(2, lambda: Layer(Masked()))), rows(64)
+    run = torch.compile(model, backend=fxstruct.backend(budget="min", compiler="eager"), fullgraph=True)
+    for _ in range(2):
+        assert_same_training(model, run, plain, x)
