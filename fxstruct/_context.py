@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fxstruct._compat.patches import Interceptor
     from fxstruct._compat.sharding import UnitWatcher
+    from fxstruct._planner.model.cost import Rates
     from fxstruct._runtime.call import Call
     from fxstruct._runtime.limiter import Limiter
     from fxstruct._runtime.monitor import ThreadMonitors
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from fxstruct._runtime.step import Step
     from fxstruct._runtime.tiled_blocks import TiledCall
     from fxstruct._tape.calling import Observer
+    from fxstruct._tape.offload import Link
     from fxstruct._tape.recording import Recording
     from fxstruct._trace.tracer import Tracer
 
@@ -27,6 +29,8 @@ class Context(threading.local):
     rehearsal: "Rehearsal | None" = None  # has the limiters that `verify` runs in place of the real ones
     step: "Step | None" = None  # whose call of a model or a graph is running
     call: "Call | None" = None  # that call
+    link: "Link | None" = None  # to the host, if that step may offload
+    rates: "Rates | None" = None  # that `explain` plans by
     is_in_block: bool = False  # a graph that Dynamo hands over now is a limited model's block
     tiled_call: "TiledCall | None" = None  # the block that Dynamo is running in tiles
     latest_limiter: "Callable[[], Limiter | None]" = staticmethod(lambda: None)  # weak; of a backend by name

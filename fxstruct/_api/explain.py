@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -13,6 +14,7 @@ from fxstruct._api.marking import mark
 from fxstruct._budget import Budget, Parsed, parse_budget, parse_bytes, parse_offload
 from fxstruct._compat import torch_modules
 from fxstruct._compile.backend import OPTIONS
+from fxstruct._context import context
 from fxstruct._errors import OptionError, reject_unknown
 from fxstruct._planner.graph import Origin
 from fxstruct._planner.model.thresholds import Thresholds
@@ -23,6 +25,7 @@ from fxstruct._planner.report.timeline import Allocation, Use, largest_size
 from fxstruct._regions.selectors import Selectors, block_names, select
 from fxstruct._runtime.dry.sizing import Sizer, Trial, check_options
 from fxstruct._runtime.dry.twin import DynamicInputs, Twin
+from fxstruct._runtime.rates import describe, rates_to_explain
 from fxstruct._sizes import evaluator
 from fxstruct._tape.offload import link_to, usable_host_bytes
 from fxstruct._trace.examples import dynamic_dims, example_inputs
@@ -42,6 +45,7 @@ def explain(
     tile: bool = True,
     defer: bool | None = None,
     offload: bool | int | str = False,
+    rates: Mapping[str, float] | None = None,
     **unknown: object,
 ) -> Plan:
     """Plan one training step on fake tensors, as the backend or a limit would with torch's own kernels.
@@ -59,11 +63,13 @@ def explain(
             plan has the lowest peak.
         dynamic_shapes: As for `torch.export`. Its `Dim` names become the symbols of `peak_formula`.
         optimizer: An optimizer, a function from parameters to one such as its class, or its state's size.
+        rates: Any of `link` and `bandwidth` in bytes a second, and `flops`, `half_flops` and
+            `attention_flops`. The others are as a limit last measured them on this GPU, or else assumed.
 
     Returns:
         The plan. A budget that cannot be met raises `BudgetError`.
     """
-    reject_unknown(unknown, ("regions", "dynamic_shapes", "optimizer", *OPTIONS), "explain")
+    reject_unknown(unknown, ("regions", "dynamic_shapes", "optimizer", "rates", *OPTIONS), "explain")
     check_options(compiler, tile, defer)
     if budget is not None and total is not None:
         raise OptionError("Give explain a budget, which is what a step adds, or a total, but not both.")
@@ -79,10 +85,13 @@ def explain(
         room = room if total is None else resident.left_of(parse_bytes(total), batch)
         host_bytes = usable_host_bytes(host) if link_to(twin.device) else 0
         defer = tile if host and defer is None else defer
-        plan = _plan(inputs, room or ("min" if host else None), defer, host_bytes)
-        if inputs.example and (total is not None or host):
-            plan = dataclasses.replace(plan, lowest=_lowest(inputs, plan, defer, host_bytes, bool(host)))
-    return dataclasses.replace(plan, resident=resident, input_bytes=inputs.nbytes)
+        known, source = rates_to_explain(twin.device, rates or {})
+        with context.setting(rates=known):
+            plan = _plan(inputs, room or ("min" if host else None), defer, host_bytes)
+            if inputs.example and (total is not None or host):
+                plan = dataclasses.replace(plan, lowest=_lowest(inputs, plan, defer, host_bytes, bool(host)))
+    text = describe(known, host_bytes > 0, source) if rates or twin.device.type != "cpu" else None
+    return dataclasses.replace(plan, resident=resident, input_bytes=inputs.nbytes, rates=text)
 
 
 def _plan(inputs: DynamicInputs, budget: Parsed | None, defer: bool | None, host_bytes: int) -> Plan:

@@ -1,4 +1,4 @@
-"""The planner's results on disk, in torch's cache folder, so that a restart does not search again.
+"""Plans and rates on disk, in torch's cache folder, so that a restart does not search again.
 
 The cache is disposable. An entry is written atomically, and is ignored unless its checksum, which covers
 its key, is right. Each key covers fxstruct's source.
@@ -10,6 +10,7 @@ import hashlib
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fxstruct import passes
 from fxstruct._compat import torch_inductor
@@ -24,11 +25,10 @@ def planned(
     graph: StepGraph, budget: int | None, machine: Machine, tilings: Sequence[TileOption]
 ) -> MemoryPlan:
     """`search.plan`, which is pure, remembered by its arguments."""
-    if (folder := torch_inductor.cache_folder()) is None:
-        return search.plan(graph, budget, machine, tilings)
-    key = hashlib.sha256(repr((source_digest(), graph, budget, machine, tilings)).encode()).hexdigest()
-    if (found := _load(path := folder / "fxstruct" / key)) is None:
-        _store(path, found := search.plan(graph, budget, machine, tilings))
+    key = graph, budget, machine, tilings
+    found: MemoryPlan | None = load(key)
+    if found is None:
+        store(key, found := search.plan(graph, budget, machine, tilings))
     return found
 
 
@@ -38,19 +38,26 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def _load(path: Path) -> MemoryPlan | None:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    checksum, payload = content[:32], content[32:]
-    return pickle.loads(payload) if checksum == _checksum(path, payload) else None
-
-
-def _store(path: Path, found: MemoryPlan) -> None:
-    payload = pickle.dumps(found)
+def load(key: object) -> Any:
+    """What was stored under a key with the same `repr`, or None."""
     with contextlib.suppress(OSError):
-        torch_inductor.write_atomic(str(path), _checksum(path, payload) + payload, make_dirs=True)
+        if path := _path(key):
+            content = path.read_bytes()
+            checksum, payload = content[:32], content[32:]
+            return pickle.loads(payload) if checksum == _checksum(path, payload) else None
+    return None
+
+
+def store(key: object, value: object) -> None:
+    with contextlib.suppress(OSError):
+        if path := _path(key):
+            payload = pickle.dumps(value)
+            torch_inductor.write_atomic(str(path), _checksum(path, payload) + payload, make_dirs=True)
+
+
+def _path(key: object) -> Path | None:
+    folder = torch_inductor.cache_folder()
+    return folder and folder / "fxstruct" / hashlib.sha256(repr((source_digest(), key)).encode()).hexdigest()
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:

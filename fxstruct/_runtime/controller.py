@@ -64,7 +64,13 @@ class CachedPlan:
     peak: int
     needs: int  # the lowest budget that it fits
     is_free: bool  # it adds no time, so no other plan is faster
+    host_bytes: int = 0
     measured_peak: int | None = None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the machine has changed since it was made."""
+        return False
 
     @property
     def is_lowest(self) -> bool:
@@ -121,6 +127,11 @@ class Controller:
     @property
     def has_profiles(self) -> bool:
         return any(cache.profiles for cache in self._caches.values())
+
+    @property
+    def plans(self) -> list[CachedPlan]:
+        """Those that took a search."""
+        return [plan for cache in self._caches.values() for plan in cache.plans if not plan.is_outdated]
 
     @property
     def has_changed_size(self) -> bool:
@@ -203,6 +214,7 @@ class _PlanCache:
             plain = (profile.plain_plan(size, budget) for profile in reversed(self.profiles))
             if found := next(filter(None, plain), None):
                 return found
+        self.plans = deque((plan for plan in self.plans if not plan.is_outdated), self.plans.maxlen)
         growths = {plan: plan.growth(size) for plan in reversed(self.plans)}
         fills = {plan: plan.fill(g, budget) for plan, g in growths.items() if plan.serves(g, budget)}
         best = max(fills, key=fills.__getitem__, default=None)

@@ -61,7 +61,7 @@ class TrainingExecutor:
             message = f"offloading changes nothing on {step.device.type}, whose memory is the host's."
             warn_once(step.runtime.budget.warned, "offload", message)
             return 0
-        return offload.usable_host_bytes(host)
+        return step.use_host(offload.usable_host_bytes(host))
 
     def _trial(self, first: Call, signature: StepSignature) -> Trial:
         """How to run a profiling step: as an earlier one or one on fakes shows, or else by the budget."""
@@ -141,7 +141,7 @@ class TrainingExecutor:
     def _profile(self) -> StepProfile:
         trace, device = self._profiler.trace, self._step.device
         settings = self._thresholds, self._host_bytes, self._step.runtime.budget.fills_device
-        return StepProfile(trace, self._measured, self._calls, device, *settings)
+        return StepProfile(trace, self._measured, self._calls, device, *settings, watch=self._step.watch)
 
     def report(self) -> Plan:
         if self._plan is not None:

@@ -13,11 +13,12 @@ import torch
 
 from fxstruct._budget import format_bytes
 from fxstruct._config import BLOCK_COPIES, SIZE_HEADROOM, WIDE_COPIES
+from fxstruct._context import context
 from fxstruct._errors import logger
 from fxstruct._planner import search
 from fxstruct._planner.actions import Machine, MemoryPlan
 from fxstruct._planner.graph import Origin
-from fxstruct._planner.model.cost import machine_of
+from fxstruct._planner.model.cost import Rates, assumed_rates, machine_of
 from fxstruct._planner.model.operator_trace import OperatorTrace
 from fxstruct._planner.model.playbook import Playbook, playbook_of
 from fxstruct._planner.model.thresholds import Outlook, Thresholds
@@ -30,6 +31,7 @@ from fxstruct._runtime.call import Shapes, growth
 from fxstruct._runtime.controller import CachedPlan
 from fxstruct._runtime.device_memory import FRAGMENTS, fragmented_bytes
 from fxstruct._runtime.monitor import Measurement
+from fxstruct._runtime.rates import LinkWatch, describe, measured_rates
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,15 +46,25 @@ class StepProfile:
     host_bytes: int
     fills_device: bool
     is_dry: bool = False  # it ran on fakes
+    watch: LinkWatch | None = None
 
     def __post_init__(self) -> None:
         self._revised = self.thresholds  # for the next profiling step
         self._plain: dict[bool, StepPlan] = {}  # by whether it defers
+        self._given_rates = context.rates
+
+    @functools.cached_property
+    def _measured_rates(self) -> Rates | None:
+        rates = measured_rates(self.trace, self.device)
+        if self.watch:  # forward's copies have ended by now
+            self.watch.read()
+        return rates
 
     @functools.cached_property
     def traced(self) -> TracedStep:
         assert self.measured.trace is not None
-        return TracedStep(self.trace, self.measured.trace, self.measured.retains_graph, self.is_dry)
+        rates = self._given_rates or self._measured_rates or assumed_rates(self.device)
+        return TracedStep(self.trace, self.measured.trace, rates, self.measured.retains_graph, self.is_dry)
 
     @property
     def size(self) -> Shapes:
@@ -78,7 +90,7 @@ class StepProfile:
     def plain_plan(self, size: Shapes, budget: int) -> "StepPlan | None":
         steady, scaling = self._plain_memory
         scale = self.scale_of(size)
-        limit = machine_of(self.device).limit_of(budget - self._gaps(scale))
+        limit = machine_of(self.device).limit_of(budget - self._gaps(scale, False))
         whole = self.deferred_bytes + (WIDE_COPIES - 1) * max(self.trace.deferred, default=0)
         loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
         for defers in (False,) if loops_cost_time else (False, True):
@@ -98,15 +110,16 @@ class StepProfile:
         return None
 
     def plan(self, scale: float, budget: int | None) -> "StepPlan | None":
-        start, model, gaps = time.perf_counter(), self.traced.model(scale), self._gaps(scale)
-        options = self.traced.tile_options(model, 1 + FRAGMENTS if gaps else 1)
-        aim, machine = budget and max(1, budget - gaps), self._machine
+        start, machine = time.perf_counter(), self.machine
         with progress("planning a step"):
-            found = cache.planned(model, aim, machine, options)
+            rank, found = self._search(scale, budget, machine)
+            if machine.host_bytes and budget and found.seconds:  # offloading must beat leaving it off
+                without = self._search(scale, budget, machine._replace(host_bytes=0))
+                rank, found = without if without[0] <= rank else (rank, found)
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
         outlook = Outlook(
             int((budget or found.peak) / scale),
-            found.peak <= machine.limit_of(aim or 0),
+            rank[0] == budget,
             self.traced.peaks_in_loop(found.dropped),
             self._peak,
             price,
@@ -116,22 +129,43 @@ class StepProfile:
         if self._revised != self.thresholds:
             return None
         plan = self._cached(found, scale, budget)
-        plan = dataclasses.replace(plan, planning_seconds=time.perf_counter() - start)
+        plan = dataclasses.replace(plan, machine=machine, planning_seconds=time.perf_counter() - start)
         if logger.isEnabledFor(logging.INFO):
             logger.info("planned a step in %.1f s:\n%s", plan.planning_seconds, plan.report)
         return plan
 
+    def _search(
+        self, scale: float, budget: int | None, machine: Machine
+    ) -> tuple[tuple[int, float], MemoryPlan]:
+        """The best plan, after its rank: the budget that it takes, and then its step's seconds."""
+        model, gaps = self.traced.model(scale), self._gaps(scale, machine.host_bytes > 0)
+        options = self.traced.tile_options(model, 1 + FRAGMENTS if gaps else 1)
+        found = cache.planned(model, budget and max(1, budget - gaps), machine, options)
+        tiles = next(option for option in options if option.growth == found.tile_growth)
+        needs = machine.budget_for(found.peak) + gaps
+        return (max(needs, budget or 0), model.with_tiles(tiles).seconds + found.seconds), found
+
     @property
-    def _machine(self) -> Machine:
-        return machine_of(self.device)._replace(host_bytes=self.host_bytes)
+    def machine(self) -> Machine:
+        """As it is now."""
+        link, host_bytes = self.traced.rates.link, self.host_bytes
+        if self.watch:
+            link, host_bytes = self.watch.rate or link, self.watch.link.pool.cap
+        return machine_of(self.device)._replace(link=link, host_bytes=host_bytes)
+
+    @property
+    def rates_text(self) -> str | None:
+        source = "as measured" if self._measured_rates else "as assumed, for want of a timing to trust"
+        rates = self.traced.rates._replace(link=self.machine.link)
+        return None if self.device.type == "cpu" else describe(rates, self.host_bytes > 0, source)
 
     @property
     def _peak(self) -> int:
         return self.measured.trace.peak if self.measured.trace else 0
 
-    def _gaps(self, scale: float) -> int:
+    def _gaps(self, scale: float, offloads: bool) -> int:
         largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
-        return fragmented_bytes(int(largest * min(scale, SIZE_HEADROOM)), self.host_bytes > 0)
+        return fragmented_bytes(int(largest * min(scale, SIZE_HEADROOM)), offloads)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
         """For a profiling step of `size`. A larger step also defers whatever a first step would."""
@@ -146,7 +180,7 @@ class StepProfile:
     def dropping(
         self, dropped: frozenset[int], scale: float, budget: int | None, offloads: bool = False
     ) -> "StepPlan":
-        machine = self._machine if offloads else machine_of(self.device)
+        machine = self.machine if offloads else machine_of(self.device)
         return self._cached(search.evaluate(self.traced.model(scale), dropped, 0, machine), scale, budget)
 
     def _cached(self, found: MemoryPlan, scale: float, budget: int | None) -> "StepPlan":
@@ -155,7 +189,8 @@ class StepProfile:
             scale=scale,
             budget=budget,
             peak=found.peak,
-            needs=machine_of(self.device).budget_for(found.peak) + self._gaps(scale),
+            needs=machine_of(self.device).budget_for(found.peak) + self._gaps(scale, found.host_bytes > 0),
+            host_bytes=found.host_bytes,
             is_free=not (found.seconds or self.deferred_bytes),
             memory_plan=found,
             needs_recording=bool(found.dropped or found.transfers),
@@ -169,6 +204,11 @@ class StepPlan(CachedPlan):
     needs_recording: bool  # if not, marked regions record themselves
     defers: bool = True
     planning_seconds: float = 0.0
+    machine: Machine | None = None  # that it was searched for
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.machine not in (None, self.profile.machine)
 
     def slack(self, growth: float, budget: int) -> float:
         """The bytes of `budget` that a step leaves free. If it cannot fit, there is nothing to watch over."""
@@ -189,7 +229,9 @@ class StepPlan(CachedPlan):
         origin, whole = Origin("wide results, as estimated"), int(profile.deferred_bytes * self.scale)
         estimate = Allocation(whole, baseline.boundary, baseline.steps - 1, Use.ACTIVATION, origin)
         baseline = dataclasses.replace(baseline, allocations=[*baseline.allocations, estimate])
-        plan = dataclasses.replace(plan, baseline=baseline, planning_seconds=self.planning_seconds)
+        plan = dataclasses.replace(
+            plan, baseline=baseline, planning_seconds=self.planning_seconds, rates=profile.rates_text
+        )
         if not self.defers:
             return dataclasses.replace(plan, timeline=baseline if whole else plan.timeline)
         trace, whole_chain = profile.trace, profile.trace.widest_made_whole

@@ -14,6 +14,8 @@ from torch import Tensor
 from fxstruct._planner.checkpoints import OnlineCheckpoints, kept_boundaries
 from fxstruct._planner.model.operator_trace import OperatorTracer
 from fxstruct._regions.policy import SavePolicy
+from fxstruct._runtime.rates import can_be_timed
+from fxstruct._tape import offload
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.recording import Recording
 
@@ -29,6 +31,7 @@ class Profiler:
         self.recording: Recording | None = None  # of the current call; a step on fakes has none
         self.kept_bytes = self.saved_bytes = self.largest_replay = 0
         self._budget, self._host_bytes, self._is_plain = budget, host_bytes, is_plain
+        self._device = device
         self._checkpoints = OnlineCheckpoints(budget)
         self._regions = 0  # that are running, one inside another
         self._blocks = self._blocks_left = 0  # in the current call
@@ -74,6 +77,9 @@ class Profiler:
     def checkpoint(self, may_offload: bool = True, leaves_retained: bool = True) -> None:
         """Store all that is alive, so that no replay goes back past here."""
         width, offloads = self.tracer.droppable_bytes, may_offload and self._can_offload()
+        link = offload.link_to(self._device) if offloads and self.recording else None
+        if link and not link.make_room(width):  # the driver refuses to pin more
+            offloads, self._host_bytes = False, 0
         if self.recording:
             save_policy = SavePolicy.OFFLOAD if offloads else SavePolicy.SAVE
             self.recording.checkpoint(save_policy, leaves_retained, self.tracer.passed_over)
@@ -83,6 +89,8 @@ class Profiler:
         self._host_bytes -= width if offloads else 0
 
     def ran(self, call: OpCall) -> SavePolicy:
+        if self.recording and can_be_timed(self._device):
+            self.trace.stamps.append(offload.stamp(torch.accelerator.current_stream(self._device)))
         in_block = bool(self.trace.sections[-1] or self._regions)
         repeats = self._blocks if in_block and not self._can_offload() else 1
         if not self._is_plain and self._checkpoints.is_due(self.tracer.droppable_bytes, in_block, repeats):

@@ -32,6 +32,7 @@ from fxstruct._runtime.controller import (
     StepSignature,
 )
 from fxstruct._runtime.monitor import Measurement, MemoryMonitor, running
+from fxstruct._runtime.rates import LinkWatch
 from fxstruct._structure import tensors_in
 from fxstruct._structure.storages import activations_behind
 
@@ -68,6 +69,7 @@ class Runtime:
         self.has_stepped = False
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
         self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
+        self.watches: dict[torch.device, LinkWatch] = {}  # for each device that may offload
         self._steps = weakref.WeakKeyDictionary[threading.Thread, Step]()  # the latest of each
 
     def open_step(self) -> "Step | None":
@@ -111,21 +113,41 @@ class Step:
             self.budget_bytes = controller.budget_bytes(signature, self.budget)
             # The budget less any headroom, for an executor that has no plan.
             self.aim = self.budget_bytes and max(1, self.budget_bytes - controller.headroom(signature))
-            self.cached_plan = controller.begin(
-                signature, _ENDLESS if self.budget is None else self.budget_bytes
-            )
+            self.watch = runtime.watches.get(self.device)
+            self.cached_plan = self._get_plan()
             self.executor = executor(self)
+            if self.watch:
+                self.watch.prepare(self.cached_plan, controller.plans, self.aim)
         # Until it is measured, the peak is that of the latest step with its plan.
         self.measured_peak = self.cached_plan.measured_peak if self.cached_plan else None
         enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
         self.monitor = MemoryMonitor(self.device, self, self.executor.needs_trace, enough)
+
+    def _get_plan(self) -> CachedPlan | None:
+        """A plan for the link as it is now, whose host memory is pinned. A refusal outdates the plan."""
+        budget = _ENDLESS if self.budget is None else self.budget_bytes
+        while True:
+            if self.watch:
+                self.watch.read()
+            plan = self.runtime.controller.begin(self._signature, budget)
+            if not (plan and self.watch) or self.watch.link.pool.grow_to(plan.host_bytes):
+                return plan
+
+    def use_host(self, nbytes: int) -> int:
+        """Return how much of `nbytes` may be pinned."""
+        if nbytes and self.watch is None and self.device.type != "cpu":
+            self.watch = self.runtime.watches[self.device] = LinkWatch(self.device, nbytes)
+        return self.watch.link.pool.cap if self.watch else nbytes
 
     @contextlib.contextmanager
     def calling(self, call: Call) -> Iterator[None]:
         """Around each call of a limited model, or of a graph."""
         start = now()
         try:
-            with context.setting(step=self, call=call), running(self.monitor):
+            with (
+                context.setting(step=self, call=call, link=self.watch and self.watch.link),
+                running(self.monitor),
+            ):
                 yield
         except BaseException as error:
             self.monitor.close()

@@ -265,7 +265,12 @@ class Memory:
         if link is None:
             message = f"offloading changes nothing on {storage.device.type}, whose memory is the host's."
             self.segment.call.region.warn("offload", message)
-        return link if storage.nbytes() >= offload.SMALLEST_OFFLOAD else None
+        if link is None or storage.nbytes() < offload.SMALLEST_OFFLOAD:
+            return None
+        if link.make_room(storage.nbytes()):
+            return link
+        self.segment.call.region.warn("pinning", "no more host memory can be pinned, so less is offloaded.")
+        return None
 
     def _stand_in(self, buffer: StorageState, tensor: Tensor, value: Value, copy: offload.HostCopy) -> None:
         """Make `value` recomputable by fetching `copy` from the host."""

@@ -1,59 +1,76 @@
 """Moving a storage to pinned host memory on a side stream, and fetching it ahead of backward.
 
-To the tape, a fetch is one more way to recompute a value. Host memory is cut from slabs of one size, which
-torch's caching host allocator neither rounds up nor keeps apart. So what is pinned is what is needed, at any
-mix of lengths. That allocator hands a slab out again only after the copies that use it have finished.
+To the tape, a fetch is one more way to recompute a value.
 
 Device memory is allocated and freed on the stream that computes, which always waits for a copy before
 it lets go. So nothing needs `record_stream`, and the peak does not depend on timing.
 """
 
+import collections
 import functools
 import gc
 import itertools
-import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_storage
 from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
+from fxstruct._context import context
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
+from fxstruct._tape.pinned import Pool
+from fxstruct._tape.pinned import usable_host_bytes as usable_host_bytes
 
-# Bytes, a power of two. A slab's copy far outlasts its launch, and at most one is partly unused.
-PINNED_SLAB = 32 * 2**20
+_MOST_TIMINGS = 4096  # of the latest copies
 
 _serials = itertools.count()
 _on_host: weakref.WeakValueDictionary[int, "HostCopy"] = weakref.WeakValueDictionary()  # not yet sent for
 
 
-class Link:
-    """The way between one device and the host."""
+class Timing(NamedTuple):
+    """One copy. Nothing runs between the first two events, which shows what the device's clock is worth."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.side = device, torch.Stream(device)
-        self._slab: Callable[[], torch.UntypedStorage | None] = lambda: None  # lives as long as its pieces
-        self._used = 0
+    before: torch.Event
+    start: torch.Event
+    end: torch.Event
+    nbytes: int
+    is_outward: bool
+
+
+def stamp(stream: torch.Stream) -> torch.Event:
+    """An event that notes when `stream` gets here."""
+    event = torch.Event(stream.device, enable_timing=True)
+    event.record(stream)
+    return event
+
+
+class Link:
+    """The way between one device and the host. A limit has its own, with a `cap`, and times its copies."""
+
+    def __init__(self, device: torch.device, cap: int | None = None) -> None:
+        self.device, self._is_timed = device, cap is not None
+        self.side: torch.Stream = torch.Stream(device) if cap is None else _shared_link(device).side
+        self.pool = Pool(usable_host_bytes(True) if cap is None else cap, keeps=cap is not None)
+        self.timings: collections.deque[Timing] = collections.deque(maxlen=_MOST_TIMINGS)
         self._needed = 0  # the pinned bytes that were left after the latest release
 
     def computing(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.device)
 
+    def make_room(self, nbytes: int) -> bool:
+        return self.pool.make_room(nbytes)
+
     def host_pieces(self, nbytes: int) -> list[Tensor]:
-        """Pinned tensors of `nbytes` bytes in all."""
-        pieces = []
-        while nbytes:
-            if (storage := self._slab()) is None or self._used == PINNED_SLAB:
-                slab = torch.empty(PINNED_SLAB, dtype=torch.uint8, device="cpu", pin_memory=True)
-                self._slab, self._used = weakref.ref(slab.untyped_storage()), 0
-            else:
-                slab = bytes_of(storage)
-            pieces.append(piece := slab[self._used : self._used + nbytes])
-            self._used, nbytes = self._used + len(piece), nbytes - len(piece)
-        return pieces
+        """Pinned tensors of `nbytes` bytes in all, for which room has been made."""
+        return self.pool.cut(nbytes)
+
+    def unpin_beyond(self, nbytes: int) -> None:
+        if self.pool.shrink_to(nbytes) and self.device.type == "cuda":
+            self.side.synchronize()  # torch unpins only what no copy may still use
+            torch_storage.empty_host_cache()
 
     def release_unused(self, host_bytes: int) -> None:
         """If the process's pinned memory has grown past `host_bytes`, give back the blocks that nothing uses.
@@ -68,37 +85,35 @@ class Link:
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> torch.Event:
         """Copy beside the computation, after all that it has been given so far."""
         self.side.wait_stream(self.computing())
+        is_timed = self._is_timed and not is_capturing(self.device)
+        stamps = [stamp(self.side) for _ in range(2 * is_timed)]
         with self.side:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
-        return self.side.record_event()
+        if not is_timed:
+            return self.side.record_event()
+        end, nbytes = stamp(self.side), sum(target.nbytes for target in targets)
+        self.timings.append(Timing(stamps[0], stamps[1], end, nbytes, targets[0].is_cpu))
+        return end
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, whose events have no times."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _pinned_bytes() -> int:
     return int(torch.cuda.host_memory_stats()["allocated_bytes.current"])
 
 
-def usable_host_bytes(offload: bool | int) -> int:
-    """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
-    size = _default_host_bytes() if offload is True else offload
-    return size - size % PINNED_SLAB
+_shared_link = functools.cache(Link)
 
 
-HOST_SHARE = 0.5  # pinned memory cannot be paged out, so the rest is for data loaders and the page cache
-
-
-@functools.cache
-def _default_host_bytes() -> int:
-    """A share of the host's free memory, divided among the ranks on that host."""
-    world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", min(world, torch.accelerator.device_count())))
-    return int(HOST_SHARE * psutil.virtual_memory().available / max(ranks, 1))
-
-
-@functools.cache
 def link_to(device: torch.device) -> Link | None:
     """None where the device has no memory apart from the host's, or no streams."""
-    return None if device.type in ("cpu", "meta", "mps") else Link(device)
+    if context.link is not None and context.link.device == device:
+        return context.link
+    return None if device.type in ("cpu", "meta", "mps") else _shared_link(device)
 
 
 class HostCopy:

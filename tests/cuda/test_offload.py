@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fxstruct
-from fxstruct._tape import offload
+from fxstruct._runtime.rates import LinkWatch
+from fxstruct._tape import offload, pinned
 from tests.conftest import IS_SIMULATED
 from tests.helpers import assert_same_training, llama, peak, twins
 
@@ -28,7 +29,8 @@ ENTRIES = {
 
 @pytest.fixture
 def copies(monkeypatch):
-    """The copies to the host so far."""
+    """The copies to the host so far, over a link so fast that even a small model offloads."""
+    monkeypatch.setattr(LinkWatch, "_reading", lambda watch: 1e12)
     made, start = [], offload.HostCopy.__init__
     monkeypatch.setattr(offload.HostCopy, "__init__", lambda *args: made.append(1) or start(*args))
     # Transformers reads the positions to learn that no mask is needed, and not every test has values.
@@ -120,7 +122,7 @@ def test_a_missing_wait_gives_wrong_gradients(remove_a_wait, copies, monkeypatch
 
 @pytest.mark.cuda_memory
 def test_pinned_blocks_that_earlier_work_left_do_not_add_to_the_size(copies):
-    size, (model, _, batch) = 2 * offload.PINNED_SLAB, offloading("min")
+    size, (model, _, batch) = 2 * pinned.SLAB, offloading("min")
     fxstruct.limit(model, "min", offload=size)
     garbage = [torch.empty(8 * size, dtype=torch.uint8, pin_memory=True)]
     garbage.append(garbage)

@@ -20,6 +20,9 @@ class LateLink:
     def computing(self):
         return self
 
+    def make_room(self, nbytes):
+        return True
+
     def host_pieces(self, nbytes):
         self.outward = torch.empty(nbytes, dtype=torch.uint8).chunk(2)
         return self.outward

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxstruct
-from fxstruct._planner.model.cost import rates_for, seconds_of
+from fxstruct._planner.model.cost import assumed_rates, effort_of
 from tests.helpers import WIDTH, Layer, Stack, assert_same_training, peak, rows, twins
 
 pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
@@ -255,7 +255,7 @@ HUB_ATTENTION = torch.ops._flash_attn3_cuda_8a730d9.fwd.default
 
 def seconds(op, args, result, **kwargs):
     reads = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    return seconds_of(op, args, kwargs, reads, [result], rates_for(torch.device("cuda")))
+    return effort_of(op, args, kwargs, reads, [result]).seconds(assumed_rates(torch.device("cuda")))
 
 
 def test_a_librarys_attention_and_products_are_priced_as_torchs():

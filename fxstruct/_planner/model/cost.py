@@ -1,7 +1,6 @@
-"""What a kernel costs in time.
+"""What a kernel costs: its effort, which the device's rates turn into time.
 
-Nothing is timed: rates come from a table, so that every run and every rank plans alike. Only their
-ratios matter.
+The rates here are assumed. On a GPU, a profiling step measures them.
 """
 
 import math
@@ -33,20 +32,30 @@ _GPU_MARGIN = 0.03
 class Rates(NamedTuple):
     flops: float  # per second, in float32 matrix multiplications
     half_flops: float
+    attention_flops: float  # in fused 16-bit attention
     bandwidth: float  # bytes per second
+    link: float  # likewise, between the device and pinned host memory
     arithmetic: float  # element-wise operations per second
     launch: float  # seconds for each kernel
-    attention_share: float = 1.0  # of the rate of matrix products, that fused attention reaches
-    link: float = math.inf  # bytes per second between the device and pinned host memory
 
 
-_CPU = Rates(1.4e11, 2.8e11, 2.5e10, 4e10, 5e-6)
-_GPUS = {  # from this compute capability on: V100, A100, RTX 4090, H100
-    (7, 0): Rates(1.4e13, 9e13, 8e11, 7e12, 5e-6, 0.4, 1.2e10),
-    (8, 0): Rates(1.8e13, 2.4e14, 1.4e12, 1e13, 4e-6, 0.8, 2.4e10),
-    (8, 9): Rates(5.5e13, 1.55e14, 8.8e11, 3e13, 3e-6, 0.9, 2.4e10),
-    (9, 0): Rates(5e13, 6.8e14, 2.6e12, 3e13, 3e-6, 0.5, 4.8e10),
-}
+class Effort(NamedTuple):
+    flops: float = 0
+    rate: str = "flops"  # the field of `Rates` at which those run
+    operations: int = 0  # element-wise
+    moved: int = 0  # bytes
+    kernels: int = 1
+
+    def seconds(self, rates: Rates) -> float:
+        """One kernel overlaps its arithmetic with its memory traffic. Several take turns."""
+        compute: float = self.flops / getattr(rates, self.rate) + self.operations / rates.arithmetic
+        moving = self.moved / rates.bandwidth
+        return self.kernels * rates.launch + (max(compute, moving) if self.kernels == 1 else compute + moving)
+
+
+_CPU = Rates(1.4e11, 2.8e11, 2.8e11, 2.5e10, math.inf, 4e10, 5e-6)
+# A fast card on a slow link, so that no copy is taken to hide behind more work than there is.
+UNMEASURED_GPU = Rates(5e13, 6.8e14, 3.4e14, 2.6e12, 3e9, 3e13, 3e-6)
 # Element-wise work, in additions.
 _WORK = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "sigmoid", "silu", "_softmax", "_log_softmax"), 12),
@@ -58,28 +67,27 @@ _QUANTIZING_WORK = 10
 _UNKNOWN_WORK = 200  # a custom operator is probably heavy, or it would not have been written
 
 
-def rates_for(device: torch.device) -> Rates:
+def assumed_rates(device: torch.device) -> Rates:
     if device.type == "cpu":
         return _CPU
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return _GPUS[8, 0]
-    capability = torch.cuda.get_device_capability(device)
-    rates = _GPUS[max((known for known in _GPUS if known <= capability), default=min(_GPUS))]
-    return rates._replace(flops=rates.half_flops / 2) if _uses_tf32() else rates
+    return UNMEASURED_GPU._replace(flops=UNMEASURED_GPU.half_flops / 2) if uses_tf32() else UNMEASURED_GPU
 
 
 def machine_of(device: torch.device) -> Machine:
-    return Machine(_CPU_MARGIN if device.type == "cpu" else _GPU_MARGIN, rates_for(device).link)
+    return Machine(_CPU_MARGIN if device.type == "cpu" else _GPU_MARGIN, assumed_rates(device).link)
 
 
 def ample_tile(device: torch.device) -> AmpleTile:
-    """The tile whose products far outlast the reading of their weights, and its kernels their launch."""
-    rates = rates_for(device)
+    """The tile whose products far outlast the reading of their weights, and its kernels their launch.
+
+    No timing goes into it, since the size of tiles decides how sums are rounded.
+    """
+    rates = assumed_rates(device)
     flops = rates.flops if device.type == "cpu" else rates.half_flops
     return AmpleTile(24 * flops / rates.bandwidth, 64 * rates.launch * rates.bandwidth)
 
 
-def _uses_tf32() -> bool:
+def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
@@ -111,19 +119,13 @@ def work_of(name: str, namespace: str, is_random: bool, device: torch.device) ->
     return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
 
 
-def seconds(rates: Rates, flop_count: float, half: bool, operations: int, moved: int) -> float:
-    """A kernel overlaps its arithmetic with its memory traffic, and takes the longer of the two."""
-    compute = flop_count / (rates.half_flops if half else rates.flops) + operations / rates.arithmetic
-    return rates.launch + max(compute, moved / rates.bandwidth)
-
-
 class LoopCost(NamedTuple):
     """What larger tiles would change about a loop."""
 
     widest_bytes: int  # of any value in it, were it whole
     tiles: int
     fewest_tiles: int  # fewer would be no faster
-    tile_seconds: float  # that each tile takes, however few its rows
+    tile: Effort  # that each tile takes, however few its rows
     recomputes: bool  # its backward computes each tile again
 
 
@@ -131,19 +133,15 @@ def name_of(op: Any) -> str:
     return str(getattr(getattr(op, "overloadpacket", op), "__name__", "function"))
 
 
-def seconds_of(
-    op: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    reads: Sequence[Tensor],
-    results: Sequence[Tensor],
-    rates: Rates,
-) -> float:
+def effort_of(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], reads: Sequence[Tensor], results: Sequence[Tensor]
+) -> Effort:
     if not results or name_of(op) in ALLOCATIONS:
-        return rates.launch
+        return Effort()
     if args and isinstance(args[0], Loop):
-        return _loop_seconds(args, rates)
+        return _loop_effort(args)
     name, result, flops = name_of(op), results[0], 0.0
+    rate = "half_flops" if result.element_size() < 4 else "flops"
     if name in MATMULS:
         flops = 2 * result.numel() * args[1 if "add" in name else 0].shape[-1]
     elif name == "convolution":
@@ -152,21 +150,22 @@ def seconds_of(
     elif library_kind(op) == "matmul":
         flops = library_flops(op, by_name(op, args, kwargs), result)
     elif library_kind(op) or is_attention(name) or (isinstance(op, type) and is_named_attention(name)):
-        flops = _attention_flops(op, by_name(op, args, kwargs), reads) / rates.attention_share
+        flops = _attention_flops(op, by_name(op, args, kwargs), reads)
+        rate = "attention_flops" if result.element_size() < 4 else rate
     elif isinstance(op, type) and result.dim() > 1:  # a Function: each row is taken to meet each weight
         weights = sum(t.numel() for t in reads if t.dim() > 1 and torch_engine.is_weight(t))
         flops = 2 * math.prod(result.shape[:-1]) * weights
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     work = work_of(name, "" if flops else getattr(op, "namespace", ""), is_random, result.device)
     moved = sum(tensor.nbytes for tensor in (*reads, *results))
-    return seconds(rates, flops, result.element_size() < 4, work * result.numel(), moved)
+    return Effort(flops, rate, work * result.numel(), moved)
 
 
-def _loop_seconds(args: Sequence[Any], rates: Rates) -> float:
+def _loop_effort(args: Sequence[Any]) -> Effort:
     loop, _, sizes, *_ = args
     flops, moved = (torch_fakes.evaluate(size, sizes) for size in (loop.flops, loop.moved_bytes))
     is_half = any(spec.dtype in (torch.float16, torch.bfloat16) for spec in loop.inputs)
-    return seconds(rates, flops, is_half, 0, 0) + seconds(rates, 0, is_half, 0, moved)
+    return Effort(flops, "half_flops" if is_half else "flops", moved=moved, kernels=2)
 
 
 def _attention_flops(op: Any, given: dict[str, Any], reads: Sequence[Tensor]) -> float:
@@ -181,7 +180,7 @@ def _attention_flops(op: Any, given: dict[str, Any], reads: Sequence[Tensor]) ->
     return float(flops) / (2 if given.get("is_causal") or given.get("causal") else 1)
 
 
-def loop_cost(args: Sequence[Any], rates: Rates) -> LoopCost | None:
+def loop_cost(args: Sequence[Any]) -> LoopCost | None:
     """None unless these are the arguments of a loop over tiles."""
     if not args or not isinstance(args[0], Loop):
         return None
@@ -189,8 +188,8 @@ def loop_cost(args: Sequence[Any], rates: Rates) -> LoopCost | None:
     whole = [tensor for tensor, spec in zip(inputs, loop.inputs, strict=True) if not spec.split]
     # Each tile reads the whole inputs in forward and backward, and adds to their float32 gradients.
     moved = sum(2 * tensor.nbytes + (8 * tensor.numel() if tensor.requires_grad else 0) for tensor in whole)
-    seconds = moved / rates.bandwidth + 3 * len(loop.body.steps) * rates.launch
+    tile = Effort(moved=moved, kernels=3 * len(loop.body.steps))
     widest = torch_fakes.evaluate(loop.widest_bytes, sizes)
     return LoopCost(
-        widest, launcher.count(loop, sizes), launcher.fewest(loop, sizes), seconds, not has_early_gradients
+        widest, launcher.count(loop, sizes), launcher.fewest(loop, sizes), tile, not has_early_gradients
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_autograd, torch_engine
 from fxstruct._config import SMALLEST_OFFLOAD
-from fxstruct._planner.model.cost import LoopCost, loop_cost, name_of, rates_for, seconds_of
+from fxstruct._planner.model.cost import Effort, LoopCost, effort_of, loop_cost, name_of
 from fxstruct._planner.model.memory_trace import now
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.memory import owner_of
@@ -31,12 +31,13 @@ class Entry(NamedTuple):
     writes: tuple[int, ...]
     places: tuple[int, ...]  # of each write, among the results and then the written arguments
     overwrites: tuple[int, ...]
-    seconds: float  # as modelled
+    effort: Effort
     repeatable: bool
     end: float
     nbytes: int  # of its results
     loop: LoopCost | None
     source: str  # the user's line, where that was looked up
+    seconds: float = 0.0  # of its effort, once the device's rates are known
 
 
 class Request(NamedTuple):
@@ -64,6 +65,7 @@ class TiledBlocks:
 class OperatorTrace:
     start: float
     entries: list[Entry] = dataclasses.field(default_factory=list)
+    stamps: list[torch.Event] = dataclasses.field(default_factory=list)  # after each entry, on a GPU
     sizes: list[int] = dataclasses.field(default_factory=list)  # by buffer
     sections: list[str] = dataclasses.field(default_factory=list)  # the block that each is, or ""
     segment_starts: set[int] = dataclasses.field(default_factory=set)  # entries
@@ -106,7 +108,7 @@ class OperatorTracer:
         self.passed_over: dict[int, int] = {}  # by storage, the live buffers that no checkpoint will keep
         self.stored_bytes = 0  # in this section, by operators that cannot be repeated
         self.locate: Callable[[], str] = str  # too slow for a real step
-        self._device, self._rates = device, rates_for(device)
+        self._device = device
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by storage
         self._tensors: dict[tuple[int, int], weakref.ref[Tensor]] = {}  # by buffer and id, while alive
 
@@ -209,11 +211,11 @@ class OperatorTracer:
                 tuple(made),
                 tuple(places.values()),
                 overwrites,
-                seconds_of(op, args, kwargs, reads, results or written, self._rates),
+                effort_of(op, args, kwargs, reads, results or written),
                 repeatable,
                 end,
                 sum(tensor.nbytes for tensor in results),
-                loop_cost(args, self._rates),
+                loop_cost(args),
                 self.locate(),
             )
         )

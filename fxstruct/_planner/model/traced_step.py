@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 
 from fxstruct._planner.graph import Op, Origin, StepGraph, Tape, TileOption
-from fxstruct._planner.model.cost import LoopCost
+from fxstruct._planner.model.cost import LoopCost, Rates
 from fxstruct._planner.model.memory_trace import Trace
 from fxstruct._planner.model.operator_trace import OperatorTrace, SaveKey
 from fxstruct._planner.search import replayed
@@ -29,9 +29,13 @@ _UNRECORDED = Origin("tensors from outside the recording")
 class TracedStep:
     """One profiled step, as a `StepGraph` at any size."""
 
-    def __init__(self, trace: OperatorTrace, memory: Trace, retains_graph: bool, is_dry: bool) -> None:
+    def __init__(
+        self, trace: OperatorTrace, memory: Trace, rates: Rates, retains_graph: bool, is_dry: bool
+    ) -> None:
         """In a step on fakes, which `is_dry`, `memory` is that of the plain step."""
         self.trace, self._memory, self._is_dry = trace, memory, is_dry
+        self.rates = rates
+        trace.entries[:] = (entry._replace(seconds=entry.effort.seconds(rates)) for entry in trace.entries)
         self._end_of_forward = trace.entries[-1].end if trace.entries else trace.start
         # A gradient penalty asks for saved tensors during forward, and its graph holds on to them.
         early = {request.buffer for request in trace.requests if request.start < self._end_of_forward}
@@ -223,7 +227,7 @@ class TracedStep:
                 for index in indices:
                     op = model.ops[index]
                     results = sum(model.sizes[buffer] for buffer in op.writes)
-                    seconds = op.cost + (count * loop.tile_seconds if index == indices[0] else 0)
+                    seconds = op.cost + (count * loop.tile.seconds(self.rates) if index == indices[0] else 0)
                     added = (op.workspace + results) * (loop.tiles - count) // count
                     ops[index] = op.workspace + copies * added, seconds
             options.setdefault(tiles, TileOption(growth, ops))

@@ -53,6 +53,7 @@ class Plan:
     lowest: "Plan | None" = None  # the same step at the lowest peak that a first step has, for `largest`
     is_profiling: bool = False  # its step had no plan yet
     host_bytes: int = 0  # the host memory that offloaded activations take
+    rates: str | None = None  # a GPU's rates that it was made for, and where they came from
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.pop("holds_outputs", False):  # up to format 3, a timeline let go of its outputs all the same
@@ -140,6 +141,7 @@ class Plan:
                 "Offloaded",
                 [f"{format_bytes(self.host_bytes)} of pinned host memory"] if self.host_bytes else [],
             ),
+            *views.labelled("Rates", [self.rates] if self.rates else []),
             *views.labelled("Tiled", self.tiled),
             *views.labelled("Deferred", self.deferred),
             *views.total_lines(self._bands(), self.peak_bytes, self.resident.update),

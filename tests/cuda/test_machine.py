@@ -1,0 +1,144 @@
+"""A limit on other cards, links and hosts, by the null runtime's modelled clock."""
+
+import ctypes
+import gc
+import importlib
+
+import pytest
+import torch
+from torch import nn
+
+import fxstruct
+from fxstruct._planner import search
+from tests.conftest import IS_SIMULATED
+
+GIB = 2**30
+pytestmark = [
+    pytest.mark.cuda_memory,
+    pytest.mark.skipif(not IS_SIMULATED, reason="it sets the rates of the modelled clock"),
+    pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning"),
+]
+
+
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096))
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def limited(budget="5GiB", **options):
+    """Its plain step takes 10 GiB."""
+    with torch.device("meta"):
+        model = nn.Sequential(*(Block() for _ in range(8))).requires_grad_(False)
+    return fxstruct.limit(model.bfloat16().to_empty(device="cuda"), budget, defer=False, **options)
+
+
+def batch():
+    return torch.empty(32768, 4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+
+def train(model, steps=1):
+    for _ in range(steps):
+        model(batch()).sum().backward()
+    return fxstruct.plan_of(model)
+
+
+def pinned():
+    return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+
+def set_link(rate):
+    importlib.import_module("null_kernels").counter("null_link_rate", ctypes.c_double).value = rate
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    gc.collect()
+    torch.cuda.synchronize()
+    torch._C._host_emptyCache()
+
+
+@pytest.fixture
+def card():
+    clock = importlib.import_module("null_clock")
+    with clock.running(clock.RTX4090) as card:
+        yield card
+
+
+def settled(card, model, steps=4):
+    """The modelled seconds of the last of some steps."""
+    return [card.seconds(lambda: train(model)) for _ in range(steps)][-1]
+
+
+def test_the_plan_gives_the_rates_that_were_measured(card):
+    rates = train(limited(offload="16GiB"), 2).rates
+    assert "155 TFLOP/s in 16 bits" in rates and rates.endswith("link 24.0 GB/s: as measured")
+
+
+@pytest.mark.parametrize(("link", "most"), [(2.4e10, 0.9), (6e9, 1.005), (1e9, 1.005)])
+def test_offloading_is_never_slower_than_leaving_it_off(card, link, most):
+    set_link(link)
+    assert settled(card, limited(offload="16GiB")) <= most * settled(card, limited())
+
+
+def test_the_plan_follows_a_link_that_neighbours_take_and_give_back(card):
+    without, model = settled(card, limited()), limited(offload="16GiB")
+    fast = settled(card, model)
+    set_link(5e8)
+    assert settled(card, model, 2) <= 1.005 * without
+    set_link(2.4e10)
+    assert settled(card, model) == pytest.approx(fast, rel=0.01) and fast < 0.9 * without
+
+
+def test_with_no_clock_the_link_is_taken_to_be_slow():
+    assert "link 3.0 GB/s: as assumed" in train(limited(offload="16GiB"), 3).rates
+
+
+def test_a_restart_on_nearly_the_same_rates_does_not_search(card, monkeypatch):
+    first = train(limited(offload="16GiB"), 2)
+    set_link(2.3e10)
+    card.rates = card.rates._replace(half=1.6e14)
+    monkeypatch.delattr(search, "plan")
+    assert train(limited(offload="16GiB"), 2).host_bytes == first.host_bytes > 0
+
+
+def test_explain_says_where_its_rates_are_from(card):
+    def explained(**rates):
+        return fxstruct.explain(model, (batch(),), budget="5GiB", offload="16GiB", defer=False, rates=rates)
+
+    model = limited(offload="16GiB")
+    assert "as assumed" in str(explained())
+    train(model, 2)
+    measured, given = explained(), explained(link=1e8)
+    assert "link 24.0 GB/s: as last measured" in str(measured) and "link as given" in str(given)
+    assert given.host_bytes < measured.host_bytes
+    with pytest.raises(fxstruct.OptionError, match="half_flops"):
+        explained(pcie=1e9)
+
+
+def test_the_cap_holds_while_the_host_runs_ahead(card):
+    model, seen = limited(offload="4GiB"), []
+    model[-1].register_forward_hook(lambda *_: seen.append(pinned()))
+    assert 3 * GIB < train(model, 6).host_bytes <= max(seen) <= 4 * GIB
+
+
+def test_a_step_that_fits_leaves_nothing_pinned(card):
+    model = limited("40GiB", offload="16GiB")
+    train(model)
+    assert pinned() > GIB
+    assert train(model).host_bytes == pinned() == 0
+
+
+@pytest.mark.parametrize("granted", [0, GIB, 3 * GIB], ids=["at once", "while profiling", "for the plan"])
+def test_a_step_recomputes_if_pinning_is_refused(card, granted, monkeypatch):
+    def empty(*args, allocate=torch.empty, **kwargs):
+        if kwargs.get("pin_memory") and pinned() >= granted:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return allocate(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    plan = train(limited("6GiB", offload="16GiB"), 3)
+    assert plan.host_bytes <= granted and plan.measured_peak_bytes <= 6 * GIB
