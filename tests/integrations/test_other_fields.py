@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from torch import nn
 
 import fxstruct
 from benchmarks.meter import peak_bytes
