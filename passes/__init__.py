@@ -7,7 +7,7 @@ restore_outputs(graph, like=model(x))
 """
 
 from fxstruct.passes._mark import mark_regions
-from fxstruct.passes._outline import outline_regions
+from fxstruct.passes._markers import outline_regions
 from fxstruct.passes._restore import restore_outputs
 from fxstruct.passes._tile import tile
 

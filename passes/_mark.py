@@ -12,12 +12,13 @@ from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_fakes, torch_modules, torch_tensors
 from fxstruct._config import CHECKPOINT_GAIN
-from fxstruct._errors import OptionError
+from fxstruct._errors import OptionError, warn
 from fxstruct._regions.label import Region, RegionCall, calls_of, marks_for, set_calls
 from fxstruct._regions.operators import COMPOSITES, MATMULS
 from fxstruct._regions.policy import Choices
-from fxstruct._regions.selectors import Selectors, block_names, select
+from fxstruct._regions.selectors import Selectors, as_list, block_names, select
 from fxstruct._structure import subclass, tensors_in
+from fxstruct.passes._markers import with_subgraphs
 
 _DYNAMO_ROOT = re.compile(r"^[LG]\[(?:'args'\]\[\d+|'[^']*')\]")
 _PRODUCTS = {*COMPOSITES, *MATMULS, "einsum"}
@@ -36,7 +37,8 @@ def mark_regions(
         outline_regions(mark_regions(graph, ["layers.*"]))
 
     Args:
-        graph: From `symbolic_trace`, `torch.export` or Dynamo. Nodes are placed by their `nn_module_stack`.
+        graph: From `symbolic_trace`, `torch.export` or Dynamo. Nodes are placed by their `nn_module_stack`,
+            in its subgraphs for autocast and grad mode too.
         regions: As for `fxstruct.mark`.
         keep: What each region stores anyway, as for `fxstruct.region`.
         model: The original, if a predicate reads attributes. Tracing drops most of them.
@@ -48,14 +50,22 @@ def mark_regions(
         raise OptionError(
             f"mark_regions takes a GraphModule, not a {type(graph).__name__}. Use fxstruct.mark."
         )
+    nodes = [node for module in with_subgraphs(graph) for node in module.graph.nodes]
     if model is None:
-        model = _skeleton(graph)
-    blocks = select(model, regions)
+        model = _skeleton(graph, nodes)
+    blocks = select(model, regions := as_list(regions))
     marks = marks_for({name or type(model).__name__: block for name, block in blocks.items()}, keep)
     by_path = {
         path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks
     }
-    _label(graph, by_path)
+    _label(nodes, by_path)
+    called = {by_path[path] for node in nodes for _, path, _ in _modules_of(node) if path in by_path}
+    for selector in regions:
+        if called.isdisjoint(marks[module] for module in select(model, [selector]).values()):
+            warn(
+                f"the selector {selector!r} marks nothing, because no node records a call of its modules. "
+                "Name modules that this graph runs, and that its tracer did not take as part of a leaf."
+            )
     return graph
 
 
@@ -64,15 +74,16 @@ def mark_blocks(graph: fx.GraphModule, model: nn.Module | None = None) -> fx.Gra
 
     With no `model`, only numbered ones count: the graph may be one block, whose layers are repeated too.
     """
-    names = block_names(_skeleton(graph) if model is None else model, "auto")
+    nodes = list(graph.graph.nodes)
+    names = block_names(_skeleton(graph, nodes) if model is None else model, "auto")
     names = [name for name in names if model is not None or name.rpartition(".")[2].isdigit()]
-    _label(graph, {name: Region(name, is_block=True) for name in names})
+    _label(nodes, {name: Region(name, is_block=True) for name in names})
     return graph
 
 
-def _label(graph: fx.GraphModule, by_path: Mapping[str, Region]) -> None:
+def _label(nodes: Sequence[fx.Node], by_path: Mapping[str, Region]) -> None:
     calls: dict[str, RegionCall] = {}
-    for node in graph.graph.nodes:
+    for node in nodes:
         inside = [(key, by_path[path]) for key, path, _ in _modules_of(node) if path in by_path]
         if inside:
             set_calls(node, (*calls_of(node), *(calls.setdefault(k, RegionCall(r)) for k, r in inside)))
@@ -94,9 +105,9 @@ def _plain_path(path: str) -> str:
     return ".".join(part for part in parts if part not in ("_modules", "_orig_mod", "getattr", "__dict__"))
 
 
-def _skeleton(graph: fx.GraphModule) -> nn.Module:
+def _skeleton(graph: fx.GraphModule, nodes: Sequence[fx.Node]) -> nn.Module:
     """Modules with the names, classes and parameters that the traced model had."""
-    classes = {path: _resolve(cls) for node in graph.graph.nodes for _, path, cls in _modules_of(node)}
+    classes = {path: _resolve(cls) for node in nodes for _, path, cls in _modules_of(node)}
     parameters = dict(graph.named_parameters(remove_duplicate=False))
     for node in graph.graph.find_nodes(op="placeholder"):  # Dynamo makes them inputs
         if isinstance(value := node.meta.get("example_value"), nn.Parameter):

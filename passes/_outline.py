@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -28,12 +29,16 @@ class OwnForward(fx.GraphModule):
         generated.run_graph = vars(generated)["forward"]
         del generated.forward
         stack_traces = {node.name: node.meta.get("stack_trace") or "" for node in self.graph.nodes}
-        show_lines_of(generated.run_graph.__code__, stack_traces)
+        for function in (functions := [generated.run_graph.__code__]):
+            show_lines_of(function, stack_traces)
+            functions += filter(inspect.iscode, function.co_consts)  # those of its regions
         return code
 
 
 class RegionModule(OwnForward):
     """Runs its graph as a region. It has no state of its own, so it adds no `state_dict` keys."""
+
+    _is_impure = True
 
     def __init__(self, root: nn.Module, graph: fx.Graph, region: Region | None = None) -> None:
         super().__init__(root, graph, "Stored" if region and region.stored else "Recomputed")
@@ -57,31 +62,27 @@ def _as_region(module: fx.GraphModule, region: Region) -> RegionModule:
 
 
 def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
-    """Replace each region that `mark_regions` labelled by a call of a new submodule, `region_<name>`.
+    """Move each labelled region and block into a submodule, for a compiler or a plan. Returns `graph`.
 
-        outline_regions(mark_regions(graph, ["layers.*"]))
-        graph.print_readable()  # calls self.region_layers_0, and so on
-
-    The submodule drops its activations, and replays its operators when backward needs them. It takes
-    parameters and layers as arguments, so they stay where they are. Regions may nest.
-
-    Returns:
-        `graph`.
+    A submodule takes parameters and layers as arguments, so they stay where they are.
     """
-    nodes = [node for node in graph.graph.nodes if node.op.startswith("call_")]
+    for region, run in labelled_runs([node for node in graph.graph.nodes if node.op.startswith("call_")]):
+        prefix = "stored" if region.stored else "block" if region.is_block else "region"
+        outline(graph, run, f"{prefix}_{region.name}", functools.partial(_region_module, region))
+    graph.recompile()
+    return graph
+
+
+def labelled_runs(nodes: list[fx.Node]) -> Iterator[tuple[Region, list[fx.Node]]]:
+    """Yield each outermost call's nodes, from its first to its last, with its label taken off."""
     ends = {call: index for index, node in enumerate(nodes, 1) for call in calls_of(node)}
     start = 0
     while start < len(nodes):
         if (call := max(calls_of(nodes[start]), key=ends.__getitem__, default=None)) is not None:
             for node in (run := nodes[start : ends[call]]):
                 set_calls(node, (other for other in calls_of(node) if other is not call))
-            prefix = "stored" if call.region.stored else "block" if call.region.is_block else "region"
-            outline(
-                graph, run, f"{prefix}_{call.region.name}", functools.partial(_region_module, call.region)
-            )
+            yield call.region, run
         start = start + 1 if call is None else ends[call]
-    graph.recompile()
-    return graph
 
 
 def _region_module(region: Region, root: nn.Module, graph: fx.Graph) -> nn.Module:

@@ -1,12 +1,11 @@
 """`mark` and `unmark`, and how a module carries its mark."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxstruct._compat import sharding, torch_dynamo, torch_modules, torch_tracing
 from fxstruct._compat.patches import Override, PatchHolder, overriding
@@ -16,6 +15,9 @@ from fxstruct._regions.policy import Choices
 from fxstruct._regions.selectors import Selectors, select
 from fxstruct._runtime import installed
 from fxstruct._tape import calling
+from fxstruct._trace.trace import ModelGraph
+from fxstruct.passes._markers import remove_regions
+from fxstruct.passes._outline import RegionModule
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,7 +26,8 @@ _HOLDER = "_fxstruct_mark_holder"
 DECORATED = "_fxstruct_decorated"
 PREPARED = "_fxstruct_prepared"
 
-_replaced = Counter[type]()  # how often another library has replaced the patched `forward` of each class
+# For each class, the number of its latest override and the `forward` under that.
+_latest: dict[type, tuple[int, object]] = {}
 
 
 def mark(
@@ -52,7 +55,7 @@ def mark(
 
 
 def unmark(model: Model) -> Model:
-    """Undo `mark`, `limit`, and `region` on instances, in place. Decorators stay.
+    """Undo `mark`, `limit`, `outline_regions`, and `region` on instances, in place. Decorators stay.
 
         fxstruct.unmark(model)
 
@@ -67,8 +70,13 @@ def unmark(model: Model) -> Model:
     for module in model.modules():
         installed.remove(module)
         set_mark(module, None)
-        installed.remove(module)  # if it was limited first and marked later
         vars(module).pop(PREPARED, None)
+        if isinstance(module, RegionModule):  # from a pickle of an earlier release
+            module.region = Region(module.region.name, is_block=True)
+        elif isinstance(module, ModelGraph):
+            module.remove_regions()
+        elif isinstance(module, fx.GraphModule):
+            remove_regions(module)
     return model
 
 
@@ -133,14 +141,13 @@ class _MarkHolder(PatchHolder):
     """Keeps the `forward` of `cls` overridden, and says which override is to act for a module."""
 
     def __init__(self, cls: type) -> None:
-        if overriding(cls, "forward", _override(_replaced[cls])).replacement not in (
-            None,
-            vars(cls)["forward"],
-        ):
-            _replaced[cls] += 1
-        self.cls, self.number = cls, _replaced[cls]
+        number, under = _latest.get(cls, (0, None))
+        found = vars(cls)["forward"]
+        if found is not (overriding(cls, "forward", _override(number)).replacement or under):
+            _latest[cls] = (number := number + 1), found  # it is new, or another library has replaced it
+        self.cls, self.number = cls, number
         super().__init__(
-            overriding(cls, "forward", _override(self.number)), *torch_tracing.SEEING_THROUGH_OVERRIDES
+            overriding(cls, "forward", _override(number)), *torch_tracing.SEEING_THROUGH_OVERRIDES
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from fxstruct._api.explain import explain
 from fxstruct._api.marking import mark
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compat import torch_dynamo, torch_modules
-from fxstruct._errors import BudgetError, OptionError, logger, reject_unknown
+from fxstruct._errors import BudgetError, OptionError, TraceError, logger, reject_unknown, warn
 from fxstruct._planner.report.plan import Plan
 from fxstruct._regions.selectors import Selectors, as_list, block_names, select
 from fxstruct._runtime import step as running
@@ -28,9 +28,10 @@ from fxstruct._trace import ambient, edits
 from fxstruct._trace.examples import check_bounds, example_inputs
 from fxstruct._trace.guards import Signature
 from fxstruct._trace.trace import ModelGraph, Traced, trace
-from fxstruct.passes import mark_regions, outline_regions, restore_outputs
+from fxstruct.passes import mark_regions, restore_outputs
 from fxstruct.passes._mark import mark_blocks
-from fxstruct.passes._outline import RegionModule
+from fxstruct.passes._markers import lift_markers, place_markers, symbolic_tracer
+from fxstruct.passes._outline import RegionModule, outline_regions
 
 _MAX_TRACES = 32  # that a transformed module keeps, which bound its host memory
 
@@ -63,7 +64,7 @@ def transform(
         dynamic_shapes: As for `torch.export`. It names dimensions for `graph.plan`, and bounds them.
 
     Returns:
-        The graph, in which each region is a submodule.
+        The graph, in which each region lies between two calls of a submodule.
     """
     reject_unknown(unknown, ("regions", "budget", "dynamic_shapes"), "transform")
     args, kwargs = example_inputs(model, args, kwargs, "transform")
@@ -89,7 +90,7 @@ def _graph_of(
     traced = trace(model, args, kwargs, set() if regions is None else set(select(model, regions).values()))
     if regions is not None:
         mark_regions(traced.graph, regions, model=model)
-    outline_regions(traced.graph)
+    place_markers(traced.graph)
     restore_outputs(traced.graph, traced.outputs)
     return traced
 
@@ -168,7 +169,7 @@ class Transformed(ModelGraph):
         check_bounds(self._source, args, kwargs, options.dynamic_shapes)
         traced = _graph_of(self._source, args, kwargs, options.regions)
         listing = edits.listing(traced.graph)
-        torch_modules.children_table(self).update(torch_modules.children_table(self._source))
+        self.share_children()
         if not variants and not self._is_edited():
             torch_modules.children_table(self).update(torch_modules.children_table(traced.graph))
             vars(self).update(
@@ -192,6 +193,21 @@ class Transformed(ModelGraph):
             if value is not traced.get(name)
         }
 
+    def remove_regions(self) -> None:
+        """Later traces have no regions and no budget. An edited graph loses its regions as one more edit."""
+        is_edited = self._is_edited()
+        super().remove_regions()
+        regions = self._fxstruct_options.regions if is_edited else None
+        self._fxstruct_options = self._fxstruct_options._replace(regions=regions, budget=None)
+        self._fxstruct_limiter = self._fxstruct_plan = None
+        if not is_edited:
+            self._fxstruct_variants, self._fxstruct_as_traced = [], edits.listing(self)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if self._is_edited():
+            raise edits.not_carried("TorchScript compiles the model, as it would after unmark")
+        return self._source
+
     def train(self, mode: bool = True) -> "Transformed":
         self._source.train(mode)
         self.training = mode
@@ -199,7 +215,7 @@ class Transformed(ModelGraph):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model is what gets traced, so its own attributes are set on it."""
-        source = vars(self).get("_source") if name not in vars(self) else None
+        source = vars(self).get("_source") if name not in vars(self) and name != "graph" else None
         if source is not None and (name in vars(source) or name in torch_modules.children_table(source)):
             setattr(source, name, value)
         if source is None or name not in vars(source):
@@ -237,6 +253,16 @@ def _retransform(
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _run(graph: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (tracer := symbolic_tracer()) is not None:
+        shown = [v for v in graph._fxstruct_variants if v.as_traced == graph._fxstruct_as_traced]
+        if not graph.graph.nodes or (shown and not any(v.traced.assumptions.hold() for v in shown)):
+            raise TraceError(
+                "The graph that this transform shows may not be that of its model as it is now. "
+                "Call it once before tracing it. If the model's mode has changed, transform it again."
+            )
+        if graph._fxstruct_limiter is not None:
+            warn("a transform that is traced again keeps its regions, and loses its budget.")
+        return edits.copy_to_tracer(graph, tracer, args, kwargs)
     variant = graph.variant_for(args, kwargs)
     with ambient.preserved(variant.traced.signature.settings):
         if (limiter := graph._fxstruct_limiter) is None or not torch.is_grad_enabled():
@@ -250,7 +276,8 @@ def _run_limited(limiter: Limiter, variant: _Variant, options: _Options, args: A
     graph, model = variant.traced.graph, variant.traced.graph._source
     if variant.in_blocks is None:
         edits.copy_graph(graph, copy_ := ModelGraph(model), edits.attributes_read(graph))
-        variant.in_blocks = outline_regions(mark_blocks(copy_, model))
+        lift_markers(mark_blocks(copy_, model))
+        variant.in_blocks = outline_regions(copy_)
 
     @functools.cache
     def twin() -> Twin:

@@ -119,7 +119,7 @@ def overriding(cls: Any, name: str, override: Override) -> SharedPatch:
     def hold_while_compiling() -> None:
         patch.hold(torch_dynamo.TracingContext.get())  # Dynamo fails if it goes before the guards are made
 
-    torch.compiler.assume_constant_result(hold_while_compiling)  # type: ignore[no-untyped-call]
+    torch.compiler.assume_constant_result(hold_while_compiling)
 
     @functools.cache  # Dynamo guards on the function
     def replacement(own: Callable[..., Any] | None) -> Callable[..., Any]:

@@ -41,3 +41,10 @@ def forget_compilation(module: nn.Module) -> None:
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def with_own_children(module: nn.Module) -> nn.Module:
+    """A copy that shares all of the state of `module`, except its table of children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    return twin

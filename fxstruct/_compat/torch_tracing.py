@@ -24,13 +24,22 @@ __getattr__ = on_first_use(
 )
 
 
+# Torch's transformers read a mask to see whether it is causal. That is only a hint, and they apply the mask.
+_NO_CAUSAL_HINT = patches.SharedPatch(
+    lambda: torch.nn.modules.transformer,
+    "_detect_is_causal_mask",
+    lambda _: lambda mask, is_causal=None, size=None: is_causal is True,
+)
+
+
 @contextlib.contextmanager
 def claiming_to_compile() -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` true, so that libraries skip their checks on data."""
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:
-        yield
+        with _NO_CAUSAL_HINT:
+            yield
     finally:
         torch.compiler._is_compiling_flag = before
 
@@ -49,22 +58,29 @@ def running_tracer() -> fx.Tracer | None:
     """The innermost FX tracer on this thread: that of `symbolic_trace`, `make_fx` or export."""
     if not torch.fx._symbolic_trace._is_fx_tracing_flag:
         return None
-    frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is fx.Tracer.trace.__code__)
+    code = inspect.unwrap(fx.Tracer.trace).__code__  # Dynamo wraps it
+    frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is code)
     return next((frame.f_locals["self"] for frame in frames), None)
 
 
-def _under_overrides(function: Any) -> Any:
+def under_overrides(function: Any) -> Any:
     """The method that `patches.overriding` has replaced by `function`, or else `function`."""
-    return inspect.unwrap(function, stop=lambda f: getattr(f, "__globals__", None) is not vars(patches))
+    while (
+        inspect.isfunction(function)
+        and function.__globals__ is vars(patches)
+        and hasattr(function, "__wrapped__")
+    ):
+        function = function.__wrapped__
+    return function
 
 
 def _root_arguments(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """FX may rewrite the code of a root, and it wraps the `math` functions in each method's globals."""
     tracer, root, *rest = args
     for module in tracer.root.modules():
-        if (forward := _under_overrides(type(module).forward)) is not type(module).forward:
+        if (forward := under_overrides(type(module).forward)) is not type(module).forward:
             tracer._autowrap_search.append(inspect.getmodule(forward) or sys)
-    method = _under_overrides(root)
+    method = under_overrides(root)
     rewritten, arguments = own(tracer, method, *rest, **kwargs)
     return root if rewritten is method else rewritten, arguments
 
@@ -75,6 +91,6 @@ SEEING_THROUGH_OVERRIDES = (
     patches.SharedPatch(
         lambda: torch._jit_internal,
         "get_closure",
-        lambda own: lambda function: own(_under_overrides(function)),
+        lambda own: lambda function: own(under_overrides(function)),
     ),
 )

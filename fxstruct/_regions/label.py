@@ -91,7 +91,7 @@ def read_annotations(nodes: Iterable[fx.Node]) -> None:
         custom = node.meta.get("custom", {})
         for key in [key for key in custom if str(key).startswith(_ANNOTATION)]:
             name, kept, stored, offload = json.loads(custom[key])
-            region = Region(name, kept and KeptOps.from_token(kept), stored, offload=offload)
+            region = Region(name, KeptOps.from_token(kept) if kept else None, stored, offload=offload)
             set_calls(node, (*calls_of(node), calls.setdefault(key, RegionCall(region))))
             node.meta["custom"] = {
                 other: value for other, value in node.meta["custom"].items() if other != key

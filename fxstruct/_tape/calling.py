@@ -135,12 +135,15 @@ def _warn_while_compiling(message: str) -> None:
 
 def with_policy(region: Region, function: Callable[..., T]) -> tuple[Policy | None, Callable[..., T]]:
     """Return what `region` keeps, and `function` inside the region's own context if it has one."""
-    if region.context_fn is None:
-        return region.kept_ops, function
-    around, _ = region.context_fn()
-    if hasattr(around, "policy_fn"):
-        return policy.from_selective(around.policy_fn), function
-    return region.kept_ops, functools.partial(_call_within, around, function)
+    keeps, around = policy_and_context(region)
+    return keeps, function if around is None else functools.partial(_call_within, around, function)
+
+
+def policy_and_context(region: Region) -> tuple[Policy | None, Any]:
+    around = None if region.context_fn is None else region.context_fn()[0]
+    if policy_fn := getattr(around, "policy_fn", None):
+        return policy.from_selective(policy_fn), None
+    return region.kept_ops, around
 
 
 def _call_within(around: Any, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

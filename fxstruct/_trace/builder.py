@@ -20,6 +20,7 @@ from fxstruct._structure.objects import attributes_of, captured, hidden_tensors,
 from fxstruct._structure.reachable import ABSENT, Reachable, unchanged
 from fxstruct._structure.walk import walk
 from fxstruct._trace import nodes
+from fxstruct._trace.effects import note_effect
 
 _LITERALS = (
     type(None), bool, int, float, complex, str, type(Ellipsis), torch.dtype, torch.device, torch.layout,
@@ -92,6 +93,10 @@ class Builder:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return self.add("call_function", target, *self.arguments(args, kwargs))
 
+    def act(self, target: Any, *args: Any) -> None:
+        """Add a call that is made for its effect alone."""
+        note_effect(self.call(target, *args))
+
     def arguments(
         self, args: Sequence[object], kwargs: dict[str, object]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -150,6 +155,7 @@ class Builder:
         items = {index: item for index, item in top if isinstance(item, Tensor)}
         if check or len(set(map(id, items.values()))) < len(tensors):
             node = self.add("call_function", nodes.tensors_of, (node, self.constant(spec), user_line()))
+            node = note_effect(node) if check else node
             items = dict(enumerate(tensors))
         for index, tensor in items.items():
             self._bind_tensor(tensor, self.add("call_function", operator.getitem, (node, index)))
@@ -237,7 +243,7 @@ class Builder:
             for name, value in subclass.attributes(tensor).items():
                 if not unchanged(known.get(name, ABSENT), value):
                     known[name] = value
-                    self.call(setattr, node, name, value)
+                    self.act(setattr, node, name, value)
         return node
 
     def _source_of(self, tensor: Tensor) -> fx.Node:
@@ -252,7 +258,7 @@ class Builder:
             if any(isinstance(part, Tensor) and self.is_traced(part) for part in parts.values()):
                 node = self.call(subclass.rewrap, type(tensor), parts, context, subclass.layout_of(tensor))
                 for name, value in subclass.attributes(tensor).items():
-                    self.call(setattr, node, name, value)
+                    self.act(setattr, node, name, value)
                 return self.add("call_method", "requires_grad_", (node,)) if tensor.requires_grad else node
         elif subclass.has_storage(tensor) and not tensor.untyped_storage().resizable() and not made:
             # The memory is an array's or a buffer's, which the guards compare by value.

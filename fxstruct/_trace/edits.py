@@ -22,7 +22,9 @@ def listing(graph: fx.GraphModule) -> Listing:
 
 
 def _added_children(graph: fx.GraphModule) -> dict[str, nn.Module]:
-    own = torch_modules.children_table(graph._source) if isinstance(graph, ModelGraph) else {}
+    own = set[str]()
+    if isinstance(graph, ModelGraph):
+        own = torch_modules.children_table(graph._source).keys() - graph._fxstruct_copied
     return {name: child for name, child in torch_modules.children_table(graph).items() if name not in own}
 
 
@@ -45,8 +47,26 @@ def copy_graph(
             children[name] = copied(child)
         elif name not in children:
             children[name] = child
-    vars(target).update(attributes)
+    vars(target).update(attributes, _fxstruct_copied=set(source._fxstruct_copied))
     target.graph = copy.deepcopy(source.graph)
+
+
+def copy_to_tracer(module: ModelGraph, tracer: fx.Tracer, args: Any, kwargs: Any) -> Any:
+    """Give `tracer` the nodes of `module`. Running its code would make constants of writes and draws."""
+    graph, inputs = tracer.graph, module.graph.find_nodes(op="placeholder")
+    copies: dict[fx.Node, Any] = {}
+    if isinstance(args, fx.Proxy):  # it is the root, whose own inputs replace `*args` and `**kwargs`
+        graph.erase_node(args.node), graph.erase_node(kwargs.node)
+    else:
+        given = dict(zip((node.target for node in inputs), args, strict=False)) | kwargs
+        if len(args) + len(kwargs) != len(inputs) or given.keys() != {node.target for node in inputs}:
+            raise TraceError(f"A transform is traced again with its example's arguments, which are {inputs}.")
+        copies = {node: tracer.create_arg(given[node.target]) for node in inputs}
+    results = graph.graph_copy(module.graph, copies)
+    for node, clone in copies.items():
+        if node.op in ("get_attr", "call_module"):
+            clone.target = f"{tracer.path_of_module(module)}.{node.target}".lstrip(".")
+    return fx.map_arg(results, tracer.proxy)  # type: ignore[arg-type]
 
 
 def not_carried(reason: str) -> TraceError:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_modes, torch_modules, torch_tensors
+from fxstruct._compat.torch_tracing import under_overrides
 from fxstruct._structure import Kind, flatten, subclass
 from fxstruct._structure.compare import first_difference, same_value
 from fxstruct._structure.objects import CONTAINERS, SHARED
@@ -121,6 +122,8 @@ def _is_as_traced(place: Place) -> bool:
         return False
     return len(now) == len(place.contents) and all(
         (value := now.get(key, ABSENT)) is old
-        or (old.fits(value) if isinstance(old, _Described) else unchanged(old, value))
+        or (
+            old.fits(value) if isinstance(old, _Described) else unchanged(*map(under_overrides, (old, value)))
+        )
         for key, old in place.contents.items()
     )

@@ -3,6 +3,7 @@
 import contextlib
 import keyword
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from fxstruct._trace.builder import Builder, refusal
 from fxstruct._trace.examples import argument_names, refuse_lazy
 from fxstruct._trace.guards import Assumptions, Signature
 from fxstruct._trace.tracer import Tracer
+from fxstruct.passes._markers import remove_regions
 from fxstruct.passes._outline import OwnForward
 
 _PRIVATE = re.compile(r"(^|\.)_")
@@ -32,8 +34,35 @@ class ModelGraph(OwnForward):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(nn.Module(), fx.Graph(), type(model).__name__)
         vars(self).update({name: vars(model)[name] for name in torch_modules.STATE_TABLES}, _source=model)
+        self._fxstruct_copied: set[str] = set()  # children that stand in for the model's, with more in them
         self.training = model.training
-        torch_modules.children_table(self).update(torch_modules.children_table(model))
+        self.share_children()
+
+    def share_children(self) -> None:
+        own, shared = map(torch_modules.children_table, (self, self._source))
+        own.update({name: child for name, child in shared.items() if name not in self._fxstruct_copied})
+
+    def add_submodule(self, target: str, m: nn.Module) -> bool:
+        """Add `m` to the graph alone: the model's modules on the way to it are copied first."""
+        *path, _ = names = target.split(".")
+        if names[0] in torch_modules.children_table(self._source):
+            self._fxstruct_copied.add(names[0])
+        table = torch_modules.children_table(self)
+        for name in path:
+            if table.get(name) is None:
+                break
+            table[name] = torch_modules.with_own_children(table[name])
+            table = torch_modules.children_table(table[name])
+        return super().add_submodule(target, m)
+
+    def delete_submodule(self, target: str) -> bool:
+        """The model's modules stay, since a later call may trace them."""
+        is_the_models = target.partition(".")[0] in (*torch_modules.children_table(self._source), "_source")
+        return not is_the_models and super().delete_submodule(target)
+
+    def remove_regions(self) -> None:
+        """What `unmark` does to this graph."""
+        remove_regions(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -102,7 +131,7 @@ def _trace_purely(
 ) -> tuple[Builder, Spec]:
     """Trace, and refuse a model whose Python has effects that the graph would not have."""
 
-    as_compiling, saving = False, False
+    as_compiling, saving, leaves = False, False, set[nn.Module]()
 
     def attempt(state: Snapshot) -> tuple[Builder, Spec]:
         nonlocal as_compiling, saving
@@ -115,12 +144,18 @@ def _trace_purely(
                         contexts.enter_context(
                             torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack)
                         )
-                    return _trace_once(model, args, kwargs, selected, state)
+                    return _trace_once(
+                        model, args, kwargs, Tracer(Builder(model, state), selected, leaves), state
+                    )
             except _NeedsBackward:  # the forward itself differentiates
                 saving = True
-            except TraceError:  # libraries often have a path for compilers that does not look at data
+            except (
+                TraceError
+            ) as error:  # libraries often have a path for compilers that does not look at data
                 if as_compiling:
-                    raise
+                    if (layer := _torchs_layer(error)) in leaves or layer not in set(model.modules()):
+                        raise
+                    leaves.add(layer)
                 as_compiling = True
             except RuntimeError as error:  # torch.func forbids the hooks
                 if saving or "saved tensor hooks" not in str(error):
@@ -149,11 +184,24 @@ def _trace_purely(
     return builder, outputs
 
 
+def _torchs_layer(error: TraceError) -> Any:
+    """The layer of `torch.nn` whose own `forward` was refused, if that is so. It can be one node instead."""
+    layer = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not (module := frame.f_globals.get("__name__", "")).startswith("fxstruct."):
+            is_torchs = module.startswith("torch.nn.") and frame.f_code.co_name == "forward"
+            layer = frame.f_locals["self"] if is_torchs and "self" in frame.f_locals else None
+    return layer
+
+
 def _python_changes(state: Snapshot, builder: Builder) -> Iterator[tuple[Place, object]]:
     """The changes that the graph does not make."""
     for place in state.places:
         for key in place.changed_keys():
-            if not (place.module in builder.paths and isinstance(place.read().get(key), Tensor)):
+            old, new = place.contents.get(key), place.read().get(key)
+            # An override comes and goes with the marks of any instance, which may be collected at any time.
+            is_override = any(torch_tracing.under_overrides(value) is not value for value in (old, new))
+            if not is_override and not (place.module in builder.paths and isinstance(new, Tensor)):
                 yield place, key
 
 
@@ -166,17 +214,17 @@ def with_stand_ins(args: Any, kwargs: Any) -> tuple[Any, Any, list[Tensor]]:
 
 
 def _trace_once(
-    model: nn.Module, args: Any, kwargs: Any, selected: set[nn.Module], state: Snapshot
+    model: nn.Module, args: Any, kwargs: Any, tracer: Tracer, state: Snapshot
 ) -> tuple[Builder, Spec]:
     """Run the model under the tracer, on stand-ins for its inputs. Return the graph and the output's spec."""
     args, kwargs, tensors = with_stand_ins(args, kwargs)
-    builder = Builder(model, state)
+    builder = tracer.builder
     with torch_tensors.no_torch_function():
         for name, value in zip(_input_names(model, args, kwargs), (*args, *kwargs.values()), strict=True):
             builder.add_input(name, value)
     inputs = Snapshot(args=args, kwargs=kwargs)
     try:
-        with Tracer(builder, selected).tracing():
+        with tracer.tracing():
             output = model(*args, **kwargs)
         _check_host_effects(inputs)
         for place, key in _python_changes(inputs, builder):
@@ -189,7 +237,7 @@ def _trace_once(
             for place in state.places:
                 for key in place.changed_keys() if place.module in builder.paths else ():
                     if isinstance(value := place.read().get(key), Tensor):
-                        builder.call(setattr, place.module, key, value)
+                        builder.act(setattr, place.module, key, value)
             given = set(map(id, tensors))
             parts, outputs = builder.take_apart(output, "output", lambda part: id(part) in given)
         builder.graph.output(tuple(parts))

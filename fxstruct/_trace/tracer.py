@@ -19,13 +19,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
-from fxstruct._compat.patches import SharedPatch, intercepting_functions
+from fxstruct._compat.patches import SharedPatch, intercepting_functions, overriding
 from fxstruct._context import context
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten, tensors_in
-from fxstruct._tape import calling, modes
+from fxstruct._tape import calling, modes, operators
 from fxstruct._trace import ambient, nodes
 from fxstruct._trace.builder import Builder, refusal, user_frame, user_line
+from fxstruct._trace.effects import note_effect
 
 _READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 _READS_DATA = frozenset({
@@ -53,11 +54,13 @@ class _Dispatch(torch_modes.QuietMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer = self.tracer
-        if not tracer.busy and not _makes_an_object(op, args):
+        if not tracer.busy and op.namespace != "profiler" and not _makes_an_object(op, args):
             raise refusal(f"code outside a custom autograd Function calls {op} directly ({user_line()})")
         if torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
             masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
             tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
+        with torch_tensors.no_torch_function():
+            tracer.has_effect |= _has_effect(op, args, kwargs or {}, tracer.temporaries)
         result = op(*args, **kwargs or {})
         if (
             tracer.busy
@@ -68,7 +71,23 @@ class _Dispatch(torch_modes.QuietMode):
             with torch_tensors.no_torch_function():
                 for tensor in tensors_in(result):
                     tracer.builder.note_made(tensor)
+                    tracer.temporaries.add(_memory_of(tensor))
         return result
+
+
+def _has_effect(op: Any, args: Any, kwargs: Any, temporaries: set[int]) -> bool:
+    """Whether this operator draws random numbers, or writes to memory from before the torch call."""
+    facts = operators.facts_of(op)
+    draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    if facts.has_effects or (
+        draws and (not facts.dropout or operators.argument(facts.dropout, args, kwargs))
+    ):
+        return True
+    return not temporaries.issuperset(map(_memory_of, operators.written_tensors(facts, args, kwargs)))
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return torch_tensors.storage_key(tensor) if torch_tensors.is_ordinary(tensor) else id(tensor)
 
 
 def _makes_an_object(op: Any, args: Any) -> bool:
@@ -80,10 +99,11 @@ def _makes_an_object(op: Any, args: Any) -> bool:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, builder: Builder, selected: set[nn.Module]) -> None:
+    def __init__(self, builder: Builder, selected: set[nn.Module], leaves: set[nn.Module]) -> None:
         super().__init__()
-        self.builder, self.selected = builder, selected
+        self.builder, self.selected, self.leaves = builder, selected, leaves
         self.busy = False  # inside a call that is already being recorded
+        self.has_effect, self.temporaries = False, set[int]()  # of that call, and the memory that it has made
         self.sizes_depend_on_data = False
         self._settings = ambient.current()
         self._random_state = torch.get_rng_state()
@@ -103,6 +123,7 @@ class Tracer(TorchFunctionMode):
             register_module_forward_hook(_leave_module, always_call=True),
             torch.compiler.set_stance("force_eager"),
             _AS_SUBCLASS,
+            _CALL_LEAVES if self.leaves else contextlib.nullcontext(),
             _NEW_CONTEXT,
             intercepting_functions(self.call_function),
             calling.observed_by(self),
@@ -164,12 +185,13 @@ class Tracer(TorchFunctionMode):
                 self._prepare()
                 operands = builder.arguments(form[2], kwargs)
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
-                    builder.call(nodes.expect_size, args[0], args[0].shape, user_line())
+                    builder.act(nodes.expect_size, args[0], args[0].shape, user_line())
+            self.has_effect, self.temporaries = False, set()
             result = run(*args, **kwargs)
             with torch_tensors.no_torch_function():
                 self._random_state = torch.get_rng_state()
                 if checked or (name in ("grad", "grad_fn") and form[1] is getattr and result is None):
-                    builder.call(
+                    builder.act(
                         nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line()
                     )
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
@@ -180,11 +202,10 @@ class Tracer(TorchFunctionMode):
                         and _has_default_device()
                     ):
                         operands[1]["device"] = result.device
-                    builder.bind(
-                        result,
-                        builder.add(form[0], form[1], *operands),
-                        check=name == "apply" and result is not None,
-                    )
+                    node = builder.add(form[0], form[1], *operands)
+                    if acts or self.has_effect or (name.endswith("_") and not name.endswith("__")):
+                        note_effect(node)
+                    builder.bind(result, node, check=name == "apply" and result is not None)
             return result
         finally:
             self.busy = False
@@ -208,7 +229,7 @@ class Tracer(TorchFunctionMode):
         self.builder.meta = {"nn_module_stack": stack, "stack_trace": source, CALLS_KEY: tuple(calls)}
         settings = ambient.current()
         for setter, arguments in ambient.changes(self._settings, settings):
-            self.builder.call(setter, *arguments)
+            self.builder.act(setter, *arguments)
         self._settings = settings
 
     def call_region(self, region: Region, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -237,6 +258,20 @@ def _enter_module(module: nn.Module, args: Any) -> None:
 def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
     if (tracer := context.tracer) and tracer.modules and tracer.modules[-1][1] is module:
         tracer.modules.pop()
+
+
+def _call_leaf(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A layer that is not traced into is one node."""
+    if (tracer := recording()) is None or args[0] not in tracer.leaves:
+        return own(*args, **kwargs)
+    _enter_module(layer := args[0], args)
+    form = ("call_module", tracer.builder.attribute_path(layer), args[1:])
+    result = tracer.record("forward", own, args, kwargs, form)
+    _leave_module(layer, args, result)
+    return result
+
+
+_CALL_LEAVES = overriding(nn.Module, "__call__", _call_leaf)
 
 
 def _recording_as_subclass(original: Any) -> Any:

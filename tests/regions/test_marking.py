@@ -3,6 +3,8 @@ import functools
 import inspect
 import pickle
 import warnings
+from math import sqrt
+from unittest import mock
 
 import pytest
 import torch
@@ -268,3 +270,55 @@ def test_a_mark_and_a_limit_both_survive_a_pickle_and_both_come_off(order):
     loaded = pickle.loads(pickle.dumps(layer))
     assert type(loaded) is type(layer) and is_region(loaded)
     assert type(fxstruct.unmark(loaded)) is Layer
+
+
+class Scaled(Layer):
+    def forward(self, x, *, power=2, **unused):
+        return super().forward(x) / sqrt(x.size(-1))
+
+
+def test_marks_keep_types_and_act_once_for_marked_instances_only():
+    before = inspect.unwrap(Scaled.forward)
+    base, derived, plain = fxstruct.region(Layer()), fxstruct.region(Scaled()), Scaled()
+    assert (type(base), type(derived)) == (Layer, Scaled)
+    assert [backward_ops(layer(rows(2)).sum())["gelu"] for layer in (base, derived, plain)] == [1, 1, 0]
+    fxstruct.unmark(derived)
+    assert Scaled.forward is before
+
+
+def test_a_replica_runs_its_own_weights():
+    layer, x = fxstruct.region(nn.Linear(4, 4)), torch.randn(2, 4)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.eye(4), None
+    torch.testing.assert_close(replica(x), x)
+
+
+@pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_tools_that_read_a_forward_see_the_modules_own(is_marked):
+    x, marked = rows(2), [fxstruct.region(each) for each in (Scaled(), Layer(), nn.Linear(1, 1))]
+    scaled, layer = marked[:2] if is_marked else (Scaled(), Layer())
+    linear = fxstruct.region(layer.up) if is_marked else layer.up
+    torch.testing.assert_close(torch.fx.symbolic_trace(scaled)(x), scaled(x))
+    torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(scaled))(x), scaled(x))
+    torch.testing.assert_close(torch.jit.script(linear)(x), linear(x))
+    torch.testing.assert_close(torch.jit.trace(layer, x)(x), layer(x))
+    torch.testing.assert_close(torch.compile(scaled, backend="eager", fullgraph=True)(x), scaled(x))
+
+
+def test_a_mark_outlives_a_class_that_torch_gave_the_module():
+    layer = fxstruct.region(nn.utils.parametrizations.weight_norm(Layer().up))
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    modes = []
+    with mock.patch.object(nn.functional, "linear") as linear:
+        linear.side_effect = lambda *_: modes.append(torch._C._len_torch_dispatch_stack())
+        layer(rows(2))
+    assert type(layer) is nn.Linear and modes == [1]
+
+
+def test_marking_works_after_a_library_has_replaced_the_forward_of_a_class():
+    patched = type("Patched", (Layer,), {"forward": lambda self, x: x})
+    earlier = fxstruct.region(patched())
+    patched.forward = lambda self, x: Layer.forward(self, x)
+    for layer in (patched(), earlier):
+        assert backward_ops(fxstruct.region(layer)(rows(2)).sum())["gelu"] == 1

@@ -250,10 +250,9 @@ class Sines(nn.Module):
 def edited(budget=None):
     model = Sines()
     graph = fxstruct.transform(model, (leaf(),), regions=["block"], budget=budget)
-    for module in (graph, graph.region_block):
-        for node in module.graph.find_nodes(op="call_function", target=torch.sin):
-            node.target = torch.cos
-        module.recompile()
+    for node in graph.graph.find_nodes(op="call_function", target=torch.sin):
+        node.target = torch.cos
+    graph.recompile()
     return graph, lambda x: model.block.layer(x).cos().cos().sum()
 
 

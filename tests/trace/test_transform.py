@@ -152,3 +152,27 @@ def test_an_outlined_graph_survives_copies():
 def test_restore_outputs_needs_as_many_tensors():
     with pytest.raises(fxstruct.StructureError, match="returns 2 distinct tensors"):
         restore_outputs(fx.symbolic_trace(Stack(1)), torch.ones(1))(rows(2))
+
+
+def test_a_transform_whose_graph_is_out_of_date_is_not_traced_again():
+    graph = fxstruct.transform(stateful_layer(), (rows(4),)).eval()
+    with pytest.raises(fxstruct.TraceError, match="transform it again"):
+        fx.symbolic_trace(graph)
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_layer_of_torchs_that_reads_data_is_one_node(is_root):
+    norm = nn.BatchNorm1d(32, momentum=None)
+    model, plain = twins(norm if is_root else nn.Sequential(nn.DataParallel(Layer()), norm))
+    graph = fxstruct.transform(model, (rows(4),), regions=[nn.BatchNorm1d])
+    for x in (rows(4), rows(4)):
+        torch.testing.assert_close([graph(x), graph.state_dict()], [plain(x), plain.state_dict()])
+
+
+def test_torchs_transformer_takes_any_mask_and_keeps_its_regions():
+    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0), 2), torch.randn(3, 2, 4)
+    causal = nn.Transformer.generate_square_subsequent_mask(3)
+    graph = fxstruct.transform(model, (x, causal), regions="layers.*")
+    for mask in (causal, torch.randn(3, 3)):
+        torch.testing.assert_close(graph(x, mask), model(x, mask))
+    assert "region_layers_1" in graph.code
