@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from fxstruct._compat import patches, torch_dynamo, torch_inductor
 from fxstruct._compat.torch_engine import compiled_nodes
 from fxstruct._compile.fused_groups import with_fused_groups
+from fxstruct._compile.scaling import scale_after_products
 from fxstruct._context import context
 from fxstruct._errors import Error
 from fxstruct._runtime.cache import source_digest
@@ -61,6 +62,8 @@ def compile_block(
 
 def _compile_graph(is_recorded: bool, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     torch_inductor.donate_nothing()
+    if options.get("is_backward"):
+        scale_after_products(module)
     if options.get("is_backward") or not is_recorded:
         return torch_inductor.compile_fx_inner(module, inputs, **options)
     return with_fused_groups(module, torch_inductor.compile_keeping_strides)
