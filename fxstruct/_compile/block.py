@@ -64,6 +64,7 @@ def _compile_graph(is_recorded: bool, module: fx.GraphModule, inputs: Sequence[A
     torch_inductor.donate_nothing()
     if options.get("is_backward"):
         scale_after_products(module)
+        options["static_input_idxs"] = ()  # Inductor's own forward would have aligned what it saved
     if options.get("is_backward") or not is_recorded:
         return torch_inductor.compile_fx_inner(module, inputs, **options)
     return with_fused_groups(module, torch_inductor.compile_keeping_strides)
