@@ -63,6 +63,7 @@ class MemoryBudget:
 
     def for_call(self, device: torch.device, weights: Weights) -> StepBudget:
         """What is left now. It refuses nothing, as suits a call with no gradients."""
+        device_memory.take_workspaces(device, has_backward=False)
         if self.total is None and not self.fills_device:
             return StepBudget(self.budget)
         total, resident = self.total or device_memory.usable_bytes(device), self._resident(device, weights)
@@ -72,6 +73,7 @@ class MemoryBudget:
 
     def for_step(self, device: torch.device, weights: Weights, trained: Weights | None = None) -> StepBudget:
         """The same for a step that gives dense gradients to `trained`. Raises if nothing would be left."""
+        device_memory.take_workspaces(device, has_backward=True)
         found, self._device = self.for_call(device, weights), device
         if self._optimizers is None and not self.is_unlimited:
             self._watch_optimizers()

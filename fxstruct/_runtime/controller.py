@@ -97,6 +97,7 @@ class Finished(NamedTuple):
 
     peak: int | None
     profile: Profile | None = None
+    is_lighter: bool = False  # it took far less than its profile, which may hold a search for kernels
 
 
 class PlanMiss:
@@ -163,11 +164,13 @@ class Controller:
         """Learn from a step that was given `plan`."""
         cache = self._cache(signature.kind)
         match result:
-            case Finished(peak, profile):
+            case Finished(peak, profile, is_lighter):
                 if profile:
                     cache.add_profile(profile)
                 if plan and peak:
                     cache.headroom.note_step(needed=peak > plan.needs)
+                if plan and is_lighter and signature.size == plan.profile.size:
+                    cache.doubt(plan.profile)
             case PlanMiss():
                 cache.note_miss()
             case OverBudget(peak, budget):
@@ -206,6 +209,7 @@ class _PlanCache:
         self.plans: deque[CachedPlan] = deque(maxlen=MAX_PROFILES)
         self.headroom = _Headroom()
         self._outdated: Profile | None = None  # to be replaced by the next profile
+        self._profiled_again: set[Hashable] = set()  # sizes
         self._poorly_served = self._misses = 0
 
     def plan_for(self, size: Hashable, is_common: bool, budget: int | None) -> CachedPlan | None:
@@ -214,6 +218,8 @@ class _PlanCache:
             plain = (profile.plain_plan(size, budget) for profile in reversed(self.profiles))
             if found := next(filter(None, plain), None):
                 return found
+        if self._outdated and self._outdated.size == size:
+            return None
         self.plans = deque((plan for plan in self.plans if not plan.is_outdated), self.plans.maxlen)
         growths = {plan: plan.growth(size) for plan in reversed(self.plans)}
         fills = {plan: plan.fill(g, budget) for plan, g in growths.items() if plan.serves(g, budget)}
@@ -249,11 +255,16 @@ class _PlanCache:
     def add_profile(self, profile: Profile) -> None:
         if self._outdated is not None:
             self._discard(self._outdated)
+            self._profiled_again.add(profile.size)
         self.profiles = [*(old for old in self.profiles if old.size != profile.size), profile]
         self._outdated = None
         if len(self.profiles) > MAX_PROFILES:
             largest = min(self.profiles, key=lambda old: old.scale_of(profile.size))
             self.profiles.remove(next(old for old in self.profiles if old is not largest))
+
+    def doubt(self, profile: Profile) -> None:
+        if profile.size not in self._profiled_again:
+            self._outdated = profile
 
     def note_miss(self) -> None:
         self._misses += 1

@@ -1,10 +1,12 @@
 """What an accelerator's allocator says of itself, and how much of the device tensors can have."""
 
-import os
+import functools
+import threading
 from typing import NamedTuple
 
 import torch
 
+from fxstruct._compat import torch_modes
 from fxstruct._errors import OptionError
 
 # Shares of the memory that weights and optimizer state leave, kept free for the allocator's gaps: usually,
@@ -68,6 +70,28 @@ def release_cached_segments() -> None:
         torch.cuda.empty_cache()
 
 
+def take_workspaces(device: torch.device, has_backward: bool) -> None:
+    """Have cuBLAS allocate now what it keeps for each thread and stream, so that no step counts it."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        _take_workspaces(torch.cuda.current_stream(device), threading.get_ident(), has_backward)
+
+
+@functools.cache
+def _take_workspaces(stream: torch.cuda.Stream, thread: int, has_backward: bool) -> None:
+    def multiply(*_: object) -> None:
+        torch.addmm(square[0], square, square).mm(square)  # through cuBLASLt, and then cuBLAS
+
+    _has_expandable_segments.cache_clear()
+    with torch_modes.no_modes(), torch.inference_mode(False):  # which also turns gradients on
+        square = torch.zeros(16, 16, device=stream.device)
+        multiply()
+        if has_backward:  # autograd has a thread of its own
+            (result := square.detach().requires_grad_().neg()).register_hook(multiply)
+            result.backward(square)
+
+
+@functools.cache
 def _has_expandable_segments() -> bool:
-    settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-    return "expandable_segments:True" in "".join(settings).replace(" ", "")
+    """The allocator is asked, since torch ignores the setting in some variables and on some builds."""
+    is_native = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
+    return is_native and any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

@@ -163,7 +163,9 @@ class TrainingExecutor:
         allowed = _PLAN_MISS_SHARE * (self._step.aim or self._plan.peak)
         if self._has_missed or self._runner.unplanned_bytes > allowed:
             return PlanMiss()
-        return self._step.overrun(measurement) or Finished(measurement.peak)
+        return self._step.overrun(measurement) or Finished(
+            measurement.peak, None, self._plan.overrates(measurement)
+        )
 
     def _refuse_if_infeasible(self, profile: StepProfile) -> None:
         """Raise if graphs that each fit cannot fit together, even with no other code between them."""

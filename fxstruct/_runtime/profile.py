@@ -33,6 +33,10 @@ from fxstruct._runtime.device_memory import FRAGMENTS, fragmented_bytes
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.rates import LinkWatch, describe, measured_rates
 
+_LIGHTER = (
+    0.8  # share of a plan's peak or largest allocation, under which the model's error cannot explain it
+)
+
 
 @dataclasses.dataclass(eq=False)
 class StepProfile:
@@ -209,6 +213,13 @@ class StepPlan(CachedPlan):
     @property
     def is_outdated(self) -> bool:
         return self.machine not in (None, self.profile.machine)
+
+    def overrates(self, step: Measurement) -> bool:
+        """Whether it pays for what only a first step takes, as cuDNN's search and autotuning do."""
+        first, now = self.profile.measured.trace, step.trace
+        is_finer = first and now and now.largest_allocation < _LIGHTER * first.largest_allocation
+        is_lighter = bool(is_finer) or (step.peak or math.inf) < _LIGHTER * self.peak
+        return is_lighter and not self.is_free and self.profile.device.type != "cpu"
 
     def slack(self, growth: float, budget: int) -> float:
         """The bytes of `budget` that a step leaves free. If it cannot fit, there is nothing to watch over."""

@@ -3,6 +3,9 @@
 import ctypes
 import gc
 import importlib
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -142,3 +145,62 @@ def test_a_step_recomputes_if_pinning_is_refused(card, granted, monkeypatch):
     monkeypatch.setattr(torch, "empty", empty)
     plan = train(limited("6GiB", offload="16GiB"), 3)
     assert plan.host_bytes <= granted and plan.measured_peak_bytes <= 6 * GIB
+
+
+@pytest.mark.parametrize("resets_statistics", [False, True])
+@pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")
+def test_what_a_search_for_kernels_took_once_is_not_planned_for(resets_statistics):
+    def searching(op, launch, args, kwargs):
+        if op is torch.ops.aten.gelu_backward.default and not searched:
+            searched.append(torch.empty(8 * GIB, dtype=torch.uint8, device="cuda").nbytes)
+        return launch()
+
+    model, searched = limited("12GiB"), []
+    with importlib.import_module("null_kernels").standing_in(searching):
+        for _ in range(4):
+            if resets_statistics:
+                torch.cuda.reset_peak_memory_stats()
+            plan = train(model)
+    assert searched and not plan.work.recomputed and not plan.is_profiling
+
+
+FIRST_STEPS = """
+import torch, fxstruct
+layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+model = fxstruct.limit(torch.nn.TransformerEncoder(layer, 4).cuda(), "48MiB")
+for _ in range(2):
+    model(torch.empty(8, 128, 128, device="cuda")).sum().backward()
+print(fxstruct.plan_of(model).measured_peak_bytes, fxstruct._runtime.device_memory.fragmented_bytes(1, False))
+"""
+
+
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_new_process_does_not_count_workspaces_and_asks_for_its_kind_of_segments(is_ignored):
+    settings = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+    settings |= {"PYTORCH_CUDA_ALLOC_CONF": "garbage_collection_threshold:0.99"} if is_ignored else {}
+    command = [sys.executable, "-c", FIRST_STEPS]
+    ran = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
+    peak, fragments = map(int, ran.stdout.split())
+    assert "MemoryUseWarning" not in ran.stderr and peak <= 48 * 2**20 and bool(fragments) == is_ignored
+
+
+class Gated(nn.Linear):
+    def forward(self, x, gate):
+        return super().forward(x).tanh() * gate
+
+
+def test_a_compiled_backward_gets_no_misaligned_input():
+    class Model(nn.ModuleList):
+        def forward(self, x, gates):
+            return self[1](self[0](x, gates[:64]), gates[1:])
+
+    def launch(names, args, kwargs):
+        offsets.extend(arg.data_ptr() % 16 for arg in args if isinstance(arg, torch.Tensor))
+
+    model, offsets = Model([Gated(64, 64), Gated(64, 64)]).cuda(), []
+    with importlib.import_module("null_clock").unbuilt(launch):
+        x, gates = torch.empty(256, 64, device="cuda", requires_grad=True), torch.empty(65, device="cuda")
+        loss = fxstruct.limit(model, "1GiB", compile=True)(x, gates).sum()
+        offsets.clear()
+        loss.backward()
+    assert set(offsets) == {0}
