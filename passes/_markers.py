@@ -16,7 +16,7 @@ from fxstruct._compat.patches import overriding
 from fxstruct._context import context
 from fxstruct._errors import OptionError, TraceError, warn
 from fxstruct._regions.label import Region, RegionCall, calls_of, read_annotations, set_calls
-from fxstruct._tape import calling
+from fxstruct._tape import calling, recording
 from fxstruct.passes._code import BEGIN, END, with_functions
 from fxstruct.passes._outline import OwnForward, RegionModule, labelled_runs, unused_name
 
@@ -56,7 +56,7 @@ class Marker(nn.Module):
     def forward(self, body: str | Callable[..., Any], *args: Any) -> Any:
         if not isinstance(body, str):
             return calling.call(self.region, body, args, {})
-        if body == BEGIN and torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling():
+        if body == BEGIN and not torch.compiler.is_dynamo_compiling() and recording.can_record():
             problem = f"region {self.region.name!r} stores its activations, since a pass parted its markers."
             self.region.warn("parted", f"{problem} Run that pass before outline_regions.")
         return None

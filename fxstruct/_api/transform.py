@@ -14,6 +14,7 @@ from fxstruct._api.explain import explain
 from fxstruct._api.marking import mark
 from fxstruct._budget import Budget, parse_budget
 from fxstruct._compat import torch_dynamo, torch_modules
+from fxstruct._compat.patches import overriding
 from fxstruct._errors import BudgetError, OptionError, TraceError, logger, reject_unknown, warn
 from fxstruct._planner.report.plan import Plan
 from fxstruct._regions.selectors import Selectors, as_list, block_names, select
@@ -28,6 +29,7 @@ from fxstruct._trace import ambient, edits
 from fxstruct._trace.examples import check_bounds, example_inputs
 from fxstruct._trace.guards import Signature
 from fxstruct._trace.trace import ModelGraph, Traced, trace
+from fxstruct._trace.tracer import unrecorded
 from fxstruct.passes import mark_regions, restore_outputs
 from fxstruct.passes._mark import mark_blocks
 from fxstruct.passes._markers import lift_markers, place_markers, symbolic_tracer
@@ -129,6 +131,8 @@ class Transformed(ModelGraph):
         )
         self._fxstruct_constants: dict[str, object] = {}
         self._fxstruct_as_traced = edits.listing(self)
+        self._fxstruct_modes: set[tuple[bool, ...]] = set()  # in which the graph that it shows is right
+        _CHECKING_MODE.hold(self)
 
     @property
     def plan(self) -> Plan | None:
@@ -171,15 +175,29 @@ class Transformed(ModelGraph):
         listing = edits.listing(traced.graph)
         self.share_children()
         if not variants and not self._is_edited():
+            self._fxstruct_modes.clear()
             torch_modules.children_table(self).update(torch_modules.children_table(traced.graph))
             vars(self).update(
                 traced.constants, _fxstruct_constants=traced.constants, _fxstruct_as_traced=listing
             )
             self.graph = traced.graph.graph
+        if listing == self._fxstruct_as_traced:
+            self._fxstruct_modes.add(self._mode())
         variants.append(variant := _Variant(traced, listing, listing))
         if len(variants) > _MAX_TRACES:
             del variants[1]
         return variant
+
+    def _mode(self) -> tuple[bool, ...]:
+        return tuple(module.training for module in self._source.modules())
+
+    def check_mode(self) -> None:
+        """Raise before a tool runs the graph that this shows, if that may be another mode's."""
+        if self._mode() not in self._fxstruct_modes:
+            raise TraceError(
+                "This transform shows a graph that was not traced in the model's present mode. "
+                "Call it once, which is enough if the mode changes nothing, or else transform it again."
+            )
 
     def _is_edited(self) -> bool:
         return edits.listing(self) != self._fxstruct_as_traced
@@ -215,7 +233,8 @@ class Transformed(ModelGraph):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model is what gets traced, so its own attributes are set on it."""
-        source = vars(self).get("_source") if name not in vars(self) and name != "graph" else None
+        is_own = name in vars(self) or name == "graph" or name.startswith("_fxstruct")
+        source = None if is_own else vars(self).get("_source")
         if source is not None and (name in vars(source) or name in torch_modules.children_table(source)):
             setattr(source, name, value)
         if source is None or name not in vars(source):
@@ -235,13 +254,23 @@ class Transformed(ModelGraph):
             constants, _fxstruct_constants=constants, _fxstruct_as_traced=self._fxstruct_as_traced
         )
         edits.copy_graph(self, twin, copied(self._added_attributes()), copied)
-        twin._fxstruct_plan = self._fxstruct_plan
+        twin._fxstruct_plan, twin._fxstruct_modes = self._fxstruct_plan, set(self._fxstruct_modes)
         return twin
 
     def __reduce__(self) -> Any:
         if self._is_edited():
             raise edits.not_carried("a pickle holds only the model, which is traced again when it is loaded")
         return _retransform, (self._source, *self._fxstruct_options)
+
+
+def _interpret(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Export and FX's interpreters run the graph that a module shows, and not its `forward`."""
+    if isinstance(module := getattr(args[0], "module", None), Transformed):
+        module.check_mode()
+    return own(*args, **kwargs)
+
+
+_CHECKING_MODE = overriding(fx.Interpreter, "run", _interpret)
 
 
 def _retransform(
@@ -254,16 +283,12 @@ def _retransform(
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def _run(graph: Transformed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (tracer := symbolic_tracer()) is not None:
-        shown = [v for v in graph._fxstruct_variants if v.as_traced == graph._fxstruct_as_traced]
-        if not graph.graph.nodes or (shown and not any(v.traced.assumptions.hold() for v in shown)):
-            raise TraceError(
-                "The graph that this transform shows may not be that of its model as it is now. "
-                "Call it once before tracing it. If the model's mode has changed, transform it again."
-            )
+        graph.check_mode()
         if graph._fxstruct_limiter is not None:
             warn("a transform that is traced again keeps its regions, and loses its budget.")
         return edits.copy_to_tracer(graph, tracer, args, kwargs)
-    variant = graph.variant_for(args, kwargs)
+    with unrecorded():
+        variant = graph.variant_for(args, kwargs)
     with ambient.preserved(variant.traced.signature.settings):
         if (limiter := graph._fxstruct_limiter) is None or not torch.is_grad_enabled():
             return variant.traced.graph.run_graph(*args, *kwargs.values())

@@ -65,12 +65,8 @@ def running_tracer() -> fx.Tracer | None:
 
 def under_overrides(function: Any) -> Any:
     """The method that `patches.overriding` has replaced by `function`, or else `function`."""
-    while (
-        inspect.isfunction(function)
-        and function.__globals__ is vars(patches)
-        and hasattr(function, "__wrapped__")
-    ):
-        function = function.__wrapped__
+    while inspect.isroutine(function) and getattr(function, "__globals__", None) is vars(patches):
+        function = function.__wrapped__  # type: ignore[union-attr]
     return function
 
 

@@ -46,6 +46,18 @@ def recording() -> "Tracer | None":
     return None if tracer is None or tracer.busy else tracer
 
 
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hide the body from this thread's tracer, if there is one."""
+    if tracer := recording():
+        tracer.busy = True
+    try:
+        yield
+    finally:
+        if tracer:
+            tracer.busy = False
+
+
 class _Dispatch(torch_modes.QuietMode):
     """Sees what the torch calls do not show: sizes that depend on data, and calls of extensions."""
 

@@ -298,7 +298,7 @@ def test_a_replica_runs_its_own_weights():
 def test_tools_that_read_a_forward_see_the_modules_own(is_marked):
     x, marked = rows(2), [fxstruct.region(each) for each in (Scaled(), Layer(), nn.Linear(1, 1))]
     scaled, layer = marked[:2] if is_marked else (Scaled(), Layer())
-    linear = fxstruct.region(layer.up) if is_marked else layer.up
+    linear = fxstruct.region(nn.Linear(32, 7)) if is_marked else nn.Linear(32, 5)  # TorchScript caches types
     torch.testing.assert_close(torch.fx.symbolic_trace(scaled)(x), scaled(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(scaled))(x), scaled(x))
     torch.testing.assert_close(torch.jit.script(linear)(x), linear(x))

@@ -15,6 +15,7 @@ from tests.helpers import (
     Output,
     Stack,
     assert_same_training,
+    backward_ops,
     llama,
     peak,
     rows,
@@ -154,10 +155,22 @@ def test_restore_outputs_needs_as_many_tensors():
         restore_outputs(fx.symbolic_trace(Stack(1)), torch.ones(1))(rows(2))
 
 
-def test_a_transform_whose_graph_is_out_of_date_is_not_traced_again():
-    graph = fxstruct.transform(stateful_layer(), (rows(4),)).eval()
+@pytest.mark.parametrize("tool", TRACERS.values(), ids=TRACERS)
+def test_the_graph_of_another_mode_is_not_traced_again(tool):
+    x = rows(4)
+    with_dropout, without = (fxstruct.transform(layer, (x,)).eval() for layer in (stateful_layer(), Layer()))
+    with_dropout(x)
     with pytest.raises(fxstruct.TraceError, match="transform it again"):
-        fx.symbolic_trace(graph)
+        tool(with_dropout, x)
+    torch.testing.assert_close(without(x), tool(without, x)(x))
+
+
+def test_a_transform_is_transformed_again():
+    model, plain = twins(Stack(2, stateful_layer))
+    graph = fxstruct.transform(fxstruct.transform(model, (rows(4),), regions="auto"), (rows(4),))
+    for x in (rows(4), rows(6)):
+        assert_same_training(model, graph, plain, x)
+    assert backward_ops(graph(x).loss)["gelu"] == 2
 
 
 @pytest.mark.parametrize("is_root", [False, True])
