@@ -37,6 +37,7 @@ types:
 sweep: $(VENV)/.test
 	$(BIN)/python -m tests.sweeps region limit backend
 	$(BIN)/python -m tests.programs 20000
+	$(BIN)/python -m tests.habits 10000
 	$(BIN)/python -m tests.deferred.sweep
 	$(BIN)/python -m tests.deferred.programs 20000
 	$(BIN)/python -m tests.architectures

@@ -2,13 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fxstruct._compat.patches import Interceptor
     from fxstruct._compat.sharding import UnitWatcher
     from fxstruct._planner.model.cost import Rates
+    from fxstruct._runtime.blocks import Wrap
     from fxstruct._runtime.call import Call
     from fxstruct._runtime.limiter import Limiter
     from fxstruct._runtime.monitor import ThreadMonitors
@@ -31,6 +33,8 @@ class Context(threading.local):
     call: "Call | None" = None  # that call
     link: "Link | None" = None  # to the host, if that step may offload
     rates: "Rates | None" = None  # that `explain` plans by
+    wrappers: "Mapping[tuple[int, str], Wrap]" = MappingProxyType({})  # by a module's id and its method
+    takes_over_checkpoints: bool = False  # a plan decides what stock checkpoints keep
     is_in_block: bool = False  # a graph that Dynamo hands over now is a limited model's block
     tiled_call: "TiledCall | None" = None  # the block that Dynamo is running in tiles
     latest_limiter: "Callable[[], Limiter | None]" = staticmethod(lambda: None)  # weak; of a backend by name

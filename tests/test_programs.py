@@ -1,5 +1,6 @@
 import pytest
 
+from tests import habits
 from tests.programs import check, explore
 
 
@@ -27,3 +28,9 @@ def test_a_fused_kernel_reads_a_buffer_after_it_is_written_in_place():
     reads = (("linear", 0, 2), ("linear", 1, 0)), "tuple", True
     both = ((writes, 1, 0), (reads, 0, 1), ("linear", 2, 0)), "tuple", False
     assert check(((("sort", 2, 4), (both, 0, 0)), "named", True), "inductor", None) == "same"
+
+
+@pytest.mark.parametrize("entry", habits.ENTRIES)
+def test_programs_with_ordinary_habits_match_the_plain_model(entry):
+    count = 4 if entry == "tiled blocks" else 25
+    assert {habits.check(seed, entry) for seed in range(count)} == {"same"}

@@ -118,7 +118,7 @@ def _lowest(inputs: DynamicInputs, plan: Plan, defer: bool | None, host_bytes: i
     dims = {symbol: times * size for symbol, size in example.items()}
     first = Thresholds.first(plan.budget_bytes or plan.peak_bytes)
     if offloads:  # where the host's size matters, blocks are tiled, as the example's need not be
-        first = first._replace(hidden=0)
+        first = first._replace(hidden=0, block_room=0)
     trial = Trial(first, math.inf, host_bytes and sys.maxsize, defers_outputs=defer is not False)
     run = functools.partial(inputs.step, dims)
     # A limit's first step is not tried on fakes, and so keeps its first thresholds.

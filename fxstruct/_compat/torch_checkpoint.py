@@ -1,12 +1,16 @@
-"""Torch's checkpoint operator, which carries a region through Dynamo."""
+"""Stock checkpointing, and its operator, which carries a region through Dynamo."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint as stock
 from torch import fx
 
 from fxstruct._compat.lookup import on_first_use
+from fxstruct._compat.patches import PatchHolder, SharedPatch
+from fxstruct._context import context
 
 __getattr__ = on_first_use(
     __name__,
@@ -18,11 +22,11 @@ __getattr__ = on_first_use(
 )
 
 
-def subgraph_and_local(context: Any, node: fx.Node, name: str) -> tuple[fx.GraphModule, Any]:
+def subgraph_and_local(dynamo: Any, node: fx.Node, name: str) -> tuple[fx.GraphModule, Any]:
     """Within `comptime`: the body of a higher-order call, and the object that a local variable holds."""
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator = dynamo._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     body = translator.output.nn_modules[node.all_input_nodes[0].target]
-    return body, context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    return body, dynamo.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
 
 
 def before_output(graph: fx.Graph, act: Callable[[fx.Graph], None]) -> None:
@@ -48,3 +52,41 @@ def is_exporting() -> bool:
 def context_fn_of(body: fx.GraphModule) -> Any:
     """What the stock checkpoint around this body was given, or None."""
     return body.meta.get("_checkpoint_context_fn")
+
+
+def _unless_taken_over(around: Callable[..., Any]) -> Callable[..., Any]:
+    def call(
+        function: Any, preserves: Any = True, context_fn: Any = stock.noop_context_fn, *a: Any, **k: Any
+    ) -> Any:
+        if context.takes_over_checkpoints and context_fn is stock.noop_context_fn:
+            return (nothing for nothing in [None])  # it is run up to the call, and then to its end
+        return around(function, preserves, context_fn, *a, **k)
+
+    return call
+
+
+def _reentrant_unless_taken_over(_: object) -> Any:
+    def apply(cls: Any, function: Any, preserves: Any, *args: Any) -> Any:
+        if context.takes_over_checkpoints:
+            return function(*args)
+        return super(stock.CheckpointFunction, cls).apply(function, preserves, *args)
+
+    return classmethod(apply)
+
+
+# Libraries bind `checkpoint` as they are imported, so it is what that calls that is patched.
+_TAKING_OVER = (
+    SharedPatch(lambda: stock, "_checkpoint_without_reentrant_generator", _unless_taken_over),
+    SharedPatch(lambda: stock.CheckpointFunction, "apply", _reentrant_unless_taken_over),
+)
+
+
+@contextlib.contextmanager
+def taking_over() -> Iterator[None]:
+    """Make this thread's stock checkpoints plain calls, unless they have contexts of their own."""
+    holder = PatchHolder(*_TAKING_OVER)
+    try:
+        with context.setting(takes_over_checkpoints=True):
+            yield
+    finally:
+        del holder

@@ -51,18 +51,26 @@ def hide_from_dynamo(*functions: Any, recursive: bool = True) -> None:
 
 
 def guarding_hooks(function: Function) -> Function:
-    """A compiled function that blocks share. Dynamo would give one with hooks the graph of one without."""
+    """A compiled function that blocks share.
+
+    Dynamo would give a block with hooks the graph of one without, and after eight kinds compile no more.
+    """
+    settings = {
+        "skip_nnmodule_hook_guards": False,
+        "recompile_limit": 256,
+        "accumulated_recompile_limit": 4096,
+    }
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _this.dynamo_config.patch(skip_nnmodule_hook_guards=False):
+        with _this.dynamo_config.patch(settings):
             return function(*args, **kwargs)
 
     return cast(Function, call)
 
 
-def many_recompiles() -> Any:
-    """Past its limit of eight, Dynamo would run a function as it is."""
-    return _this.dynamo_config.patch(recompile_limit=256, accumulated_recompile_limit=4096)
+def keeping_eager_semantics() -> Any:
+    """Dynamo would draw NumPy's random numbers from torch's generator."""
+    return _this.dynamo_config.patch(trace_numpy=False)
 
 
 def run_uncompiled(module: fx.GraphModule, *args: object) -> Any:

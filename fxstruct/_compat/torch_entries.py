@@ -1,5 +1,6 @@
 """The ways into torch that take a tensor without asking its `__torch_function__`, on every release."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
@@ -8,28 +9,50 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from fxstruct._compat import patches, torch_dynamo
+from fxstruct._compat import patches, torch_dynamo, torch_modes
 
 
-class _Assignable:
-    """One of a tensor's attributes, which announces what is assigned to it.
+class _Observed:
+    """One of a tensor's attributes, which shows its observers the tensor, and any value that is assigned.
 
     Patching `__setattr__` would do the same, but Dynamo then loses the attributes of tensor subclasses.
     """
 
-    def __init__(self, announce: Callable[[str, Iterable[object]], None], name: str, original: Any) -> None:
-        self._announce, self._original, self.__name__ = announce, original, name
+    def __init__(self, name: str, original: Any) -> None:
+        self._observers, self._original, self.__name__ = _observers[name], original, name
 
     def __get__(self, tensor: object, owner: type | None = None) -> Any:
+        for observe in () if tensor is None else self._observers:
+            observe(tensor)
         # On the class this gives torch's own descriptor, by which subclasses recognise the attribute.
         return self._original.__get__(tensor, owner)
 
     def __set__(self, tensor: object, value: object) -> None:
-        self._announce(f"an assignment to .{self.__name__}", [value])
+        for observe in self._observers if isinstance(value, torch.Tensor) else ():
+            observe(tensor, value)
         self._original.__set__(tensor, value)
 
     def __delete__(self, tensor: object) -> None:
         self._original.__delete__(tensor)
+
+
+_observers: dict[str, list[Callable[..., None]]] = {"data": [], "grad": []}
+_OBSERVED = {
+    name: patches.SharedPatch(lambda: torch.Tensor, name, functools.partial(_Observed, name))
+    for name in _observers
+}
+
+
+def observing(name: str, observe: Callable[..., None]) -> patches.SharedPatch:
+    """Return a patch under which `observe` sees each use of a tensor's `.data` or `.grad`."""
+    torch_dynamo.hide_from_dynamo(_Observed.__get__, _Observed.__set__)
+    _observers[name].append(observe)
+    return _OBSERVED[name]
+
+
+def before_loading(notify: Callable[..., None]) -> patches.SharedPatch:
+    """Return a patch under which `notify` sees each module before a state dict is copied into it."""
+    return patches.notifying(lambda: torch.nn.Module, "_load_from_state_dict", notify)
 
 
 class Entries:
@@ -47,18 +70,14 @@ class Entries:
         def before(name: str) -> Callable[..., None]:
             return lambda *args: announce(name, args)
 
-        torch_dynamo.hide_from_dynamo(_Assignable.__get__, _Assignable.__set__, before_buffer, before(""))
+        torch_dynamo.hide_from_dynamo(before_buffer, before(""))
         # The hook stays, because removing one while a module runs through them would raise.
         self._watch_buffers = functools.cache(lambda: register_module_buffer_registration_hook(before_buffer))
         self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
         self._patches = (
             patches.observing_functions(before_function),
-            patches.SharedPatch(
-                lambda: torch.Tensor, "data", functools.partial(_Assignable, announce, "data")
-            ),
-            patches.SharedPatch(
-                lambda: torch.Tensor, "grad", functools.partial(_Assignable, announce, "grad")
-            ),
+            observing("data", lambda _, *assigned: announce("an assignment to .data", assigned)),
+            observing("grad", lambda _, *assigned: announce("an assignment to .grad", assigned)),
             patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
             patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
             patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),
@@ -71,3 +90,15 @@ class Entries:
             holder = patches.PatchHolder(*self._patches)
             self._holder = weakref.ref(holder)
         return holder
+
+
+def _unseen_new(_: object) -> Any:
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if cls is torch.Tensor else torch_modes.no_python_dispatch():
+            return torch._C.TensorBase.__new__(cls, *args, **kwargs)
+
+    return staticmethod(__new__)
+
+
+# A dispatch mode gives each result a Python object, which the constructor of a subclass then refuses.
+CONSTRUCTING_SUBCLASSES = patches.SharedPatch(lambda: torch.Tensor, "__new__", _unseen_new)

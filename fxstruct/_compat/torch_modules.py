@@ -48,3 +48,10 @@ def with_own_children(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), _modules=dict(module._modules))
     return twin
+
+
+def has_hooks_that_dynamo_misses(module: nn.Module) -> bool:
+    """Whether a hook on all modules, or a backward hook, would not fire in a graph of `module`."""
+    inside = (part for part in module.modules() if part is not module)
+    is_hooked = any(part._backward_hooks or part._backward_pre_hooks for part in inside)
+    return is_hooked or bool(nn.modules.module._has_any_global_hook())

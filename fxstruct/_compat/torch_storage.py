@@ -88,7 +88,7 @@ def version_alias(tensor: Tensor) -> Tensor:
     # Below autograd, as in a dispatch mode, `detach` would start a new counter.
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), _tracking_views():
         alias = tensor.detach()
-        alias.data = _nothing(tensor.device)
+        torch._C.TensorBase.data.__set__(alias, _nothing(tensor.device))  # type: ignore[attr-defined]
     return alias
 
 

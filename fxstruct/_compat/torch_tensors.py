@@ -97,3 +97,8 @@ def can_swap(tensor: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether a vmap has wrapped it. `is_grads_batched=True` uses an older one than `torch.vmap`."""
+    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)

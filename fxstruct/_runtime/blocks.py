@@ -6,7 +6,6 @@ section of the step's recording, on whole tensors.
 
 import contextlib
 import functools
-import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxstruct._compat import torch_callers, torch_dynamo, torch_engine, torch_modes
+from fxstruct._compat import patches, torch_callers, torch_dynamo, torch_engine, torch_modes
 from fxstruct._context import context
 from fxstruct._errors import warn_once
 from fxstruct._regions.label import warned_about
@@ -23,6 +22,7 @@ from fxstruct._tiling.deferred.mode import not_deferring
 from fxstruct._tiling.deferred.tensor import may_defer, with_whole_tensors
 
 Forward = Callable[..., Any]
+Wrap = Callable[..., Any]  # is given a bound method, and then its arguments
 
 
 def blocks_in(module: nn.Module, path: str, names: Sequence[str]) -> dict[str, nn.Module]:
@@ -35,20 +35,58 @@ def blocks_in(module: nn.Module, path: str, names: Sequence[str]) -> dict[str, n
     return found
 
 
+def _wrapped(name: str, cls: type, method: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling() or type(args[0]) is not cls:
+        return method(*args, **kwargs)
+    if (wrap := context.wrappers.get((id(args[0]), name))) is None:
+        return method(*args, **kwargs)
+    return wrap(types.MethodType(method, args[0]), *args[1:], **kwargs)
+
+
+_OVERRIDES = {name: functools.partial(_wrapped, name) for name in ("__call__", "forward")}
+
+
 @contextlib.contextmanager
-def announcing(blocks: Mapping[str, nn.Module], begin: Callable[[str], None]) -> Iterator[None]:
-    """Call `begin` with a block's name as this thread's forward enters it, and with "" as it leaves."""
-    thread = threading.get_ident()
+def wrapping_calls(wrappers: Mapping[nn.Module, Wrap], inside_hooks: bool = False) -> Iterator[None]:
+    """Send this thread's calls of each module through its wrapper. No module is changed.
 
-    def hook(name: str, *call: object) -> None:
-        if threading.get_ident() == thread and not torch_engine.in_backward():
-            begin(name)
+    A wrapper goes around the module's hooks, or if it can, `inside_hooks`.
+    """
+    table, classes = dict(context.wrappers), dict[tuple[Any, str], None]()
+    for module, wrap in wrappers.items():
+        name = "forward" if inside_hooks and "forward" not in vars(module) else "__call__"
+        outer = table.get(key := (id(module), name))
+        table[key] = functools.partial(_nested, outer, wrap) if outer else wrap
+        classes[type(module), name] = None
+    holder = patches.PatchHolder(*(patches.overriding(cls, name, _OVERRIDES[name]) for cls, name in classes))
+    try:
+        with context.setting(wrappers=table):
+            yield
+    finally:
+        del holder
 
-    with contextlib.ExitStack() as stack:
-        for name, block in blocks.items():
-            stack.enter_context(block.register_forward_pre_hook(functools.partial(hook, name)))
-            stack.enter_context(block.register_forward_hook(functools.partial(hook, "")))
-        yield
+
+def _nested(outer: Wrap, inner: Wrap, method: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return outer(functools.partial(inner, method), *args, **kwargs)
+
+
+def announcing(
+    blocks: Mapping[str, nn.Module], begin: Callable[[str], None], inside_hooks: bool = False
+) -> Any:
+    """A context that calls `begin` with a block's name as forward enters it, and with "" as it leaves."""
+
+    def announced(name: str, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_engine.in_backward():
+            return call(*args, **kwargs)
+        begin(name)
+        output = call(*args, **kwargs)
+        begin("")
+        return output
+
+    wrappers: dict[nn.Module, Wrap] = {
+        block: functools.partial(announced, name) for name, block in blocks.items()
+    }
+    return wrapping_calls(wrappers, inside_hooks)
 
 
 def is_compiled_outside(model: nn.Module, path: str, blocks: Collection[str]) -> bool:
@@ -62,62 +100,46 @@ def following_blocks(
     blocks: Mapping[str, nn.Module],
     begin: Callable[[str], None] | None,
     backend: DynamoBackend | None = None,
-    around: Callable[[nn.Module, Forward], Forward] | None = None,
+    around: Callable[..., Any] | None = None,
 ) -> Iterator[None]:
     """For one call of the model. `begin` gets a block's name as it starts, and "" as it ends.
 
-    `backend` compiles the blocks that the user has not, and `around` wraps the forward of each of those.
+    `backend` compiles the blocks that the user has not. `around` makes the call of each of those, and is
+    given the block, its forward, what runs that whole, and the arguments.
     """
-    eager, thread = {}, threading.get_ident()
 
-    def announce(name: str) -> None:
-        if begin and not torch_engine.in_backward():
-            begin(name)
+    def run(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        whole = forward if backend is None else functools.partial(_run_compiled, block, forward, backend)
+        return around(block, forward, whole, args, kwargs) if around else whole(*args, **kwargs)
 
-    def run(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or context.is_in_block:
-            return function(*args, **kwargs)
-        args, kwargs = with_whole_tensors(args, kwargs)
-        announce(name)
-        try:
-            with context.setting(is_in_block=True), not_deferring():
-                return function(*args, **kwargs)
-        finally:
-            announce("")
-
-    with contextlib.ExitStack() as stack:
-        for name, block in blocks.items():
-            if attribute := torch_callers.compiled_attribute(block):
-                function = getattr(block, attribute)
-            elif backend is not None:
-                attribute, function = "forward", _compiled_forward(block, backend)
-                function = around(block, function) if around else function
-            else:
-                eager[name] = block
-                if around:
-                    stack.enter_context(replaced(vars(block), "forward", around(block, block.forward)))
-                continue
-            stack.enter_context(replaced(vars(block), attribute, functools.partial(run, name, function)))
-        if begin:
-            stack.enter_context(announcing(eager, begin))
+    theirs = {block for block in blocks.values() if torch_callers.compiled_attribute(block)}
+    ours = [block for block in blocks.values() if block not in theirs and (backend or around)]
+    with (
+        announcing(blocks, begin) if begin else contextlib.nullcontext(),
+        wrapping_calls(dict.fromkeys(theirs, _as_one_block)),
+        wrapping_calls({block: functools.partial(run, block) for block in ours}, inside_hooks=True),
+    ):
         yield
 
 
-def _compiled_forward(block: nn.Module, backend: DynamoBackend) -> Forward:
+def _as_one_block(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = with_whole_tensors(args, kwargs)
+    with context.setting(is_in_block=True), not_deferring():
+        return function(*args, **kwargs)
+
+
+def _run_compiled(
+    block: nn.Module, plain: Forward, backend: DynamoBackend, /, *args: Any, **kwargs: Any
+) -> Any:
     """A checkpoint runs the block again after the call has ended, so both of its runs must be uncompiled."""
-    plain, fast = block.forward, compiled(block.forward, type(block), backend)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if may_defer() and not torch_modes.is_in_custom_function():
-            return fast(*args, **kwargs)
-        message = (
-            f"a {type(block).__name__} is not compiled, because it runs under a checkpoint or a transform "
-            "such as vmap. Turn other checkpointing off: the limit recomputes what it needs to."
-        )
-        warn_once(warned_about(type(block)), "not compiled", message)
-        return plain(*args, **kwargs)
-
-    return forward
+    if may_defer() and not torch_modes.is_in_custom_function():
+        return _as_one_block(compiled(plain, type(block), backend), *args, **kwargs)
+    message = (
+        f"a {type(block).__name__} is not compiled, because it runs under a checkpoint with a context_fn, "
+        "inside a custom Function, or under a transform such as vmap. The limit recomputes what it needs to."
+    )
+    warn_once(warned_about(type(block)), "not compiled", message)
+    return plain(*args, **kwargs)
 
 
 def compiled(function: Forward, kind: type, backend: DynamoBackend, fullgraph: bool = False) -> Forward:
@@ -135,16 +157,3 @@ def _compiled_caller(kind: type, backend: DynamoBackend, fullgraph: bool) -> Cal
     code = _call.__code__.replace(co_name=kind.__name__)
     caller = torch.compile(types.FunctionType(code, globals()), backend=backend, fullgraph=fullgraph)
     return torch_dynamo.guarding_hooks(caller)
-
-
-@contextlib.contextmanager
-def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    had, before = name in attributes, attributes.get(name)
-    try:
-        attributes[name] = value
-        yield
-    finally:
-        if had:
-            attributes[name] = before
-        else:
-            attributes.pop(name, None)

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from fxstruct._compat import sharding
+from fxstruct._compat import sharding, torch_checkpoint
 from fxstruct._config import SMALL_CALL_SHARE
 from fxstruct._errors import warn_once
 from fxstruct._planner.model.memory_trace import Trace
@@ -104,6 +104,7 @@ class TrainingExecutor:
                 stack.enter_context(runner.running(stack.enter_context(guided)))
             if not call.is_traced:  # Dynamo would trace the hooks, and compile again when they change
                 stack.enter_context(self.following(call))
+                stack.enter_context(torch_checkpoint.taking_over())
             yield
         if self._host_bytes and (link := offload.link_to(self._step.device)):
             link.release_unused(self._host_bytes)

@@ -13,6 +13,7 @@ from collections import UserDict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,12 +42,13 @@ _FORWARD_BLOCK_COPIES = 12
 
 
 def signature_of(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepSignature:
-    """Its size lists the elements of each tensor, and each integer.
+    """Its size lists the elements of each tensor, each integer, and the items of all other data together.
 
     It is taken for every token, so it looks into objects such as a cache only if there is no other tensor.
     """
     kind: list[Hashable] = [path, *kwargs]
     counts, has_tensors, pending, seen = [], False, [*args, *kwargs.values()], set()
+    other = 0
     for value in pending:
         if value is None or value is True or value is False:
             kind.append(value)
@@ -56,12 +58,17 @@ def signature_of(path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> St
         elif isinstance(value, int):
             counts.append(abs(value))
             kind.append(value > 0)  # none may mean all
+        elif isinstance(value, (str, bytes)):
+            other += len(value)
+        elif isinstance(value, np.ndarray):
+            other += value.size
         elif isinstance(value, (tuple, list, dict, UserDict)) and id(value) not in seen:
             seen.add(id(value))
+            other += len(value)
             pending += value if isinstance(value, (tuple, list)) else value.values()
     if not has_tensors:
         counts += (tensor.numel() for tensor in tensors_in(pending))
-    return StepSignature((*kind, len(counts)), tuple(counts))
+    return StepSignature((*kind, len(counts)), (*counts, other))
 
 
 def whole_copies(dtype: torch.dtype) -> int:
@@ -152,8 +159,8 @@ class ForwardExecutor:
         encoders = {f".{n}": m for n, m in modules if isinstance(m, nn.TransformerEncoder)}
         blocks = {name: m for name, m in call.blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
         with (
-            announcing(encoders, begin_encoder),
-            BlockTiling(hidden, launcher, 1, TiledBlocks()).following(
+            announcing(encoders, begin_encoder, inside_hooks=True),
+            BlockTiling(Thresholds(0, 0, hidden), launcher, 1, TiledBlocks()).following(
                 dataclasses.replace(call, blocks=blocks, backend=None), begin_block
             ),
             deferring(wide_bytes(), launcher) as policy,

@@ -4,8 +4,8 @@ The module gets a subclass of its class with the same name, as a marked one does
 `forward` are covered: `module.compile()` replaces what is between them, and PEFT calls `forward` itself.
 
 A trainer or a method may call the model's parts instead, so the blocks and the modules around them get
-a `__call__` too. Single layers outside the blocks, such as a head, get one only once a part has been
-called that way, because other code tests for their exact class.
+a `__call__` too. Single layers keep their class, since other code tests for it. That class's own is wrapped
+instead: for a layer that is a block, and once a part has been called, for the others too.
 """
 
 import contextlib
@@ -19,8 +19,10 @@ from typing import Any, cast
 import torch
 from torch import fx, nn
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._compat import (
+    patches,
     torch_callers,
     torch_checkpoint,
     torch_dynamo,
@@ -28,16 +30,18 @@ from fxstruct._compat import (
     torch_modules,
     torch_tensors,
 )
+from fxstruct._context import context
 from fxstruct._runtime import monitor
 from fxstruct._runtime.blocks import compiled, is_compiled_outside
 from fxstruct._runtime.forward_only import signature_of
 from fxstruct._runtime.limiter import Limiter
 from fxstruct._structure.class_swap import restore_class, swap_class, wrapping
-from fxstruct._tiling.deferred.sources import watch_optimizers
+from fxstruct._tape.writes import watch_optimizers
 
 _LIMITER = "_fxstruct_limiter"
 _PATH = "_fxstruct_path"
 _UNLIMITED_FORWARD = "_fxstruct_unlimited_forward"
+_layers = WeakIdKeyDictionary()  # the limiter of each, its path, and what keeps its class overridden
 
 
 def limiter_of(module: nn.Module) -> Limiter | None:
@@ -47,8 +51,7 @@ def limiter_of(module: nn.Module) -> Limiter | None:
 
 def install(module: nn.Module, limiter: Limiter) -> None:
     remove(module)
-    if limiter.defers:
-        watch_optimizers()  # now, since the first call may come inside an optimizer's closure
+    watch_optimizers()  # now, since the first call may come inside an optimizer's closure
     vars(module)[_LIMITER] = limiter
     swap_class(module, _limited_members)
     if "forward" in vars(module):  # another library has replaced it
@@ -59,10 +62,25 @@ def install(module: nn.Module, limiter: Limiter) -> None:
 def _install_on_parts(model: nn.Module, limiter: Limiter) -> None:
     limiter.model = weakref.ref(model)
     for path, part in _parts(model, "", frozenset(limiter.blocks)):
-        is_layer = not torch_modules.children_table(part) and path not in limiter.blocks
-        if (limiter.covers_layers or not is_layer) and limiter_of(part) is None and _can_be_swapped(part):
+        if limiter_of(part) is not None or not _can_be_swapped(part):
+            continue
+        if torch_modules.children_table(part):
             vars(part).update({_LIMITER: limiter, _PATH: path})
             swap_class(part, _part_members)
+        elif limiter.covers_layers or path in limiter.blocks:
+            cls: Any = type(part)
+            _layers[part] = limiter, path, patches.PatchHolder(patches.overriding(cls, "__call__", _layer))
+
+
+def _place_of(module: nn.Module) -> tuple[Limiter, str]:
+    own = vars(module)
+    return (own[_LIMITER], own.get(_PATH, "")) if _LIMITER in own else _layers[module][:2]
+
+
+def _layer(cls: type, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or context.step is not None or args[0] not in _layers:
+        return call(*args, **kwargs)
+    return _call(args[0], _layers[args[0]][0], call, args, kwargs)
 
 
 def _parts(module: nn.Module, prefix: str, blocks: frozenset[str]) -> Iterator[tuple[str, nn.Module]]:
@@ -90,6 +108,7 @@ def remove(module: nn.Module) -> None:
     own = vars(module)
     own.pop(_LIMITER, None)
     own.pop(_PATH, None)
+    _layers.pop(module, None)
     forward = own.get("forward")
     if isinstance(forward, functools.partial) and forward.func is _call_unbound:
         own["forward"] = forward.args[1]
@@ -116,10 +135,9 @@ def _enter(
     stack: contextlib.ExitStack, module: nn.Module, function: Any, arguments: Any, is_compiled: bool
 ) -> Any:
     """Begin a call. Returns what to call in place of `function`, and what to hand its output to."""
-    limiter = vars(module)[_LIMITER]
+    limiter, path = _place_of(module)
     stack.callback(setattr, limiter.thread, "is_inside", False)
     limiter.thread.is_inside = True
-    path = vars(module).get(_PATH, "")
     if path and not limiter.covers_layers and (model := limiter.model()) is not None:
         limiter.covers_layers = True
         _install_on_parts(model, limiter)
@@ -141,9 +159,10 @@ _run_outside_the_graph = torch.compiler.disable(
 )
 
 
-def _call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(
+    module: nn.Module, limiter: Limiter | None, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Call `function`, under the limiter unless that is off or already active on this thread."""
-    limiter = getattr(module, _LIMITER)
     if limiter is None or getattr(limiter.thread, "is_inside", False):
         return function(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
@@ -162,18 +181,18 @@ def _call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: An
 
 def _is_small(module: nn.Module, limiter: Limiter, args: Any, kwargs: Any) -> bool:
     with torch_tensors.no_torch_function():
-        return limiter.forward_calls.is_small(signature_of(vars(module).get(_PATH, ""), args, kwargs))
+        return limiter.forward_calls.is_small(signature_of(_place_of(module)[1], args, kwargs))
 
 
 def _call_unbound(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _call(module, function, args, kwargs)
+    return _call(module, getattr(module, _LIMITER), function, args, kwargs)
 
 
 def _limited_method(owner: object, name: str) -> Callable[..., Any]:
     """Limit the function `owner.name`. It is looked up for each call, since kernel libraries patch it."""
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, getattr(owner, name), (self, *args), kwargs)
+        return _call(self, getattr(self, _LIMITER), getattr(owner, name), (self, *args), kwargs)
 
     wrapping(method, getattr(owner, name), updated=("__dict__",))
     setattr(method, _UNLIMITED_FORWARD, method)
@@ -195,9 +214,9 @@ def _part_members(cls: Any) -> dict[str, Any]:
         limiter = getattr(self, _LIMITER)
         if limiter is None or getattr(limiter.thread, "is_inside", False):  # the usual case, for a part
             return cls.__call__(self, *args, **kwargs)
-        return _call(self, cls.__call__, (self, *args), kwargs)
+        return _call(self, limiter, cls.__call__, (self, *args), kwargs)
 
-    helpers = _call, _run, _call_unbound, torch_callers.dynamo_is_watching
+    helpers = _call, _run, _call_unbound, _layer, torch_callers.dynamo_is_watching
     torch_dynamo.hide_from_dynamo(__call__, *helpers, recursive=False)
     guard = torch_modes.RestoredOnInterrupt
     torch_dynamo.hide_from_dynamo(_is_small, guard.__enter__, guard.__exit__)
@@ -210,7 +229,7 @@ def _limited_members(cls: Any) -> dict[str, Any]:
     def __setstate__(self: nn.Module, state: Any) -> None:
         cls.__setstate__(self, state)
         if (limiter := limiter_of(self)) and limiter.model() is None:
-            limiter.model = weakref.ref(self)
+            _install_on_parts(self, limiter)
 
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         if name == "forward" and callable(value) and limiter_of(self):

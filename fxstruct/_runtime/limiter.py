@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxstruct._budget import format_bytes
 from fxstruct._compat import sharding, torch_autograd, torch_callers, torch_engine, torch_modes
 from fxstruct._context import context
-from fxstruct._errors import warn_once
+from fxstruct._errors import Error, warn_once
 from fxstruct._runtime.blocks import blocks_in
 from fxstruct._runtime.budget import MemoryBudget, StepBudget, guessed_budget
 from fxstruct._runtime.call import Arguments, Call, DynamoBackend, shapes_of
@@ -82,7 +83,7 @@ class Limiter:
             step = self.runtime.open_step() or self._new_step(call)
             executor, monitor = step.executor, step.monitor
             assert isinstance(executor, TrainingExecutor)
-            with step.calling(call), executor.calling(call):
+            with _explaining_weights_on_the_host(call), step.calling(call), executor.calling(call):
                 yield step.follow
             if monitor.reached and monitor.is_open:  # it ran a backward itself, and none may follow
                 step.check(monitor.measurement())
@@ -125,6 +126,21 @@ class Limiter:
             return found
         known = latest and (latest.budget_bytes or latest.measured_peak)
         return StepBudget(known or guessed_budget(call.resident()), is_promised=False)
+
+
+@contextlib.contextmanager
+def _explaining_weights_on_the_host(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        on_host = sum(weight.nbytes for weight in call.weights if weight.is_cpu)
+        if "on the same device" not in str(error) or not on_host or call.device.type == "cpu":
+            raise
+        raise Error(
+            f"{format_bytes(on_host)} of the model's weights are on the host, with a batch on {call.device}. "
+            "A limit's offload= moves activations only. Move the model, or for weights larger than the GPU "
+            "see docs/recipes.md."
+        ) from error
 
 
 def _with_dense_gradients(module: nn.Module, trained: Sequence[Tensor]) -> list[Tensor]:

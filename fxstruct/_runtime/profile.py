@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fxstruct._budget import format_bytes
-from fxstruct._config import BLOCK_COPIES, SIZE_HEADROOM, WIDE_COPIES
+from fxstruct._config import SIZE_HEADROOM, WIDE_COPIES
 from fxstruct._context import context
 from fxstruct._errors import logger
 from fxstruct._planner import search
@@ -84,7 +84,7 @@ class StepProfile:
     @property
     def deferred_bytes(self) -> int:
         """An estimate of what tiling saved: each wide result is saved, with one like it made from it."""
-        blocks = BLOCK_COPIES * sum(self.trace.tiled.inputs)
+        blocks = self.trace.tiled.saved_bytes
         return 2 * sum(self.trace.deferred) + max(self.trace.deferred, default=0) + blocks
 
     @property
@@ -246,6 +246,9 @@ class StepPlan(CachedPlan):
         if not self.defers:
             return dataclasses.replace(plan, timeline=baseline if whole else plan.timeline)
         trace, whole_chain = profile.trace, profile.trace.widest_made_whole
+        again = self.scale * sum(
+            entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes
+        )
         loops = [
             (loop.widest_bytes, f" in {max(loop.fewest_tiles, -(-loop.tiles // growth))} tiles")
             for loop in filter(None, (entry.loop for entry in trace.entries))
@@ -255,6 +258,7 @@ class StepPlan(CachedPlan):
         )
         return dataclasses.replace(
             plan,
+            work=plan.work._replace(extra=plan.work.extra + again),
             tiled=(*(blocks or self._counted(loops)), *trace.tiled.obstacles),
             deferred=self._counted([(size, "") for size in trace.deferred]),
             obstacle=whole_chain and f"{whole_chain}.",

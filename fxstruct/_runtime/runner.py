@@ -120,11 +120,16 @@ class Runner:
         self._let_go_bytes += (freed := self._recording.let_go(nbytes))
         return freed
 
-    def _match(self, op: object, results: Sequence[Tensor]) -> OpPlan | None:
+    def _match(self, call: OpCall) -> OpPlan | None:
         """Return what the plan has for this operator, or None if the section has left its plan."""
         if self._upcoming is None:
             return None
-        if (op_plan := next(self._upcoming, None)) is not None and op_plan.op is identity_of(op):
+        op_plan, results = next(self._upcoming, None), call.results
+        if (
+            op_plan
+            and op_plan.op is identity_of(call.op)
+            and op_plan.tensors <= len(results) + len(call.written)
+        ):
             allowed = int(op_plan.nbytes * max(1, self._growth))
             self._surplus += max(0, sum(tensor.nbytes for tensor in results) - allowed)
             if self._surplus <= _SURPLUS_SHARE * (self._step.aim or math.inf):
@@ -136,7 +141,7 @@ class Runner:
     # Called by the recording
 
     def ran(self, call: OpCall) -> SavePolicy:
-        if (op_plan := self._match(call.op, call.results)) is None:
+        if (op_plan := self._match(call)) is None:
             return self._profiler.ran(call)
         self._pending = op_plan, (*call.results, *call.written)
         return op_plan.policy

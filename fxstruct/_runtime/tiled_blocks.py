@@ -12,26 +12,28 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_ops
+from fxstruct._compat import torch_autograd, torch_dynamo, torch_fakes, torch_modules, torch_ops
 from fxstruct._config import ENOUGH_ROWS
 from fxstruct._context import context
+from fxstruct._planner.checkpoints import fewest_boundaries
 from fxstruct._planner.model.operator_trace import TiledBlocks
-from fxstruct._runtime.blocks import Forward, compiled, following_blocks, replaced
+from fxstruct._planner.model.thresholds import Thresholds
+from fxstruct._runtime.blocks import Forward, compiled, following_blocks, wrapping_calls
 from fxstruct._runtime.call import Call
+from fxstruct._sizes import evaluator, expression
 from fxstruct._structure import tensors_in
 from fxstruct._tiling.deferred.mode import not_deferring
 from fxstruct._tiling.deferred.tensor import DeferredTensor, may_defer, with_whole_tensors
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.products import name_frozen_products
-from fxstruct._tiling.rewriting import TiledChain
+from fxstruct._tiling.rewriting import TiledChain, loops_of
 from fxstruct.passes._tile_block import tile_block
 
 # Items of its batch for each block, from which a whole encoder is tiled along the batch. One item then
@@ -53,24 +55,37 @@ class TiledCall:
     launcher: EagerLauncher = EagerLauncher()  # noqa: RUF009
     obstacle: str | None = None  # why it, or a value in it, stays whole
     has_run: bool = False
+    room: int = 0  # if a whole block takes no more than this, tiles are not needed
+    saved_bytes: int = 0  # that it would save for backward if it ran whole
+
+
+class _Found(NamedTuple):
+    """What the graph of a block shows. Copies are of its input."""
+
+    obstacle: str | None  # why a value in it stays whole
+    saved_copies: float  # that it would save for backward
+    widest_copies: float  # in its widest value
 
 
 class _StaysWhole(Exception):
-    """A graph has not run, because tiles would not pay."""
+    """A graph has not run, because tiles would not pay. With no message, they are not needed."""
 
 
 class BlockTiling:
-    """Tiles the blocks whose input has at least `hidden_bytes`, in one call of the model."""
+    """Tiles the blocks that are too large by `thresholds`, in one call of the model."""
 
-    def __init__(self, hidden_bytes: int, launcher: EagerLauncher, growth: int, done: TiledBlocks) -> None:
-        self._hidden_bytes, self._launcher, self._growth, self._done = hidden_bytes, launcher, growth, done
-        self._thread, self._stack = threading.get_ident(), contextlib.ExitStack()
+    def __init__(
+        self, thresholds: Thresholds, launcher: EagerLauncher, growth: int, done: TiledBlocks
+    ) -> None:
+        self._hidden_bytes, self._room = thresholds.hidden, thresholds.block_room
+        self._launcher, self._growth, self._done = launcher, growth, done
+        self._stack, self._blocks = contextlib.ExitStack(), 0
         self._refused: dict[Hashable, str] = {}  # Dynamo remembers no failure, so like blocks share one
 
     @contextlib.contextmanager
     def following(self, call: Call, begin: Callable[[str], None] | None) -> Iterator[None]:
-        """As `following_blocks`. That is left while an encoder is traced: Dynamo must not see its hooks."""
-        blocks, backend = call.blocks, call.backend
+        """As `following_blocks`. That is left while an encoder is traced, so that Dynamo sees no patch."""
+        blocks, backend, self._blocks = call.blocks, call.backend, len(call.blocks)
         inside = {module for block in blocks.values() for module in block.modules()}
         modules = {
             n: m
@@ -80,41 +95,41 @@ class BlockTiling:
 
         def install() -> None:
             self._stack.enter_context(following_blocks(blocks, begin, backend, self._around))
-            calls = dict[nn.Module, Forward].fromkeys(_norms(modules.values(), inside), self._norm)
+            calls = {norm: functools.partial(self._norm, norm) for norm in _norms(modules.values(), inside)}
             for name, stack in _encoders(modules, blocks).items():
-                calls[modules[name]] = functools.partial(self._encoder, name, stack, install)
-            for module, call in calls.items():
-                self._stack.enter_context(
-                    replaced(vars(module), "forward", functools.partial(call, module, module.forward))
-                )
+                calls[modules[name]] = functools.partial(self._encoder, name, stack, install, modules[name])
+            self._stack.enter_context(wrapping_calls(calls, inside_hooks=True))
 
         with self._stack:
             install()
             yield
 
-    def _around(self, block: nn.Module, whole: Forward) -> Forward:
-        """A block's forward, which is `whole` unless its input is large."""
-        forward, done = block.forward, self._done
+    def _around(self, block: nn.Module, forward: Forward, whole: Forward, args: Any, kwargs: Any) -> Any:
+        """Call a block, by `whole` unless its input is large."""
+        call, done = TiledCall(block, forward, _largest_float(args, kwargs)), self._done
+        if call.hidden < self._hidden_bytes:
+            done.declined = max(done.declined, call.hidden)
+        elif (output := self._tiled(call, args, kwargs)) is NotImplemented:
+            self._note_whole(call, "a block is not tiled")
+        else:
+            done.inputs.append(call.hidden)
+            done.saved_bytes += call.saved_bytes
+            if call.obstacle:
+                done.obstacles[f"a tiled block has whole values: {call.obstacle}"] = None
+            return output
+        return whole(*args, **kwargs)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            call = TiledCall(block, forward, _largest_float(args, kwargs))
-            if call.hidden < self._hidden_bytes:
-                done.declined = max(done.declined, call.hidden)
-            elif (output := self._tiled(call, args, kwargs)) is NotImplemented:
-                done.obstacles[f"a block is not tiled: {call.obstacle}"] = None
-            else:
-                done.inputs.append(call.hidden)
-                if call.obstacle:
-                    done.obstacles[f"a tiled block has whole values: {call.obstacle}"] = None
-                return output
-            return whole(*args, **kwargs)
-
-        return run
+    def _note_whole(self, call: TiledCall, remark: str) -> None:
+        if call.obstacle:
+            self._done.obstacles[f"{remark}: {call.obstacle}"] = None
+        else:
+            self._done.declined = max(self._done.declined, call.hidden)
 
     def _norm(self, norm: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         call = TiledCall(norm, forward, _largest_float(args, kwargs))
-        is_tiled = call.hidden >= self._hidden_bytes and not any(isinstance(a, DeferredTensor) for a in args)
-        output = self._tiled(call, args, kwargs) if is_tiled else NotImplemented
+        is_tiled = call.hidden >= self._hidden_bytes and call.hidden > self._done.declined
+        is_tiled &= not any(isinstance(arg, DeferredTensor) for arg in args)
+        output = self._tiled(call, args, kwargs, may_fit=False) if is_tiled else NotImplemented
         return forward(*args, **kwargs) if output is NotImplemented else output
 
     def _encoder(
@@ -130,21 +145,25 @@ class BlockTiling:
     ) -> Any:
         items, hidden = _batch_of(blocks[0], tensors_in([args, *kwargs.values()], only_sequences=True))
         fewest = max(ENOUGH_ROWS, _ENCODER_ITEMS_PER_BLOCK * len(blocks))
-        if hidden >= self._hidden_bytes and items >= fewest and threading.get_ident() == self._thread:
+        if hidden >= self._hidden_bytes and items >= fewest:
             call = TiledCall(encoder, forward, hidden, len(blocks))
             self._stack.close()
             output = self._tiled(call, args, kwargs)
             install()
             if output is not NotImplemented:
                 self._done.inputs += [hidden] * len(blocks)
+                self._done.saved_bytes += call.saved_bytes
                 return output
-            self._done.obstacles[f"{name} is not tiled along its batch: {call.obstacle}"] = None
+            self._note_whole(call, f"{name} is not tiled along its batch")
         return forward(*args, **kwargs)
 
-    def _tiled(self, call: TiledCall, args: Any, kwargs: Any) -> Any:
+    def _tiled(self, call: TiledCall, args: Any, kwargs: Any, may_fit: bool = True) -> Any:
         """Run the module in tiles. NotImplemented says that it cannot be, and that nothing has run."""
         if not may_defer():
             call.obstacle = "it runs under a stock checkpoint, or under a transform such as vmap"
+            return NotImplemented
+        if torch_modules.has_hooks_that_dynamo_misses(call.module):
+            call.obstacle = "it has backward hooks, or there are hooks on all modules"
             return NotImplemented
         kind = (
             type(call.module),
@@ -155,13 +174,18 @@ class BlockTiling:
             # A block's tile takes no more than its input. An encoder's is all that its step holds.
             tile_bytes = (max if call.blocks else min)(self._launcher.tile_bytes or call.hidden, call.hidden)
             call.launcher = dataclasses.replace(self._launcher, tile_bytes=tile_bytes * self._growth)
+            call.room = self._room - fewest_boundaries(self._blocks) * call.hidden if may_fit else 0
             args, kwargs = with_whole_tensors(args, kwargs)
             run = compiled(call.forward, type(call.module), _backend, fullgraph=True)
             try:
-                with context.setting(tiled_call=call), not_deferring(), torch_dynamo.many_recompiles():
+                with (
+                    context.setting(tiled_call=call),
+                    not_deferring(),
+                    torch_dynamo.keeping_eager_semantics(),
+                ):
                     return run(*args, **kwargs)
             except _StaysWhole as error:
-                call.obstacle = str(error)
+                call.obstacle = str(error) or None
                 return NotImplemented
             except (torch_dynamo.DynamoError, torch_dynamo.RecompileLimitError) as error:
                 if call.has_run:
@@ -174,7 +198,7 @@ class BlockTiling:
 def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """The graph in tiles. If that would not pay, what this returns raises `_StaysWhole` at once."""
     try:
-        obstacle, refusal = _tile(graph, inputs, _tiled_call()), None
+        found, refusal = _tile(graph, inputs, _tiled_call()), None
     except Exception as error:  # the module can always run as it is
         refusal = str(error) if isinstance(error, _StaysWhole) else f"it does not run on fakes ({error!r})"
     chains = [module for module in graph.modules() if isinstance(module, TiledChain)]
@@ -183,7 +207,10 @@ def _backend(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., A
         if refusal:
             raise _StaysWhole(refusal)
         call = _tiled_call()
-        call.obstacle, call.has_run = obstacle, True
+        call.saved_bytes = int(found.saved_copies * call.hidden)
+        if call.saved_bytes / max(1, call.blocks) + 2 * found.widest_copies * call.hidden <= call.room:
+            raise _StaysWhole
+        call.obstacle, call.has_run = found.obstacle, True
         for chain in chains:
             chain.launcher = call.launcher
         return torch_dynamo.run_uncompiled(graph, *args)
@@ -196,8 +223,8 @@ def _tiled_call() -> TiledCall:
     return context.tiled_call
 
 
-def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> str | None:
-    """Tile `graph` in place, and return why a value in it stays whole."""
+def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> _Found:
+    """Tile `graph` in place."""
     name_frozen_products(graph)
     graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
     nested = [
@@ -213,12 +240,23 @@ def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> s
     fakes = torch_fakes.as_fakes(tracing, inputs)
     found = tile_block(graph, fakes, tracing.fake_mode, call.launcher, by_batch=bool(call.blocks))
     obstacle = found.obstacle and found.obstacle.cause
+    if found.hides_a_gradient:
+        raise _StaysWhole("it keeps a value whose gradient its tiles would go around")
     if not found.chains or (call.blocks and found.whole_bytes >= call.blocks * call.hidden):
         raise _StaysWhole(obstacle or "it returns what tiles would save")
     for node in graph.graph.find_nodes(op="call_function", target=torch_autograd.traced_function):
         node.target = torch_autograd.apply_traced
     graph.recompile()
-    return obstacle
+    sizes = (
+        size for fake in fakes for size in getattr(fake, "shape", [fake]) if isinstance(size, torch.SymInt)
+    )
+    evaluate = evaluator({expression(size): torch_fakes.hint(size) for size in sizes})
+    loops = [loop for piece in found.chains[0].pieces for loop in loops_of(piece.tiled.program)]
+    saved, widest = (
+        sum(evaluate(loop.saved_bytes) for loop in loops),
+        [evaluate(loop.widest_bytes) for loop in loops],
+    )
+    return _Found(obstacle, (saved + found.whole_bytes) / call.hidden, max(widest, default=0) / call.hidden)
 
 
 def _largest_float(args: Sequence[object], kwargs: Mapping[str, object]) -> int:

@@ -30,7 +30,7 @@ def tiling(
     """
     small, large = (call.launcher(2, thresholds.tile * n, ample_tile(call.device)) for n in (1, growth))
     if call.tiles and tiles_blocks:
-        blocks = BlockTiling(thresholds.hidden, small, growth, trace.tiled).following(call, begin)
+        blocks = BlockTiling(thresholds, small, growth, trace.tiled).following(call, begin)
     else:
         blocks = following_blocks(call.blocks, begin, call.backend)
     if not call.tiles:

@@ -1,7 +1,8 @@
 """Holding the tensors that a replay starts from, as they were when forward read them.
 
-The tensor itself is held, with its version. A recorded write to it first saves what it overwrites. A
-write that no recording sees raises in backward, unless a copy was cheap enough to take beforehand.
+The tensor itself is held, with its version. A write that is recorded or announced first saves what it
+overwrites. Past the allowance for copies it leaves a checksum instead, and backward reads the tensor wherever
+it still has those values, as after a weight was moved or cast. If it has them nowhere, backward raises.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_storage, torch_tensors
 from fxstruct._errors import ReplayError
+from fxstruct._tape import modes, writes
 from fxstruct._tape.geometry import Geometry, copy_span, copy_storage, geometry_of, overlap, view_storage
 
 aten = torch.ops.aten
@@ -24,6 +26,9 @@ _SCATTERS = (aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
 RESIZES = (aten.resize_, aten.resize_as_)
 # The tensors held on each storage, over all recordings.
 _watching = weakref.WeakKeyDictionary[torch.UntypedStorage, set[weakref.ref["Held"]]]()
+# Bytes, in all, of the weights and buffers that are copied in case they change. MoCo's queue takes half.
+COPY_ALLOWANCE = 64 * 2**20
+_allowed = weakref.WeakKeyDictionary["Held", int]()  # with the bytes of each one's copy
 _defensive_copies = weakref.WeakKeyDictionary["Held", int]()  # with the start of the segment that read each
 
 
@@ -102,12 +107,18 @@ class Held:
     undo: tuple[Undo, ...] = ()  # the writes to take back, oldest first
     version_alias: Tensor | None = None  # shares the user's version counter
     version: int | None = None
+    is_saved = False  # by autograd, as it is
+    is_outdated = False  # its storage may have changed since, so a later reader needs another holder
+    _watch: object = None  # keeps its changes announced
+    checksum: Tensor | None = None  # once the version can no longer be trusted
 
-    def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool) -> None:
+    def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool, is_state: bool = False) -> None:
+        """`is_state` says that it is a weight or a buffer, whose changes must be announced."""
         self.tensor, self.geometry, self.is_copy = tensor, geometry, is_copy
         self.original_storage = weakref.ref(tensor.untyped_storage())
         if not is_copy:
             self.follow(tensor)
+            self._device, self._watch = tensor.device, writes.watching() if is_state else None
             holders = _watching.setdefault(tensor.untyped_storage(), set())
             holders.add(weakref.ref(self, holders.discard))
 
@@ -124,10 +135,17 @@ class Held:
         if self.is_copy:
             return self.tensor
         tensor, storage = self.tensor, self.original_storage()
-        if storage is not None and storage is not tensor.untyped_storage() and storage.nbytes():
-            tensor = view_storage(storage, self.geometry)  # `.data` was replaced; autograd has the old
+        is_replaced = storage is not None and storage is not tensor.untyped_storage() and storage.nbytes()
+        tensor = view_storage(storage, self.geometry) if storage is not None and is_replaced else tensor
         size, stride, _, dtype = self.geometry
-        if (tensor.shape, tensor.stride(), tensor.dtype) != (size, stride, dtype) and self.many_views:
+        if self.checksum is not None:
+            for place in (tensor, self.tensor) if is_replaced else (tensor,):
+                if place.shape == size and writes.has_checksum(
+                    found := self._as_it_lay(place), self.checksum
+                ):
+                    return found
+            problem = "changed"
+        elif (tensor.shape, tensor.stride(), tensor.dtype) != (size, stride, dtype) and self.many_views:
             problem = "replaced or freed"
         elif tensor.shape != size or (tensor.numel() and not tensor.untyped_storage().nbytes()):
             problem = "resized or freed"
@@ -142,18 +160,49 @@ class Held:
             "forward. Change weights and large buffers after backward, or give the region a clone."
         )
 
+    def _as_it_lay(self, tensor: Tensor) -> Tensor:
+        size, stride, _, dtype = self.geometry
+        if (tensor.stride(), tensor.dtype, tensor.device) == (stride, dtype, self._device):
+            return tensor
+        return torch.empty_strided(size, stride, dtype=dtype, device=self._device).copy_(tensor.detach())
+
+    def contents(self, reader: str) -> Tensor:
+        """Return the values that forward read."""
+        if self.undo:
+            self.take_copy()
+        return self.get(reader)
+
+    def is_allowed_a_copy(self) -> bool:
+        nbytes = self.tensor.untyped_storage().nbytes() if self.many_views else self.tensor.nbytes
+        if is_allowed := nbytes + sum(_allowed.values()) <= COPY_ALLOWANCE:
+            _allowed[self] = nbytes
+        return is_allowed
+
+    def before_change(self, change: writes.Change) -> None:
+        if self._watch is None or (self.is_saved and change is writes.Change.WRITE):  # autograd refuses too
+            return
+        self.is_outdated = True
+        if self.is_copy:
+            self.version_alias = None  # only the copy is sure to have the old contents now
+        elif self.checksum is None and self._is_unchanged():
+            is_worth_it = change is not writes.Change.MOVE or self.tensor.dim() < 2
+            if self.undo or (is_worth_it and self.is_allowed_a_copy()):
+                self.take_copy()
+            elif self.tensor.untyped_storage().nbytes():
+                self.checksum = writes.checksum(self.tensor)
+
     def own(self, copy: Tensor) -> None:
         self.tensor, self.is_copy = copy, True
         self.lazy = self.version_alias = None
 
     def _copy(self) -> Tensor:
-        return copy_storage(self.tensor) if self.many_views or self.undo else copy_span(self.tensor)
+        return copy_storage(self.tensor) if self.many_views or self.undo else copy_span(self.tensor.detach())
 
     def take_copy(self) -> None:
         """Replace the user's tensor by a copy. One that has already changed stays, so that `get` raises."""
         storage = self.tensor.untyped_storage()
         intact = storage is self.original_storage() and storage.nbytes()
-        if not self.is_copy and intact and self._is_unchanged():
+        if not self.is_copy and intact and self._is_unchanged() and self.checksum is None:
             with torch.no_grad():
                 copy = self._copy()
                 for undo in reversed(self.undo):
@@ -185,6 +234,16 @@ class Held:
             self.tensor, self.is_copy = view_storage(storage, self.geometry), False
 
 
+def _before_change(storage: torch.UntypedStorage, change: writes.Change) -> None:
+    if holders := holders_of(storage):
+        with modes.stacked([]):
+            for held in holders:
+                held.before_change(change)
+
+
+writes.listeners.append(_before_change)
+
+
 def keep_defensive_copies(storage: torch.UntypedStorage) -> None:
     """Make the copies of a storage permanent, because it may have changed with no new version."""
     for held in holders_of(storage):
@@ -212,7 +271,7 @@ def protect(write: Write) -> list[Held]:
         held.lazy = None
         if held.is_copy:
             held.version_alias = None  # only the copy has the old contents now
-        elif not held._is_unchanged():
+        elif not held._is_unchanged() or held.checksum is not None:
             continue
         elif not (held.many_views or write.resizes or overlap(held.geometry, geometry_of(write.target))):
             watching.append(held)

@@ -14,7 +14,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import sharding, torch_autograd, torch_modes, torch_storage, torch_tensors
+from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
@@ -59,7 +59,7 @@ class Memory:
         self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
         self._holders: list[tuple[weakref.ref[Held], StorageState]] = []
         self._overwritten: list[weakref.ref[Held]] = []
-        self._may_be_sharded = sharding.may_be_sharding()
+        self._largest_result = 0
         self.in_function = False  # whether what is being saved is a custom Function's
         self.lent: set[int] = set()  # the buffers that the running Function's kernels need no snapshot of
         self.has_odd_views = False  # whether a tensor on a known storage may yet not be ordinary
@@ -117,11 +117,12 @@ class Memory:
     def _stored_value(self, tensor: Tensor, buffer: StorageState, geometry: Geometry) -> Value:
         """Return a value that preserves the present contents of a tensor that cannot be recomputed."""
         value = referent(buffer.kept)
-        if value is None:
+        if value is None or (value.held and value.held.is_outdated):
             owner = tensor
             if buffer.is_parameter:
-                # A view would keep a gathered parameter alive after its engine has freed it.
-                owner = owner_of(tensor) if self._may_be_sharded else tensor
+                # A view would keep the memory of a weight that an engine has moved, cast or freed.
+                owner = owner_of(tensor)
+                owner = owner if owner.untyped_storage() is tensor.untyped_storage() else tensor
             elif buffer.escaped or not (buffer.is_activation or _can_be_watched(tensor)):
                 return Value(geometry, None, held=Held(copy_span(tensor), geometry, is_copy=True))
             value = Value(geometry if owner is tensor else geometry_of(owner), None)
@@ -139,7 +140,8 @@ class Memory:
         return value
 
     def _hold(self, buffer: StorageState, value: Value, tensor: Tensor) -> Held:
-        value.held, value.operation = Held(tensor, value.geometry, is_copy=False), None
+        is_state = buffer.born == FROM_OUTSIDE and tensor.is_leaf
+        value.held, value.operation = Held(tensor, value.geometry, is_copy=False, is_state=is_state), None
         buffer.kept = weakref.ref(value)
         self.segment.stores_results |= buffer.born != FROM_OUTSIDE and tensor.nbytes > COPIED_BYTES
         self._holders.append((weakref.ref(value.held), buffer))
@@ -213,7 +215,7 @@ class Memory:
         if id(storage) in self.buffers or not torch_storage.mark(tensor):
             return None
         buffer = self._add(storage, next(clock) if operation is None else operation.order, True)
-        buffer.marked = True
+        buffer.marked, self._largest_result = True, max(self._largest_result, storage.nbytes())
         if operation is not None:
             buffer.value = Value(geometry_of(tensor), operation, index)
         return buffer
@@ -262,7 +264,7 @@ class Memory:
 
     def _link_for(self, storage: torch.UntypedStorage) -> offload.Link | None:
         link = offload.link_to(storage.device)
-        if link is None:
+        if link is None and not self.segment.on_demand:  # a plan is for one device, and speaks for itself
             message = f"offloading changes nothing on {storage.device.type}, whose memory is the host's."
             self.segment.call.region.warn("offload", message)
         if link is None or storage.nbytes() < offload.SMALLEST_OFFLOAD:
@@ -303,12 +305,9 @@ class Memory:
 
     def release(self) -> None:
         """Clear every mark, and settle how each held tensor waits for backward."""
-        largest = 0
         for buffer in list(self.buffers.values()):
             if (storage := buffer()) is None or not buffer.is_activation:
                 continue
-            if buffer.born != FROM_OUTSIDE:
-                largest = max(largest, storage.nbytes())
             held, value = buffer.held(), buffer.value
             if held is not None and held.lazy is not None:
                 self.find(held.tensor)
@@ -323,20 +322,20 @@ class Memory:
                 held.follow(held.version_alias)
         for reference, buffer in self._holders:
             if (held := reference()) is not None and not held.is_copy:
-                self._settle(held, buffer, largest)
+                self._settle(held, buffer)
         self._holders.clear()
 
-    def _settle(self, held: Held, buffer: StorageState, largest_result: int) -> None:
+    def _settle(self, held: Held, buffer: StorageState) -> None:
         """Decide whether a held tensor waits for backward as itself or as a copy.
 
         The plain model lets the caller overwrite whatever autograd has not saved, so such a tensor is copied
         if that is cheap. Otherwise its version is checked in backward.
         """
-        tensor = held.tensor
+        tensor, held.is_saved = held.tensor, buffer.saved
         nbytes, computed = span_bytes(tensor), buffer.born != FROM_OUTSIDE or not tensor.is_leaf
         small = nbytes <= COPIED_BYTES if buffer.saved else is_small(tensor)
-        if buffer.is_parameter and not small:
-            return
+        small &= not (held.many_views and tensor.untyped_storage().nbytes() > COPIED_VECTOR_BYTES)
+        is_weight = buffer.is_parameter or (tensor.requires_grad and not computed)
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
             # A later in-place operator could lead from the tensor's grad_fn back to this recording.
             is_own_alias, tensor = held.version_alias is tensor, tensor.detach()
@@ -347,13 +346,18 @@ class Memory:
             held.tensor = tensor
         if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
             held.own(tensor)
-        elif small and not (held.many_views and tensor.untyped_storage().nbytes() > COPIED_VECTOR_BYTES):
+        elif small or (buffer.is_activation and held.version_alias is None and not buffer.saved):
             held.take_copy()
-        elif buffer.is_activation and not buffer.saved:
-            if held.version_alias is None:
-                held.take_copy()
-            elif not self.segment.on_demand and (computed or nbytes <= largest_result):
-                held.take_defensive_copy(self.segment.start)
+        elif not buffer.saved and self._is_worth_a_copy(held, buffer, computed, is_weight):
+            held.take_defensive_copy(self.segment.start)
+
+    def _is_worth_a_copy(self, held: Held, buffer: StorageState, computed: bool, is_weight: bool) -> bool:
+        nbytes = held.tensor.untyped_storage().nbytes() if held.many_views else span_bytes(held.tensor)
+        if is_weight:
+            return nbytes <= COPIED_VECTOR_BYTES
+        if buffer.is_activation and not self.segment.on_demand:
+            return computed or nbytes <= self._largest_result
+        return not computed and nbytes <= self._largest_result and held.is_allowed_a_copy()
 
 
 def _is_activation(arg: object) -> TypeGuard[Tensor]:

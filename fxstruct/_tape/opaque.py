@@ -7,6 +7,7 @@ again. Where running it again could differ or be noticed, its results are stored
 import collections
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from fxstruct._regions.operators import is_kernel_library
 from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
+from fxstruct._structure.reachable import Reachable
 from fxstruct._tape.arguments import Arguments, any_of, protect_from_backward, version_of, with_storage
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.geometry import needing_grad
@@ -28,6 +30,9 @@ from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import FROM_OUTSIDE, Operation, StorageState, clock, referent
 
 _calls: collections.Counter[str] = collections.Counter()
+# By Function, its calls that changed a Python object. None after one that did not: it is watched no more.
+_impure_calls = weakref.WeakKeyDictionary[type, int | None]()
+_CHANGES_PYTHON = "changes a Python object."
 
 
 def node_of(function: type, output: Any) -> Any:
@@ -96,7 +101,9 @@ class Rerun:
             tensor.detach()
             for tensor in tensors_in([output, node.saved_tensors if node else ()], only_sequences=True)
         ]
-        if self.sample is not None and not self._resembles(_sample(results[0]), self.sample):
+        if self.sample is not None and not self._resembles(
+            _sample(results[0]), self.sample, results[0].dtype
+        ):
             raise ReplayError(
                 f"In region {self.region!r}, {self} gave a different result when it was run again, so it "
                 "depends on more than its arguments. Pass its results to fxstruct.keep()."
@@ -104,12 +111,20 @@ class Rerun:
         return results
 
     @staticmethod
-    def _resembles(sample: Tensor, expected: Tensor) -> bool:
+    def _resembles(sample: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
         """Whether two samples differ by no more than the rounding of kernels that sum with atomics."""
         if sample.shape != expected.shape:
             return False
+        tolerance = max(RERUN_TOLERANCE, 16 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
         scale = expected.nan_to_num(0, 0, 0).abs().mean()
-        return not any_of((sample - expected).abs() > RERUN_TOLERANCE * (scale + expected.abs()))
+        return not any_of((sample - expected).abs() > tolerance * (scale + expected.abs()))
+
+
+def _is_made_of_kernels(function: type) -> bool:
+    """Whether it is a kernel library's or a compiler's, and so behaves alike in like calls."""
+    return is_kernel_library(function.__module__.partition(".")[0]) or torch_autograd.is_compiled_function(
+        function
+    )
 
 
 def is_trusted(function: type) -> bool:
@@ -168,7 +183,7 @@ class FunctionCall:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         memory = recorder.memory
         self.plain = _can_be_given_again([args, *kwargs.values()])
-        learns = has_hooks and is_kernel_library(function.__module__.partition(".")[0])
+        learns = has_hooks and _is_made_of_kernels(function)
         with torch_modes.below_autograd():
             self.arguments = Arguments(memory, function, [args, *kwargs.items()], learns)
             # As with an operator, what is written to a tensor that a plan stores is stored with it.
@@ -181,7 +196,11 @@ class FunctionCall:
         self.versions = list(map(version_of, tensors))
         self.start, self.effects = next(clock), recorder.effects
         self.writes: list[StorageState] = []
-        self.host_randomness = GeneratorStates(HOST_GENERATORS.values())
+        is_pure = _impure_calls.get(function, 0) is None or _is_made_of_kernels(function)
+        self.state = None if is_pure else Reachable(forward=function.forward)
+        self.host_randomness = GeneratorStates(
+            {*HOST_GENERATORS.values(), *(self.state.generators if self.state else ())}
+        )
         generators = generators_of(tensor.device for tensor in tensors)
         name = memory.segment.name
         self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
@@ -195,11 +214,16 @@ class FunctionCall:
         with torch_modes.below_autograd():
             self.is_opaque |= arguments.take_back(outputs) and self.plain
         found = list(map(memory.find, with_storage(results)))
-        if self.is_opaque or any(buffer is None or buffer.escaped for buffer in found):
+        if not (self.is_opaque or any(buffer is None or buffer.escaped for buffer in found)):
+            _impure_calls[self.function] = None  # its operators are replayed, and its Python is not
+        else:
             if obstacle := self._obstacle(results):
-                memory.segment.warn(
-                    f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
-                )
+                if (
+                    obstacle != _CHANGES_PYTHON or _impure_calls[self.function] != 1
+                ):  # a first call may fill a cache
+                    memory.segment.warn(
+                        f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
+                    )
                 self._ask_executor(results, [], repeatable=False)
             else:
                 self._add_operation(results, found)
@@ -227,6 +251,10 @@ class FunctionCall:
             return "has side effects."
         if self.host_randomness.moved():
             return "draws from Python's or NumPy's generator."
+        if self.state and any(place.changed_keys() for place in self.state.places):
+            _impure_calls[self.function] = (_impure_calls.get(self.function) or 0) + 1
+            return _CHANGES_PYTHON
+        _impure_calls[self.function] = None
         return None
 
     def _ask_executor(self, results: list[Tensor], written: list[Tensor], repeatable: bool) -> SavePolicy:

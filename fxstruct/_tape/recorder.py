@@ -18,7 +18,7 @@ from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.executor import Executor, OpCall
 from fxstruct._tape.held import Write
-from fxstruct._tape.memory import COPIED_BYTES, Memory
+from fxstruct._tape.memory import COPIED_BYTES, Memory, is_small
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
 from fxstruct._tape.repeating import run_on_trial, run_random
 from fxstruct._tape.values import Operand, Operation, StorageState, Value, View, value_of
@@ -98,7 +98,7 @@ class Recorder(torch_modes.QuietMode):
             return facts.run(*args, **kwargs)
         with self._no_torch_function():
             unwatched = self.policy is None and self.executor is None and self.outside_writes is None
-            if facts.is_simple and unwatched and not self.memory.has_odd_views:
+            if facts.is_simple and unwatched and torch.is_grad_enabled() and not self.memory.has_odd_views:
                 return self._record_simple(op, facts, args, kwargs)
             if facts.is_view or facts.is_odd_view:
                 self.memory.has_odd_views |= facts.is_odd_view
@@ -230,7 +230,9 @@ class Recorder(torch_modes.QuietMode):
         if recorded and run is not None and encoded.ordinary:
             flags = torch_flags.current(facts.flags)
             operation = Operation(op, run, encoded.args, encoded.kwargs, encoded.values, overwritten, flags)
-            if self._is_decision(operation, facts, tensors, results):
+            if self._is_decision(operation, facts, tensors, results) or _may_change(
+                buffers, tensors, results
+            ):
                 operation = None
         elif facts.repeats is Repeats.NEVER and self.executor is None:
             self._warn_of_unknown(op, results)
@@ -314,6 +316,28 @@ class Recorder(torch_modes.QuietMode):
                 f"{op} keeps state, writes to its arguments or gave two results for one input. If it can be "
                 "run again, declare it with tags=(torch.Tag.nondeterministic_seeded,)."
             )
+
+
+def _may_change(buffers: Sequence[StorageState], operands: Sequence[Tensor], results: list[Tensor]) -> bool:
+    """Whether a call reads what may change before backward, and its result is cheaper to store than that.
+
+    That is a large buffer that it looks up, or a teacher's weight: one that meets data with gradients off.
+    """
+    if torch_modes.is_in_custom_function():
+        return False
+    for buffer, operand in zip(buffers, operands, strict=True):
+        if buffer.is_parameter and not torch.is_grad_enabled():
+            return any(other.is_activation for other in buffers)
+        is_unsaved = not (
+            buffer.is_activation or buffer.saved or buffer.is_parameter or operand.requires_grad
+        )
+        if (
+            is_unsaved
+            and not is_small(operand)
+            and operand.nbytes > sum(t.nbytes for t in _ordinary(results))
+        ):
+            return True
+    return False
 
 
 def _draws(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> bool:

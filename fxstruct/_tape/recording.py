@@ -14,6 +14,7 @@ from fxstruct._compat import (
     sharding,
     torch_autograd,
     torch_dynamo,
+    torch_entries,
     torch_modes,
     torch_storage,
     torch_tensors,
@@ -27,7 +28,7 @@ from fxstruct._structure import subclass, tensors_in
 from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.geometry import geometry_of
-from fxstruct._tape.memory import Memory, is_parameter
+from fxstruct._tape.memory import Memory, is_parameter, is_small
 from fxstruct._tape.offload import HostCopy
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import TapeSegment, referent
@@ -110,7 +111,15 @@ class Recording(sharding.UnitWatcher):
             before_backward = call.finish(*(tensors_in(t, only_sequences=True) for t in (output, tensors)))
             if node:
                 self._hook_saved(node, tensors, before_backward)
+                self._warn_of_attributes(function, node)
         return output
+
+    def _warn_of_attributes(self, function: type, node: Any) -> None:
+        """A plan measures what a Function keeps on `ctx`. A region has only this to go by."""
+        kept = () if self.recorder.executor else tensors_in([*vars(node).values()], only_sequences=True)
+        if any(is_ordinary(t) and not is_small(t) and self.memory.buffer_of(t).value for t in kept):
+            cause = f"{function.__name__} keeps an activation on ctx. Pass it to ctx.save_for_backward."
+            self.memory.segment.warn(cause)
 
     def _hook_saved(
         self, node: Any, tensors: Sequence[Tensor | None], before_backward: Callable[[], None] | None
@@ -139,7 +148,7 @@ class Recording(sharding.UnitWatcher):
         buffer.saved = True
         if buffer.is_parameter:
             return saved.is_partitioned_view(tensor)
-        return self.recorder.executor is not None and buffer.born >= 0 and not is_parameter(tensor)
+        return self.recorder.executor is not None and buffer.is_activation and not is_parameter(tensor)
 
     def keep(self, tensor: Tensor, save_policy: SavePolicy = SavePolicy.SAVE) -> None:
         with _bookkeeping():
@@ -296,7 +305,10 @@ def _new_recording(
 ) -> Iterator[Recording]:
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), context.recording
-    memory, holder = recording.memory, patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE)
+    memory, holder = (
+        recording.memory,
+        patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE, torch_entries.CONSTRUCTING_SUBCLASSES),
+    )
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
         with (

@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxstruct._compat import torch_fakes, torch_modes
+from fxstruct._compat import sharding, torch_autograd, torch_fakes, torch_modes, torch_tensors
+from fxstruct._context import context
 from fxstruct._errors import Error, ReplayError
+from fxstruct._tape.geometry import geometry_of
+from fxstruct._tape.held import Held
+from fxstruct._tape.memory import is_parameter, is_small, owner_of
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
@@ -95,31 +100,48 @@ class _TiledLoop(torch.autograd.Function):
             results = launcher.forward(loop, inputs, sizes)
         outputs = _outputs(loop, results)
         trained = (spec for spec in loop.inputs if spec.requires_grad)
-        found = [total.to(spec.dtype) for total, spec in zip(results[len(outputs) :], trained, strict=False)]
-        ctx.save_for_backward(*inputs, *found)
+        found = [_cast(total, spec) for total, spec in zip(results[len(outputs) :], trained, strict=False)]
+        # Backward reads all inputs again, and the plain model may have let the caller change some.
+        ctx.held = {i: (t, _held(t)) for i, t in enumerate(inputs) if not early and _is_state(t)}
+        ctx.save_for_backward(*(None if i in ctx.held else t for i, t in enumerate(inputs)), *found)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(t for t, s in zip(outputs, loop.outputs, strict=True) if not s.requires_grad)
         )
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         loop, launcher, sizes = ctx.call
-        saved = _saved_tensors(ctx)
-        inputs, early = saved[: len(loop.inputs)], saved[len(loop.inputs) :]
-        cotangents = [
-            gradient for gradient, spec in zip(given, loop.outputs, strict=True) if spec.requires_grad
-        ]
+        saved, cotangents = _saved_tensors(ctx), [gradient for gradient in given if gradient is not None]
+        inputs, early = list(saved[: len(loop.inputs)]), saved[len(loop.inputs) :]
+        if not cotangents:
+            return (None,) * (4 + len(inputs))
+        used = (replace(s, requires_grad=g is not None) for s, g in zip(loop.outputs, given, strict=True))
+        loop = (
+            loop
+            if len(cotangents) == sum(s.requires_grad for s in loop.outputs)
+            else replace(loop, outputs=(*used,))
+        )
+        for index, (tensor, held) in ctx.held.items():
+            is_differentiated = torch.is_grad_enabled() and tensor.requires_grad
+            inputs[index] = tensor if is_differentiated else held.contents("a tiled chain")
+        if not torch_autograd.backward_keeps_graph():
+            ctx.held = {}
         with torch_modes.no_autocast():
-            if torch.is_grad_enabled():
-                found = _differentiable_gradients(loop, inputs, cotangents, sizes)
+            if torch.is_grad_enabled() or any(map(torch_tensors.is_batched, cotangents)):
+                found = _whole_gradients(loop, inputs, cotangents, sizes)
             elif early:
                 trained = (spec for spec in loop.inputs if spec.requires_grad)
                 found = (_scaled(*pair, cotangents[0]) for pair in zip(early, trained, strict=True))
             else:
                 found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
-            gradients = [next(found).to(spec.dtype) if spec.requires_grad else None for spec in loop.inputs]
+            gradients = [_cast(next(found), spec) if spec.requires_grad else None for spec in loop.inputs]
         return None, None, None, None, *gradients
+
+
+def _cast(gradient: Tensor | None, spec: TensorSpec) -> Tensor | None:
+    return None if gradient is None else gradient.to(spec.dtype)
 
 
 def _saved_tensors(ctx: Any) -> Sequence[Tensor]:
@@ -134,13 +156,15 @@ def _saved_tensors(ctx: Any) -> Sequence[Tensor]:
         ) from error
 
 
-def _scaled(gradient: Tensor, spec: TensorSpec, scale: Tensor) -> Tensor:
+def _scaled(gradient: Tensor | None, spec: TensorSpec, scale: Tensor) -> Tensor | None:
     """Return an early gradient times the loss's own gradient, which may not be finite.
 
     A sum over no labels is divided by zero. Autograd never multiplies the rows that a loss leaves out, so
     here a row of zeros, or a whole input's zeros, stays zero. Every other row turns to NaN, as infinities
     of both signs would make it. No value is read on the host.
     """
+    if gradient is None:
+        return None
     scale = scale + 0 * scale
     if spec.split is None:
         return gradient * torch.where(gradient.any(), scale, 0)
@@ -153,19 +177,40 @@ def _outputs(loop: Loop, totals: Sequence[Tensor]) -> list[Tensor]:
     return [total.to(spec.dtype) for total, spec in zip(totals, loop.outputs, strict=False)]
 
 
-def _differentiable_gradients(
+def _whole_gradients(
     loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
-) -> Iterator[Tensor]:
-    """For `create_graph`. A second backward would hold every tile, so there is only one."""
-    # Views, so that an input which is made from another does not count twice.
-    inputs = [
-        tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(spec.requires_grad)
-        for tensor, spec in zip(inputs, loop.inputs, strict=True)
-    ]
-    outputs = (
-        t for t, spec in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if spec.requires_grad
-    )
-    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+) -> Iterator[Tensor | None]:
+    """In one tile: a second backward would hold every tile, and vmap cannot add into their buffers."""
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that an input which is made from another does not count twice.
+        inputs = [
+            tensor.view_as(tensor)
+            if tensor.requires_grad
+            else tensor.detach().requires_grad_(spec.requires_grad)
+            for tensor, spec in zip(inputs, loop.inputs, strict=True)
+        ]
+        outputs = [
+            t for t, s in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if s.requires_grad
+        ]
+    wanted = [tensor for tensor, spec in zip(inputs, loop.inputs, strict=True) if spec.requires_grad]
     return iter(
-        torch.autograd.grad(list(outputs), wanted, cotangents, create_graph=True, materialize_grads=True)
+        torch.autograd.grad(outputs, wanted, cotangents, create_graph=creates_graph, allow_unused=True)
     )
+
+
+def _is_state(tensor: Tensor) -> bool:
+    """Whether `tensor` is a weight or a buffer, or may be. Activations are for a recording to keep."""
+    if type(tensor) not in (Tensor, nn.Parameter) or not torch_tensors.is_ordinary(tensor):
+        return False
+    if is_parameter(tensor) or not owner_of(tensor).is_leaf:
+        return is_parameter(tensor) and not sharding.may_be_sharding()
+    buffer = context.recording and context.recording.memory.buffers.get(id(tensor.untyped_storage()))
+    return buffer is None or not buffer.is_activation
+
+
+def _held(tensor: Tensor) -> Held:
+    held = Held(tensor, geometry_of(tensor), is_copy=False, is_state=True)
+    if is_small(tensor):
+        held.take_copy()
+    return held

@@ -17,7 +17,7 @@ from fxstruct._tiling import rules
 from fxstruct._tiling.chains import Chain, ChainFinder, Obstacle
 from fxstruct._tiling.reading import GraphReading
 from fxstruct._tiling.splits import Split, splits_in
-from fxstruct._tiling.terms import Term
+from fxstruct._tiling.terms import Term, gradient_path
 
 Rows = tuple[Size, Split | None]  # the length of a tiled axis, and where a term has it
 
@@ -26,6 +26,7 @@ class Stretches(NamedTuple):
     chains: list[Chain]  # one with a piece for each stretch, or none
     whole_bytes: int  # of the results that stay whole
     obstacle: Obstacle | None  # the call that makes the most bytes whole, other than attention and the output
+    hides_a_gradient: bool = False  # a loop also reads an output, and so would not send a gradient through it
 
 
 def stretches(reading: GraphReading, inputs: Sequence[Term]) -> Stretches:
@@ -66,7 +67,18 @@ class _StretchFinder(ChainFinder):
         for obstacle in obstacles:
             weights[obstacle.cause] += obstacle.term.bytes
         worst = max(obstacles, key=lambda obstacle: weights[obstacle.cause], default=None)
-        return Stretches([chain] if chain else [], _bytes(t for t in whole if not t.is_view), worst)
+        whole_bytes = _bytes(term for term in whole if not term.is_view)
+        return Stretches([chain] if chain else [], whole_bytes, worst, self._reads_an_output(chain))
+
+    def _reads_an_output(self, chain: Chain | None) -> bool:
+        outputs = {term for term in self.reading.calls[-1].operands if term.requires_grad}
+        for piece in chain.pieces if chain else ():
+            read = (
+                term for result in piece.results for term in gradient_path([result]) if term is not result
+            )
+            if outputs.intersection(piece.results).intersection(read):
+                return True
+        return False
 
     def _row_wise(self) -> list[Term]:
         """Return the terms that need never be whole, by following the rows forward from the inputs."""

@@ -66,8 +66,8 @@ def sweep_gradients(
     cotangents: Sequence[Tensor],
     sizes: Sizes,
     kernel: GradientKernel | None = None,
-) -> list[Tensor]:
-    """The outputs if the loop has early gradients, and then the gradient of each input that needs one."""
+) -> list[Any]:
+    """The outputs if the loop has early gradients, and then the gradient, or None, of each input."""
     if kernel is None:
         fused = dataclasses.replace(loop, body=fuse_log_softmax_gather(loop.body))
         kernel = functools.partial(tile_gradients, fused)
@@ -75,18 +75,24 @@ def sweep_gradients(
     differentiable = [spec for spec in loop.outputs if spec.requires_grad]
     outputs = [buffer_for(spec, sizes) for spec in loop.outputs if loop.has_early_gradients]
     totals: list[Any] = [buffer_for(spec, sizes) if spec.requires_grad else None for spec in loop.inputs]
+    reached = set() if torch_fakes.evaluate(loop.length, sizes) else set(range(len(totals)))
 
     def run(tile: _Tile) -> None:  # a function, so that one tile's results are freed before the next runs
         found = kernel(tile.slices(loop.inputs, inputs), tile.slices(differentiable, cotangents), tile.sizes)
         tile.add(loop.outputs, outputs, found.outputs)
         tile.add(loop.inputs, totals, found.direct)
+        reached.update(index for index, gradient in enumerate(found.direct) if gradient is not None)
         for use, (gradient, other) in zip(uses, found.factors, strict=True):
             if gradient is not None:
                 use.add(totals[use.input], gradient, other)
+                reached.add(use.input)
 
     for tile in _tiles(loop, count, sizes):
         run(tile)
-    return [*outputs, *(total for total in totals if total is not None)]
+    return [
+        *outputs,
+        *(total if i in reached else None for i, total in enumerate(totals) if total is not None),
+    ]
 
 
 def run_whole(loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:

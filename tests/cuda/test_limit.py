@@ -172,3 +172,21 @@ def test_the_backend_takes_a_total():
     for _ in range(3):
         model(x).loss.backward()
     assert total - 150 * MIB < torch.cuda.max_memory_allocated() <= total
+
+
+def test_blocks_are_tiled_only_where_recomputing_cannot_fit_and_the_report_says_what_that_costs():
+    model, x = Stack(8).cuda(), rows(2**20, "cuda")
+    plain = peak(model, model, x, device="cuda")
+    fxstruct.limit(model, budget := 28 * x.nbytes)
+    assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
+    assert "whole blocks" not in str(fxstruct.plan_of(model))
+    fxstruct.limit(model, budget := 8 * x.nbytes)
+    assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
+    plan = fxstruct.plan_of(model)
+    assert "whole blocks" in str(plan) and "about 0%" not in str(plan)
+    assert plan.baseline_peak_bytes == pytest.approx(plain, rel=0.2)
+
+
+def test_weights_that_were_left_on_the_host_are_named():
+    with pytest.raises(fxstruct.Error, match="weights are on the host"):
+        fxstruct.limit(Stack(2), "1GiB", offload="1GiB")(rows(8, "cuda"))

@@ -159,23 +159,23 @@ def test_sources_are_fixed_when_forward_reads_them(change):
 
 
 @pytest.mark.parametrize("write", [lambda data: data[17, 3].add_(1e-3), torch.Tensor.neg_])
-def test_a_write_through_data_is_noticed_even_after_an_optimizer_took_its_copy(write):
+def test_a_write_through_an_old_alias_is_noticed_even_after_an_optimizer_took_its_copy(write):
     model = Scorer()
-    logits = model.deferred()
-    write(model.head.weight.data)
+    alias, logits = model.head.weight.data, model.deferred()
+    write(alias)
     torch.optim.SGD(model.parameters()).step()
-    with pytest.raises(fxstruct.ReplayError, match=r"through \.data"):
+    with pytest.raises(fxstruct.ReplayError, match="through an alias"):
         logits.sum()
 
 
-def test_a_teacher_that_changes_before_the_backward_of_its_tiles_is_refused():
+def test_a_teacher_may_change_before_the_backward_of_its_tiles():
     student, teacher = Scorer(), Scorer()
+    expected = torch.autograd.grad((student() - teacher().detach()).square().sum(), student.head.weight)
     with torch.no_grad():
         targets = teacher.deferred()
     losses = (student.deferred() - targets).square().sum(-1)
     teacher.head.weight.data.mul_(0.9)
-    with pytest.raises(fxstruct.ReplayError, match=r"through \.data"):
-        losses.sum().backward()
+    torch.testing.assert_close(torch.autograd.grad(losses.sum(), student.head.weight), expected)
 
 
 def test_an_optimizer_copies_only_its_own_weights_also_after_a_closure():

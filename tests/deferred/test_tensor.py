@@ -164,11 +164,18 @@ def test_it_has_forwards_values_after_an_optimizer_step(fused):
     torch.testing.assert_close(logits.detach().clone(), expected)
 
 
-@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda weight: weight.data])
-def test_a_weight_that_is_changed_by_hand_raises(through):
+def test_a_weight_that_is_changed_through_data_is_copied_first():
     model = Scorer()
-    logits = model.deferred()
-    through(model.head.weight).add_(1)
+    expected, logits = model.deferred().sum().detach(), model.deferred()
+    model.head.weight.data.add_(1)
+    torch.testing.assert_close(logits.sum(), expected)
+
+
+@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda weight: weight.data])
+def test_a_weight_that_is_changed_through_an_earlier_alias_raises(through):
+    model = Scorer()
+    alias, logits = through(model.head.weight), model.deferred()
+    alias.add_(1)
     with pytest.raises(fxstruct.ReplayError, match=r"has been changed .* defer=False"):
         logits.sum()
 

@@ -13,6 +13,7 @@ from torch.ao import quantization
 
 import fxstruct
 from benchmarks.meter import peak_bytes
+from fxstruct._tape import held
 from tests.helpers import Stack, peak, rows, twins
 
 MIB = 2**20
@@ -135,7 +136,8 @@ def test_a_copy_of_an_input_is_shared_and_gone_when_backward_needs_the_room():
     assert ours <= theirs
 
 
-def test_a_large_buffer_that_changes_before_backward_raises():
+def test_a_buffer_too_large_to_copy_that_changes_before_backward_raises(monkeypatch):
+    monkeypatch.setattr(held, "COPY_ALLOWANCE", 0)
     table, x = torch.randn(64, 64), torch.randn(64, 64, requires_grad=True)
     output = fxstruct.checkpoint(lambda x: (x + table).sin(), x)
     table.add_(1)

@@ -1,6 +1,5 @@
 """Real foreign kernels inside a region: they stay right, stay compiled, and are recomputed."""
 
-import itertools
 import os
 import sys
 
@@ -10,7 +9,7 @@ from torch import nn
 from torch.utils.cpp_extension import load_inline
 
 import fxstruct
-from fxstruct._compat import torch_autograd
+from fxstruct._compat import torch_autograd, torch_engine
 from tests.cases.kernels import SineIntoEmpty, floats_at
 from tests.helpers import Layer, Stack, assert_same_training, peak, rows, twins
 
@@ -88,14 +87,12 @@ def test_a_compiled_module_updates_its_buffers_once():
 
 
 def test_a_kernel_that_depends_on_hidden_state_is_caught():
-    calls = itertools.count(1)
-
     class Drifting(SineIntoEmpty):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
             out = torch.empty_like(x)
-            floats_at(out)[:] = floats_at(x) * next(calls)
+            floats_at(out)[:] = floats_at(x) * (1 + torch_engine.in_backward())
             return out
 
     model = fxstruct.mark(Stack(1, lambda: Layer(Call(lambda x: Drifting.apply(x)))))

@@ -57,6 +57,7 @@ class TiledBlocks:
     """Which whole blocks ran in tiles."""
 
     inputs: list[int] = dataclasses.field(default_factory=list)  # the bytes of each tiled block's input
+    saved_bytes: int = 0  # that those blocks would have saved for backward
     declined: int = 0  # the bytes of the largest input of a block that ran whole
     obstacles: dict[str, None] = dataclasses.field(default_factory=dict)  # why something stayed whole
 

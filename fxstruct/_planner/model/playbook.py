@@ -19,6 +19,7 @@ class OpPlan(NamedTuple):
     """What a plan expects of one operator, and the actions that follow it."""
 
     op: object
+    tensors: int  # that it must return or write, for the places below. All fused kernels are one operator
     nbytes: int
     policy: SavePolicy
     saved: Sequence[int]  # the places of results that are stored, although the others are recomputed
@@ -99,6 +100,7 @@ def playbook_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Playbook:
         saved[entry.section] += sum(graph.sizes[buffer] for buffer in entry.writes if buffer in trace.saved)
         op_plan = OpPlan(
             entry.op,
+            max(entry.places, default=-1) + 1,
             math.ceil(entry.nbytes * traced.growth_of(entry.writes, scale)),
             SavePolicy.SAVE if is_stored else SavePolicy.RECOMPUTE,
             [place for place, buffer in results if not is_stored and buffer in checkpoints],

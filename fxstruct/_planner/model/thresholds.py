@@ -14,6 +14,7 @@ from fxstruct._planner.model.operator_trace import OperatorTrace
 from fxstruct._tiling.deferred.policy import Start, WholeChain
 
 _MAX_RETILINGS = 3  # extra profiling steps that may be spent on trying other thresholds for speed
+_BLOCK_SHARE = 0.75  # of the budget: what a whole block and the boundaries may take in a first step
 _MOST_SHRINKING = 16  # times smaller than the usual tiles, at which they stop shrinking
 
 
@@ -32,6 +33,9 @@ class Thresholds(NamedTuple):
     wide: int  # the bytes from which a result that widens is deferred
     tile: int  # the bytes that one tile may take
     hidden: int  # the bytes of its input from which a whole block is tiled
+    block_room: int = (
+        0  # the bytes up to which such a block is left whole, once its graph shows what it takes
+    )
     changes: int = 0  # made so far for speed alone
     has_undone: bool = False  # a deferral, by its measured cost, so no estimate brings it back
     wasted: Mapping[Start, WholeChain] = {}  # chains that would only be made whole, and so are not started
@@ -42,20 +46,22 @@ class Thresholds(NamedTuple):
         budget = max(budget, _config.LEAST_TILING_BUDGET)
         tile = min(int(_config.TILE_SHARE * budget), _config.LARGEST_FIRST_TILE)
         hidden = max(budget // _config.BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
-        return Thresholds(int(_config.WIDE_SHARE * budget), tile, hidden)
+        return Thresholds(int(_config.WIDE_SHARE * budget), tile, hidden, int(_BLOCK_SHARE * budget))
 
     def untiled(self) -> "Thresholds":
-        return self._replace(wide=sys.maxsize, hidden=sys.maxsize)
+        return self._replace(wide=sys.maxsize, hidden=sys.maxsize, block_room=sys.maxsize)
 
     def at(self, scale: float) -> "Thresholds":
         """The thresholds that tile the same results and blocks in a step on `scale` times as much data."""
         if not math.isfinite(scale):
             return self
-        return self._replace(wide=int(self.wide * scale), hidden=int(self.hidden * scale))
+        wide, hidden, room = (int(size * scale) for size in (self.wide, self.hidden, self.block_room))
+        return self._replace(wide=wide, hidden=hidden, block_room=room)
 
     def tightened(self, other: "Thresholds") -> "Thresholds":
         """Also tile whatever `other` does."""
-        return self._replace(wide=min(self.wide, other.wide), hidden=min(self.hidden, other.hidden))
+        wide, hidden = min(self.wide, other.wide), min(self.hidden, other.hidden)
+        return self._replace(wide=wide, hidden=hidden, block_room=min(self.block_room, other.block_room))
 
     def tighter(self, trace: OperatorTrace, budget: int, peaks_in_loop: bool) -> "Thresholds":
         """For a step that does not fit: smaller tiles, the next narrower results, and then whole blocks."""
@@ -69,7 +75,7 @@ class Thresholds(NamedTuple):
         if width := _next_width(trace, budget):
             return self._replace(wide=width * 9 // 10, tile=min(tile, self.tile))
         if trace.tiled.declined >= _config.SMALLEST_TILED_BLOCK:
-            return self._replace(hidden=trace.tiled.declined * 9 // 10)
+            return self._replace(hidden=min(self.hidden, trace.tiled.declined * 9 // 10), block_room=0)
         return self
 
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":

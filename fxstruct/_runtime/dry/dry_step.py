@@ -14,7 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import patches, torch_dynamo, torch_fakes, torch_modes, torch_ops, torch_tensors
+from fxstruct._compat import (
+    patches,
+    torch_checkpoint,
+    torch_dynamo,
+    torch_fakes,
+    torch_modes,
+    torch_ops,
+    torch_tensors,
+)
 from fxstruct._context import context
 from fxstruct._errors import Error, users_line
 from fxstruct._planner.model.memory_trace import Trace, now
@@ -53,7 +61,11 @@ def dry_step(call: Call, trial: Trial, fake_mode: Any, real_bytes: int = 0) -> S
     call = dataclasses.replace(call, launcher=_FirstTile, backend=None)
     torch_dynamo.hide_from_dynamo(_FakeStep.__torch_dispatch__, _FakeStep.pack)
     with modes.stacked([step]), torch.enable_grad():
-        with step.tracing(), tiling(call, trial.thresholds, trace, step.begin_section):
+        with (
+            step.tracing(),
+            tiling(call, trial.thresholds, trace, step.begin_section),
+            torch_checkpoint.taking_over(),
+        ):
             outputs = tensors_in(call.module(*call.arguments[0], **call.arguments[1]))
             outputs = outputs if trial.defers_outputs else whole_tensors(outputs)
             trace.returns_deferred = DeferredTensor in map(type, outputs)

@@ -150,7 +150,8 @@ def dry_run(call: FrozenCall, operands: tuple[OperandSpec, ...], modes: CallMode
 
 def _run_on_fakes(call: FrozenCall, operands: Sequence[OperandSpec], modes: CallModes) -> FakeCall | None:
     modes.enter()
-    with torch_fakes.FakeTensorMode():
+    with torch_fakes.FakeTensorMode() as mode:
+        mode.cache_enabled = False  # torch never evicts from it, and this call has a cache of its own
         fakes = list(map(_fake, operands))
         given = [_term_of(fake, spec.counts_rows) for fake, spec in zip(fakes, operands, strict=True)]
         with torch.set_grad_enabled(modes.has_grad):

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fxstruct._compat import sharding, torch_tensors
+from fxstruct._tape import writes
 from fxstruct._tiling.deferred import grad_fns, whole
 from fxstruct._tiling.deferred.expression import LazyExpression
-from fxstruct._tiling.deferred.sources import before_write
 
 
 class DeferringWatcher(sharding.UnitWatcher):
@@ -27,7 +27,7 @@ class DeferringWatcher(sharding.UnitWatcher):
                 read = (source for source in state.expr.sources.values() if source.lies_in(storages))
                 if state.base is None and state.expr.term.bytes <= sum(s.tensor.nbytes for s in read):
                     whole.make_whole(wrapper, "a sharded module's end")
-            before_write(freed)
+            writes.announce(freed)
 
     def hook_output(self, identity: Callable[[Tensor], Tensor], output: Tensor) -> bool:
         """Put `identity` on one source. As the newest node, it runs before any weight gets its gradient."""

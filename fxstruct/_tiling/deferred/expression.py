@@ -119,10 +119,10 @@ def tiled_program(results: Sequence[Term], wide: Collection[Term]) -> tuple[Prog
 def _tile(chain: _ChainKey) -> tuple[Program, list[int]] | None:
     try:
         tiled = tile_terms(chain.results, chain.wide)
+        return tiled.program, list(map(chain.terms.index, tiled.inputs))
     except Exception as error:  # deciding never raises, since the whole tensor will do
         logger.debug("%s cannot be tiled: %r", chain.results, error)
         return None
-    return tiled.program, list(map(chain.terms.index, tiled.inputs))
 
 
 def evaluate(

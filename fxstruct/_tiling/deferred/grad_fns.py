@@ -5,16 +5,14 @@ in tiles go around it, and are noted here, since the tensor's own gradient then 
 """
 
 import weakref
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from fxstruct._compat import patches, torch_autograd, torch_tensors
+from fxstruct._compat import patches, torch_autograd
 from fxstruct._errors import Error
 from fxstruct._tiling.deferred.expression import LazyExpression, evaluate
-from fxstruct._tiling.deferred.sources import Source
 from fxstruct._tiling.terms import Term
 
 
@@ -65,19 +63,13 @@ def value_of(wrapper: Tensor, whole: Tensor) -> Tensor:
 
 
 class Bypass:
-    """A gradient that goes around `terms`. It is pending until backward frees it, or it is dropped.
+    """A gradient that goes around `terms`. It is pending until backward frees it, or it is dropped."""
 
-    As a hook on a tiled result, it also checks the weights that only the tiles read again in backward.
-    """
-
-    def __init__(self, terms: frozenset[Term], weights: Sequence[Source] = ()) -> None:
-        self.terms, self._weights = terms, weights
+    def __init__(self, terms: frozenset[Term]) -> None:
+        self.terms = terms
         _pending[id(self)] = self
 
     def __call__(self, gradients: object) -> None:
-        with torch_tensors.no_torch_function():
-            for weight in self._weights:
-                weight.read()
         if not torch_autograd.backward_keeps_graph():
             _pending.pop(id(self), None)
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import sharding, torch_dynamo, torch_modes
 from fxstruct._structure import tensors_in
+from fxstruct._tape import writes
 from fxstruct._tiling.deferred import sources
 from fxstruct._tiling.deferred.engines import DeferringWatcher
 from fxstruct._tiling.deferred.policy import Policy, Start
@@ -26,7 +27,7 @@ def deferring(
     wide_bytes: int, launcher: EagerLauncher, skipped: frozenset[Start] = frozenset()
 ) -> Iterator[Policy]:
     """Defer each widening result of at least `wide_bytes`. `launcher` tiles whatever narrows one."""
-    sources.watch_optimizers()
+    writes.watch_optimizers()
     policy = Policy(wide_bytes, launcher, is_active=True, skipped=skipped)
     try:
         with _Deferring(policy), sharding.watching_units(DeferringWatcher()):
@@ -104,8 +105,8 @@ def _announce_writes(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     name = getattr(function, "__name__", "")
     if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         if name != "requires_grad_" and (name != "__set__" or function.__self__.__name__ == "data"):
-            sources.before_write(tensors_in([*args, *kwargs.values()][:1], only_sequences=True))
+            writes.announce(tensors_in([*args, *kwargs.values()][:1], only_sequences=True))
     elif kwargs.get("out") is not None:
-        sources.before_write(tensors_in(kwargs["out"], only_sequences=True))
+        writes.announce(tensors_in(kwargs["out"], only_sequences=True))
     elif kwargs.get("max_norm") is not None:  # a lookup that rescales rows of its weight
-        sources.before_write(args[1:2])
+        writes.announce(args[1:2])

@@ -1,20 +1,17 @@
 """The real tensors that deferred ones are computed from, fixed as they were when forward read them."""
 
-import functools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxstruct._compat import torch_dynamo, torch_modes, torch_tensors
+from fxstruct._compat import torch_modes, torch_tensors
 from fxstruct._errors import ReplayError
-from fxstruct._tape.geometry import copy_span, geometry_of, span_of, view_storage
+from fxstruct._tape import writes
+from fxstruct._tape.geometry import copy_span, geometry_of, view_storage
+from fxstruct._tape.held import COPY_ALLOWANCE
 from fxstruct._tape.memory import is_parameter, is_small, owner_of
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 _live: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()  # but for the copied ones
 
@@ -25,19 +22,18 @@ class Source:
     A write that is announced has it copied first. Any other shows in its version or its checksum.
     """
 
-    def __init__(self, tensor: Tensor, *, may_copy: bool = True) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         owner = owner_of(tensor)
         self.is_weight = is_parameter(tensor) or (owner.is_leaf and owner.requires_grad)
-        self.was_read_with_grad = torch.is_grad_enabled()
-        self._needs_grad = tensor.requires_grad and self.was_read_with_grad
+        self._needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         self._alias = tensor[...]
         self._version = None if tensor.is_inference() else torch_tensors.version(tensor)
         self._checksum: Tensor | None = None
         self.is_copy = False
-        if may_copy and is_small(tensor):
+        if is_small(tensor):
             self.copy()
-        elif may_copy:
-            _live[id(self)] = self
+        else:
+            _live[id(self)], self._watch = self, writes.watching()
 
     @property
     def tensor(self) -> Tensor:
@@ -59,14 +55,12 @@ class Source:
         """Take a checksum, because writes are no longer announced."""
         has_values = not isinstance(self._alias, torch_tensors.FakeTensor)
         if has_values and not self.is_copy and self._checksum is None and not self._loss():
-            self._checksum = _checksum(self._alias)
+            self._checksum = writes.checksum(self._alias)
 
     def read(self) -> Tensor:
         cause = self._loss()
-        if not cause and self._checksum is not None:
-            with torch_modes.no_python_dispatch():
-                if (_checksum(self._alias) != self._checksum).any():
-                    cause = "has been changed through .data"
+        if not cause and self._checksum is not None and not writes.has_checksum(self._alias, self._checksum):
+            cause = "has been changed through an alias"
         if cause:
             raise ReplayError(
                 f"A deferred tensor is computed from a tensor of shape {list(self._alias.shape)} that "
@@ -90,62 +84,15 @@ class Source:
         return torch_tensors.storage_key(self._alias) in storages
 
 
-CHECKSUM_PARTS = 1024  # separate sums, so that values which only change places show too
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """Return sums of the bits of `tensor`, so that NaN equals itself."""
-    with torch_modes.no_python_dispatch():
-        span = tensor.detach().as_strided([span_of(geometry_of(tensor))], [1])
-        bits = span.view(_BITS.get(span.element_size(), torch.int64))
-        length = len(bits) // CHECKSUM_PARTS | 1  # odd, or a change of every sign would cancel out
-        parts, rest = bits.tensor_split([len(bits) - len(bits) % length])
-        sums = parts.view(-1, length).sum(1, dtype=bits.dtype)
-        return torch.cat([sums, rest.sum(0, keepdim=True, dtype=bits.dtype)])
-
-
 def any_live() -> bool:
     return bool(_live)
 
 
-def before_write(targets: Iterable[Any]) -> None:
-    """Copy the sources that share memory with any of `targets`."""
-    with torch_tensors.no_torch_function():
-        storages = {
-            torch_tensors.storage_key(target)
-            for target in (targets if _live else ())
-            if isinstance(target, Tensor) and not torch_tensors.defines_dispatch(type(target))
-            if torch_tensors.is_ordinary(target) and not torch_tensors.is_functorch_wrapper(target)
-        }
-        for reference in _live.valuerefs():
-            if (source := reference()) is not None and source.lies_in(storages):
-                source.copy()
+def _before_change(storage: torch.UntypedStorage, change: writes.Change) -> None:
+    is_copied = change is not writes.Change.EXPOSURE or storage.nbytes() <= COPY_ALLOWANCE
+    for reference in _live.valuerefs() if is_copied and change is not writes.Change.MOVE else ():
+        if (source := reference()) is not None and source._alias.untyped_storage() is storage:
+            source.copy()
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    """The hook stays, because removing one while an optimizer runs through them would raise."""
-    register_optimizer_step_pre_hook(torch_dynamo.never_compiled(_before_step))
-
-
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    """Announce the writes to the optimizer's weights: now, and again after its closure."""
-
-    def announce() -> None:
-        before_write(weight for group in optimizer.param_groups for weight in group["params"])
-
-    def announcing(closure: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(closure, updated=())
-        def call(*args: Any, **kwargs: Any) -> Any:
-            loss = closure(*args, **kwargs)
-            announce()
-            return loss
-
-        return call
-
-    announce()
-    if callable(kwargs.get("closure")):
-        return args, kwargs | {"closure": announcing(kwargs["closure"])}
-    if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
-        return (args[0], announcing(args[1]), *args[2:]), kwargs
-    return None
+writes.listeners.append(_before_change)

@@ -17,6 +17,7 @@ from fxstruct._compat import (
 )
 from fxstruct._errors import Error
 from fxstruct._structure import tensors_in
+from fxstruct._tape import writes
 from fxstruct._tiling.deferred import engines, grad_fns, whole
 from fxstruct._tiling.deferred.calls import (
     Arguments,
@@ -30,7 +31,7 @@ from fxstruct._tiling.deferred.calls import (
 from fxstruct._tiling.deferred.expression import LazyExpression, after_write, extend, tiled_program
 from fxstruct._tiling.deferred.policy import Policy, Start
 from fxstruct._tiling.deferred.rewrites import rewritten
-from fxstruct._tiling.deferred.sources import Source, before_write
+from fxstruct._tiling.deferred.sources import Source
 from fxstruct._tiling.deferred.whole import LazyState, LazyView, ViewCall, is_lazy, make_whole, state_of
 from fxstruct._tiling.function import run_program
 from fxstruct._tiling.terms import gradient_path
@@ -213,11 +214,7 @@ def _in_tiles(exprs: Sequence[LazyExpression]) -> list[Tensor] | None:
         policy.follow(values)
     for term, value in zip(terms, values, strict=True):
         if value.grad_fn is not None:
-            # The plain model has no more use for a teacher's weights, but backward's tiles do.
-            unsaved = (s for s in inputs if s.is_weight and not s.was_read_with_grad and not s.is_copy)
-            weights = [Source(source.tensor, may_copy=False) for source in unsaved]
-            _seal(weights)
-            value.grad_fn.register_prehook(grad_fns.Bypass(gradient_path([term]), weights))
+            value.grad_fn.register_prehook(grad_fns.Bypass(gradient_path([term])))
     return values
 
 
@@ -333,7 +330,7 @@ def _make_results(
         else:
             narrow.append((key, expr, None))
     if narrow:
-        before_write(target for _, _, target in narrow)
+        writes.announce(target for _, _, target in narrow)
         if (values := _in_tiles([expr for _, expr, _ in narrow])) is None:
             return None
         for (key, _, target), value in zip(narrow, values, strict=True):
