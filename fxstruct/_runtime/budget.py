@@ -76,7 +76,8 @@ class MemoryBudget:
         device_memory.take_workspaces(device, has_backward=True)
         found, self._device = self.for_call(device, weights), device
         if self._optimizers is None and not self.is_unlimited:
-            self._watch_optimizers()
+            self._optimizers = weakref.WeakSet()
+            _watchers().add(self)
         if not self._has_stepped and not self.is_unlimited:
             self._weights.update((id(weight), weight) for weight in weights())
         if self.total or self.fills_device:
@@ -100,15 +101,6 @@ class MemoryBudget:
     def note_end_of_step(self) -> None:
         if self._device is not None:
             self._has_stepped, self._record = True, device_memory.allocated(self._device).most
-
-    def _watch_optimizers(self) -> None:
-        self._optimizers = weakref.WeakSet()
-        for register, method in (
-            (register_optimizer_step_pre_hook, self._before_update),
-            (register_optimizer_step_post_hook, self._after_update),
-        ):
-            hook = register(functools.partial(_call_if_alive, weakref.WeakMethod(method)))
-            weakref.finalize(self, hook.remove)
 
     def _updates_the_model(self, optimizer: Optimizer) -> bool:
         return any(id(w) in self._weights for group in optimizer.param_groups for w in group["params"])
@@ -157,7 +149,16 @@ def _will_keep_gradient(weight: Tensor) -> bool:
     return weight.requires_grad and weight.is_leaf and weight.grad is None and not is_hooked
 
 
-@torch_dynamo.never_compiled
-def _call_if_alive(method: Callable[[], Any], optimizer: Optimizer, *call: object) -> None:
-    if found := method():
-        found(optimizer)
+@functools.cache
+def _watchers() -> weakref.WeakSet[MemoryBudget]:
+    """The budgets that follow optimizers. The hooks stay: to remove one while they run would raise."""
+    budgets = weakref.WeakSet[MemoryBudget]()
+
+    def tell(method: Callable[[MemoryBudget, Optimizer], None], optimizer: Optimizer, *call: object) -> None:
+        for budget in list(budgets):
+            method(budget, optimizer)
+
+    hook = torch_dynamo.never_compiled(tell)
+    register_optimizer_step_pre_hook(functools.partial(hook, MemoryBudget._before_update))
+    register_optimizer_step_post_hook(functools.partial(hook, MemoryBudget._after_update))
+    return budgets
