@@ -23,6 +23,7 @@ from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.dry.sizing import GraphSizes
 from fxstruct._runtime.dry.twin import Twin
 from fxstruct._runtime.limiter import Limiter
+from fxstruct._runtime.rehearsal import rehearsed
 from fxstruct._runtime.tiling import whole_tensors
 from fxstruct._structure import tensors_in
 from fxstruct._trace import ambient, edits
@@ -313,11 +314,12 @@ def _run_limited(limiter: Limiter, variant: _Variant, options: _Options, args: A
 
     parts = (part for part in variant.in_blocks.children() if isinstance(part, RegionModule))
     blocks = {part.region.name: part for part in parts if part.region.is_block}
+    limiter, sizes = rehearsed(limiter, variant.sizes)
     call = dataclasses.replace(limiter.call_of(variant.in_blocks, "", (args, kwargs)), blocks=blocks)
-    call = variant.sizes.sized(call, lambda trial: twin().step(trial), limiter.runtime.open_step() is None)
+    call = sizes.sized(call, lambda trial: twin().step(trial), limiter.runtime.open_step() is None)
     with limiter.calling(call, has_backward=True) as follow:
         output = variant.in_blocks(*args, *kwargs.values())
-        if not variant.sizes.defers_outputs:
+        if not sizes.defers_outputs:
             whole_tensors(tensors_in(output))  # in place
         follow(output)
     return output

@@ -23,6 +23,7 @@ from fxstruct._runtime.budget import MemoryBudget
 from fxstruct._runtime.dry.sizing import GraphSizes, check_options
 from fxstruct._runtime.forward_only import signature_of
 from fxstruct._runtime.limiter import Limiter
+from fxstruct._runtime.rehearsal import rehearsed
 from fxstruct._runtime.step import Plans, note_use
 from fxstruct._runtime.tiling import whole_tensors
 from fxstruct._structure.storages import reachable
@@ -110,9 +111,7 @@ class Backend:
 
     def _run_alone(self, graph: Graph, sizes: GraphSizes, args: tuple[Any, ...]) -> Any:
         """With no limit around it, the backend's own limiter has the step."""
-        limiter = self._limiter_for(args)
-        if context.rehearsal:
-            limiter, sizes = context.rehearsal.stand_in(limiter), context.rehearsal.own(sizes)
+        limiter, sizes = rehearsed(self._limiter_for(args), sizes)
         budget, is_first = limiter.runtime.budget, limiter.runtime.open_step() is None
         call = graph.call_of(args, self._tile and not budget.is_unlimited)
         if graph.has_backward:

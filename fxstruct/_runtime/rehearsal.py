@@ -21,16 +21,13 @@ class Rehearsal:
     def __init__(self, budget: Budget | None) -> None:
         self._budget = None if budget is None else MemoryBudget(budget, None)
         self._stand_ins: dict[Limiter, Limiter] = {}
-        self._sizes: dict[GraphSizes, GraphSizes] = {}
+        self.sizes: dict[GraphSizes, GraphSizes] = {}
 
     def stand_in(self, limiter: Limiter) -> Limiter:
         if limiter not in self._stand_ins:
             swaps = {id(limiter.runtime.budget): copy.deepcopy(self._budget)} if self._budget else {}
             self._stand_ins[limiter] = copy.deepcopy(limiter, swaps)
         return self._stand_ins[limiter]
-
-    def own(self, sizes: GraphSizes) -> GraphSizes:
-        return self._sizes.setdefault(sizes, copy.copy(sizes))
 
     @property
     def steps(self) -> list[Step]:
@@ -46,6 +43,13 @@ class Rehearsal:
                     stack.callback(_replace, owner, self.stand_in(limiter), limiter)
                     _replace(owner, limiter, self.stand_in(limiter))
             yield
+
+
+def rehearsed(limiter: Limiter, sizes: GraphSizes) -> tuple[Limiter, GraphSizes]:
+    """What a graph runs with: these, or during a rehearsal their stand-ins."""
+    if (rehearsal := context.rehearsal) is None:
+        return limiter, sizes
+    return rehearsal.stand_in(limiter), rehearsal.sizes.setdefault(sizes, copy.copy(sizes))
 
 
 def _replace(owner: nn.Module, old: Limiter, new: Limiter) -> None:

@@ -1,5 +1,6 @@
 """The containers and engines of other fields, as far as torch alone can stand for them."""
 
+import functools
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._structure import flatten, unflatten
-from tests.helpers import Layer, Stack, assert_same_training, rows, twins
+from tests.helpers import Layer, Stack, assert_same_training, peak, rows, twins
 
 MIB = 2**20
 
@@ -96,3 +97,17 @@ def test_a_graph_that_calls_vmap_runs_under_a_budget():
     run = torch.compile(model, backend=fxstruct.backend(budget="min", compiler="eager"), fullgraph=True)
     for _ in range(2):
         assert_same_training(model, run, plain, x)
+
+
+@pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
+def test_a_budget_that_pointwise_convolutions_fit_is_not_refused(request):
+    """On one thread they take none of the scratch that other convolutions do."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+
+    def block():
+        return nn.Sequential(nn.Conv2d(4, 64, 1), nn.InstanceNorm2d(64), nn.GELU(), nn.Conv2d(64, 4, 1))
+
+    model, x = Stack(3, block), torch.randn(2, 4, 48, 48)
+    run = fxstruct.transform(model, (x,), budget=6 * MIB)
+    assert peak(model, run, x) <= 6 * MIB < peak(model, model, x)

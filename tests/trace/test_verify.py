@@ -232,6 +232,14 @@ def test_the_step_and_the_block_that_differ_are_named(way):
     assert "layers.2.down.weight is off" in report.differences[0]
 
 
+def test_a_transform_with_a_budget_is_verified_and_gets_no_plan_from_it():
+    graph = fxstruct.transform(Stack(3), (rows(256),), budget="min")
+    report = fxstruct.verify(graph, (rows(256),))
+    assert report and report.steps[-1] == "planned" and report.plan.work.recomputed
+    step(graph, rows(256))
+    assert fxstruct.plan_of(graph).is_profiling
+
+
 def test_a_batch_that_needs_no_plan_is_pointed_out():
     model = fxstruct.limit(Stack(3), "1GiB")
     assert "nothing recomputed" in str(fxstruct.verify(model, (rows(256),)))
