@@ -61,7 +61,7 @@ def _as_region(module: fx.GraphModule, region: Region) -> RegionModule:
     return RegionModule(module, module.graph, region)
 
 
-def outline_regions(graph: fx.GraphModule) -> fx.GraphModule:
+def into_submodules(graph: fx.GraphModule) -> fx.GraphModule:
     """Move each labelled region and block into a submodule, for a compiler or a plan. Returns `graph`.
 
     A submodule takes parameters and layers as arguments, so they stay where they are.
@@ -87,7 +87,7 @@ def labelled_runs(nodes: list[fx.Node]) -> Iterator[tuple[Region, list[fx.Node]]
 
 def _region_module(region: Region, root: nn.Module, graph: fx.Graph) -> nn.Module:
     module = RegionModule(root, graph, region)
-    return outline_regions(module) if any(map(calls_of, graph.nodes)) else module
+    return into_submodules(module) if any(map(calls_of, graph.nodes)) else module
 
 
 def outline(

@@ -107,7 +107,7 @@ def test_a_failed_trace_or_compile_leaves_nothing_behind(error, monkeypatch):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises((error, torch._dynamo.exc.BackendCompilerFailed)):
-        patch.setattr(graph, "outline_regions", fail)
+        patch.setattr(graph, "into_submodules", fail)
         run(x)
     assert process_state() == before and torch.equal(random, torch.get_rng_state())
     assert_same_training(model, run, plain, x)

@@ -34,7 +34,7 @@ from fxstruct._trace.tracer import unrecorded
 from fxstruct.passes import mark_regions, restore_outputs
 from fxstruct.passes._mark import mark_blocks
 from fxstruct.passes._markers import lift_markers, place_markers, symbolic_tracer
-from fxstruct.passes._outline import RegionModule, outline_regions
+from fxstruct.passes._outline import RegionModule, into_submodules
 
 _MAX_TRACES = 32  # that a transformed module keeps, which bound its host memory
 
@@ -303,7 +303,7 @@ def _run_limited(limiter: Limiter, variant: _Variant, options: _Options, args: A
     if variant.in_blocks is None:
         edits.copy_graph(graph, copy_ := ModelGraph(model), edits.attributes_read(graph))
         lift_markers(mark_blocks(copy_, model))
-        variant.in_blocks = outline_regions(copy_)
+        variant.in_blocks = into_submodules(copy_)
 
     @functools.cache
     def twin() -> Twin:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 STATE_DICT_HOOKS = (
     "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
@@ -55,3 +55,20 @@ def has_hooks_that_dynamo_misses(module: nn.Module) -> bool:
     inside = (part for part in module.modules() if part is not module)
     is_hooked = any(part._backward_hooks or part._backward_pre_hooks for part in inside)
     return is_hooked or bool(nn.modules.module._has_any_global_hook())
+
+
+def parts_of(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, breadth first. That names each part, which is too slow for every step."""
+    parts, seen = [module], {id(module), id(None)}
+    for part in parts:
+        for child in part._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)  # type: ignore[arg-type]
+    return parts
+
+
+def state_of(parts: list[nn.Module], table: str) -> list[Tensor]:
+    """The distinct "_parameters" or "_buffers" of `parts` that have been materialized."""
+    found = {id(t): t for part in parts for t in vars(part)[table].values() if t is not None}
+    return [tensor for tensor in found.values() if not nn.parameter.is_lazy(tensor)]

@@ -23,7 +23,7 @@ from fxstruct._tiling.compiled import CompilingLauncher
 from fxstruct._tiling.deferred.calls import CallModes
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct.passes._mark import mark_blocks, mark_narrow_blocks
-from fxstruct.passes._outline import RegionModule, inline_regions, outline_regions
+from fxstruct.passes._outline import RegionModule, inline_regions, into_submodules
 
 _numbers = itertools.count()
 
@@ -57,7 +57,7 @@ class Graph:
         self._path, self._compiler = f"graph {next(_numbers)}", compiler
         self._blocks, self._bodies = dict[str, nn.Module](), dict[Hashable, Body]()
         module = mark_blocks(_with_floats_read_first(inline_regions(copy_of(module, module.graph))))
-        self.module = self._part(outline_regions(mark_narrow_blocks(module) if is_cut else module), None)
+        self.module = self._part(into_submodules(mark_narrow_blocks(module) if is_cut else module), None)
 
     def _part(self, module: Any, region: Region | None) -> Part:
         """Turn an outlined graph, and each of its blocks and regions, into a `Part`."""

@@ -7,7 +7,7 @@ section of the step's recording, on whole tensors.
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,12 +87,6 @@ def announcing(
         block: functools.partial(announced, name) for name, block in blocks.items()
     }
     return wrapping_calls(wrappers, inside_hooks)
-
-
-def is_compiled_outside(model: nn.Module, path: str, blocks: Collection[str]) -> bool:
-    """Whether the user has compiled a module other than a whole block. Its graphs are then followed."""
-    modules = model.named_modules(prefix=path)
-    return any(torch_callers.is_compiled(module) and name not in blocks for name, module in modules)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ from fxstruct._compat import (
 )
 from fxstruct._context import context
 from fxstruct._runtime import monitor
-from fxstruct._runtime.blocks import compiled, is_compiled_outside
+from fxstruct._runtime.blocks import compiled
 from fxstruct._runtime.forward_only import signature_of
 from fxstruct._runtime.limiter import Limiter
 from fxstruct._structure.class_swap import restore_class, swap_class, wrapping
@@ -141,10 +141,9 @@ def _enter(
     if path and not limiter.covers_layers and (model := limiter.model()) is not None:
         limiter.covers_layers = True
         _install_on_parts(model, limiter)
-    is_compiled = is_compiled or is_compiled_outside(module, path, limiter.blocks)
-    if limiter.backend is not None and torch.is_grad_enabled() and not (limiter.blocks or is_compiled):
-        function, is_compiled = compiled(function, type(module), limiter.backend), True
     call = limiter.call_of(module, path, arguments, is_compiled)
+    if limiter.backend is not None and torch.is_grad_enabled() and not (limiter.blocks or call.is_traced):
+        function, call.is_traced = compiled(function, type(module), limiter.backend), True
     follow = stack.enter_context(limiter.calling(call, torch.is_grad_enabled()))
     return function, torch_dynamo.never_compiled(follow)
 

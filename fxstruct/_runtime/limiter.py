@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from fxstruct._budget import format_bytes
 from fxstruct._compat import sharding, torch_autograd, torch_callers, torch_engine, torch_modes
+from fxstruct._compat.torch_modules import parts_of, state_of
 from fxstruct._context import context
 from fxstruct._errors import Error, warn_once
 from fxstruct._runtime.blocks import blocks_in
@@ -50,19 +50,20 @@ class Limiter:
     def call_of(self, module: nn.Module, path: str, arguments: Arguments, is_traced: bool = False) -> Call:
         """Describe a call of the model, or of its part at `path`."""
         model = self.model() if path else None
-        whole = module if model is None else model
+        parts, blocks = parts_of(module), blocks_in(module, path, self.blocks)
+        weights = state_of(parts, "_parameters")
+        # Where the user has compiled anything but whole blocks, the graphs are followed.
+        is_traced |= not {*filter(torch_callers.is_compiled, parts)} <= {*blocks.values()}
+
+        def resident() -> list[Tensor]:
+            whole = parts if model is None else parts_of(model)
+            return (weights if model is None else state_of(whole, "_parameters")) + state_of(
+                whole, "_buffers"
+            )
+
+        compiling = self.backend, CompilingLauncher if self.backend else EagerLauncher, is_traced
         return Call(
-            module,
-            path,
-            arguments,
-            blocks_in(module, path, self.blocks),
-            list(itertools.filterfalse(nn.parameter.is_lazy, module.parameters())),
-            shapes_of(arguments),
-            lambda: itertools.filterfalse(nn.parameter.is_lazy, (*whole.parameters(), *whole.buffers())),
-            self.defers,
-            self.backend,
-            CompilingLauncher if self.backend else EagerLauncher,
-            is_traced,
+            module, path, arguments, blocks, weights, shapes_of(arguments), resident, self.defers, *compiling
         )
 
     @contextlib.contextmanager
