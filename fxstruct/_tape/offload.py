@@ -21,7 +21,7 @@ from fxstruct._compat import torch_storage
 from fxstruct._config import SMALLEST_OFFLOAD as SMALLEST_OFFLOAD
 from fxstruct._context import context
 from fxstruct._tape.geometry import Geometry, bytes_of, view_storage
-from fxstruct._tape.pinned import Pool
+from fxstruct._tape.pinned import SLAB, Pool
 from fxstruct._tape.pinned import usable_host_bytes as usable_host_bytes
 
 _MOST_TIMINGS = 4096  # of the latest copies
@@ -77,7 +77,7 @@ class Link:
 
         Blocks of other sizes cannot serve as slabs. Call this while the slabs are in use, so that they stay.
         """
-        if self.device.type == "cuda" and _pinned_bytes() > max(host_bytes, self._needed):
+        if self.device.type == "cuda" and _pinned_bytes() > max(host_bytes, self._needed) + SLAB:
             gc.collect()  # a step that failed leaves its tensors in a cycle
             torch_storage.empty_host_cache()
             self._needed = _pinned_bytes()

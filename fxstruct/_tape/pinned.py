@@ -91,8 +91,8 @@ class Pool:
 
 def usable_host_bytes(offload: bool | int) -> int:
     """The bytes that may be offloaded if at most `offload` bytes are pinned, or with True a default."""
-    size = _default_host_bytes() if offload is True else offload
-    return size - size % SLAB
+    slabs = (_default_host_bytes() if offload is True else offload) // SLAB
+    return SLAB * (slabs - 1 if slabs > 8 else slabs)  # torch pins a little itself, as for `item()`
 
 
 @functools.cache
