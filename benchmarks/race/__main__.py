@@ -17,10 +17,10 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.race import results
-from benchmarks.race.jobs import JOBS, LONG, USUAL
+from benchmarks.race.jobs import JOBS, LONG, MACHINES, USUAL
 from benchmarks.race.running import run_job
 
-SETS = {"usual": list(USUAL), "long": list(LONG)}
+SETS = {"usual": list(USUAL), "machines": list(MACHINES), "long": list(LONG)}
 
 
 def run_apart(name, options):
@@ -42,6 +42,7 @@ def main():
     parser.add_argument("jobs", nargs="*", help=" ".join(f"{key}: {' '.join(SETS[key])}." for key in SETS))
     parser.add_argument("--races", nargs="+", choices=results.RIVALS, default=list(results.RIVALS))
     parser.add_argument("--alone", action="store_true", help="run no peer, and keep those in the file")
+    parser.add_argument("--search", action="store_true", help="try every kind of peer, not the known best")
     parser.add_argument("--bound", action="store_true", help="also run with no checkpoint and no cap")
     parser.add_argument(
         "--draw", action="store_true", help="run nothing, and only report what is in the file"

@@ -6,15 +6,30 @@ import peft
 import torch
 import transformers as hf
 
+from benchmarks.race.stacks import Recipe
+
 
 class Card(NamedTuple):
-    rates: str  # their name in the modelled clock
+    rates: tuple  # FLOP/s in 16 bits, in 32 and in attention; bytes a second in memory, and over the link
     capability: str
     memory: int  # GiB, beside the context
     host: int  # GiB that may be pinned
 
+    def linked_at(self, rate):
+        return self._replace(rates=(*self.rates[:-1], rate))
 
-H100, RTX4090 = Card("H100", "9.0", 78, 200), Card("RTX4090", "8.9", 23, 48)
+
+H100 = Card((6.8e14, 5e13, 3.3e14, 2.55e12, 5e10), "9.0", 78, 200)
+RTX4090 = Card((1.55e14, 5.5e13, 1.45e14, 8.8e11, 2.4e10), "8.9", 23, 48)
+CARDS = {
+    "H100": H100,
+    "RTX 4090": RTX4090,
+    "RTX 3090": Card((6.8e13, 2.4e13, 6.2e13, 8.2e11, 2.4e10), "8.6", 23, 16),
+    "RTX 4090 on x4": RTX4090.linked_at(6e9),
+    # With every GPU of the node copying.
+    "H100 in a node": H100.linked_at(3e10)._replace(host=100),
+    "A100 in a node": Card((2.5e14, 1.8e13, 2e14, 1.7e12, 6e9), "8.0", 39, 64),
+}
 
 
 class Job(NamedTuple):
@@ -50,7 +65,34 @@ LONG = {
     "lora_500k_h100": Job("8B LoRA, 500K, H100", LLAMA_8B, True, 1, 500_000, H100),
     "lora_700k_h100": Job("8B LoRA, 700K, H100", LLAMA_8B, True, 1, 700_000, H100),
 }
-JOBS = USUAL | LONG
+MACHINES = {
+    name: Job(f"8B LoRA, {rows * length // 1024}K, {card}", LLAMA_8B, True, rows, length, CARDS[card])
+    for name, rows, length, card in [
+        ("lora_32k_h100_node", 8, 4096, "H100 in a node"),
+        ("lora_16k_a100_node", 4, 4096, "A100 in a node"),
+        ("lora_4k_4090_x4", 2, 2048, "RTX 4090 on x4"),
+        ("lora_8k_3090", 2, 4096, "RTX 3090"),
+    ]
+}
+JOBS = USUAL | MACHINES | LONG
+# By the modelled clock, the fastest recipe that fits. --search looks for it again.
+PEERS = {
+    "lora_4k_4090": Recipe(0.75, "products", True),
+    "lora_16k_4090": Recipe(1, "narrow", True),
+    "lora_32k_h100": Recipe(0.75, "narrow", True),
+    "lora_128k_h100": Recipe(1, "narrow", True),
+    "full_3b_h100": Recipe(0.5),
+    ("full_3b_h100", "eager"): Recipe(0.75, "attention", True),
+    ("full_3b_h100", "compiled"): Recipe(1, "products"),
+    "full_8b_h100": Recipe(1, "products"),
+    "lora_32k_h100_node": Recipe(1, "narrow"),
+    "lora_16k_a100_node": Recipe(0.75, "", True),
+    ("lora_16k_a100_node", "eager"): Recipe(1, "attention"),
+    "lora_4k_4090_x4": Recipe(1, "narrow"),
+    "lora_8k_3090": Recipe(1, "narrow", True),
+    "lora_48k_4090": Recipe(1, "attention", True, True),
+    **dict.fromkeys(("lora_80k_4090", "lora_500k_h100", "lora_700k_h100"), Recipe(1, "", True, True)),
+}
 VOCABULARY = 128256
 
 

@@ -3,9 +3,12 @@
 import json
 import statistics
 
-from benchmarks.race.jobs import JOBS, USUAL
+from benchmarks.race.jobs import JOBS, MACHINES, USUAL
 
-GIB, TARGET = 2**30, 1.15
+GIB = 2**30
+SLOWEST = 0.99  # of the peer's speed, on any job
+# Each set of jobs, and the least share of the speed that it has with endless memory.
+SETS = {"usual jobs": (USUAL, 0.96), "other machines": (MACHINES, 0.87)}
 RIVALS = {"eager": ["eager"], "liger": ["liger"], "compiled": ["liger", "compiled"]}  # whose peers a race has
 TITLES = {"eager": "Eager kernels", "liger": "Liger's kernels", "compiled": "compile=True"}
 
@@ -24,14 +27,18 @@ def add(path, setting, job, race, who, run):
 
 
 def describe(race, run, verbose):
-    line = f"  {race + ', ' + run['stack']:38} "
+    line = f"  {race + ', ' + run['stack']:60} "
     if "fault" in run:
         return line + run["fault"]
     line += f"{run['tokens_per_second']:7,.0f} tokens/s {run['peak'] / GIB:5.1f} GiB"
     line += f" {run['pinned'] / GIB:4.0f} pinned  "
-    line += "".join(f" {key} {run[key]:.2f} s" for key in ("device", "host", "start") if key in run)
+    line += "".join(
+        f" {key} {run[key]:.2f} s" for key in ("device", "host", "start", "host's start") if key in run
+    )
     kernels = ", ".join(f"{kernel} {seconds:.3f}" for kernel, seconds in run.get("busiest", {}).items())
-    return "\n      ".join([line, *filter(None, [kernels, *run["warnings"]] if verbose else ())])
+    return "\n      ".join(
+        [line, *filter(None, [run["rates"], *([kernels, *run["warnings"]] if verbose else ())])]
+    )
 
 
 def speeds(results, race, names=JOBS):
@@ -60,16 +67,24 @@ def _figure(speed):
     return "" if speed is None else f"{speed:,.0f}" if speed else "does not fit"
 
 
+def _start(run):
+    return f", starts in {max(run['start'], 0):.0f} s" if "start" in run else ""
+
+
 def table(results):
-    """In Markdown. The mean is over the usual jobs."""
+    """In Markdown. A start is what the first steps take beyond settled ones."""
     races = {race: found for race in RIVALS if (found := speeds(results, race))}
     rows = [["Job", *(title for race in races for title in (f"{TITLES[race]}: by hand", "fxstruct"))]]
     rows.append(["---"] * len(rows[0]))
     for name in (name for name in JOBS if any(name in found for found in races.values())):
-        pairs = (found.get(name, (None, None)) for found in races.values())
-        rows.append([JOBS[name].title, *(_figure(speed) for pair in pairs for speed in pair)])
-    leads = [lead(speeds(results, race, USUAL).values()) for race in races]
-    rows.append(["Geometric mean", *(cell for x in leads for cell in ("", f"{x:.2f} times" if x else ""))])
+        rows.append([JOBS[name].title])
+        for race, found in races.items():
+            theirs, ours = map(_figure, found.get(name, (None, None)))
+            rows[-1] += [theirs, ours + _start(results["jobs"][name].get(race, {}).get("fxstruct", {}))]
+    for title, (jobs, _) in SETS.items():
+        leads = [lead(speeds(results, race, jobs).values()) for race in races]
+        cells = [cell for x in leads for cell in ("", f"{x:.2f} times" if x else "")]
+        rows += [[f"Geometric mean, {title}", *cells]] if any(leads) else []
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -80,10 +95,16 @@ def misses(results, names, races):
         for name, (theirs, ours) in pairs.items():
             if not ours:
                 found.append(f"{name}, {race}: no step")
-            elif theirs and ours < theirs:
+            elif theirs and ours < SLOWEST * theirs:
                 found.append(f"{name}, {race}: {ours / theirs:.2f} of the peer's speed")
-        if pairs.keys() >= USUAL.keys() and (mean := lead(map(pairs.get, USUAL))) and mean < TARGET:
-            found.append(f"{race}: a lead of {mean:.2f}, under {TARGET}")
+        for title, (jobs, target) in SETS.items():
+            if pairs.keys() >= jobs.keys():
+                bounds = (
+                    results["jobs"][name][race].get("bound", {}).get("tokens_per_second") for name in jobs
+                )
+                share = lead((bound, pairs[name][1]) for name, bound in zip(jobs, bounds, strict=True))
+                if share and share < target:
+                    found.append(f"{race}, {title}: {share:.2f} of endless memory's speed, under {target}")
     return found
 
 

@@ -14,10 +14,10 @@ from transformers.models.llama import modeling_llama
 
 import fxstruct
 from benchmarks.race import results, stacks
-from benchmarks.race.jobs import JOBS, VOCABULARY, build
+from benchmarks.race.jobs import JOBS, PEERS, VOCABULARY, build
 
 GIB = 2**30
-FIRST_STEPS = 4  # they profile, plan and compile
+FIRST_STEPS = 5  # they profile, plan and compile. A peer needs one
 
 
 def is_simulated():
@@ -30,23 +30,27 @@ def host_bytes(job):
     return wanted if is_simulated() else min(wanted, psutil.virtual_memory().total // 2)
 
 
-def by_modelled_clock(job, step):
-    """The slower of the modelled GPU and the real host sets the pace."""
+def by_modelled_clock(job, step, first_steps):
+    """The slower of the modelled GPU and the real host sets the pace. The host is timed with no model."""
     clock = importlib.import_module("null_clock")
-    with clock.unbuilt():
-        start = timed(step, time.process_time, FIRST_STEPS)
-        host = min(timed(step, time.process_time) for _ in range(2))
-    torch.cuda.reset_peak_memory_stats()
-    with clock.running(getattr(clock, job.card.rates)) as card:
+    with clock.running(clock.Rates(*job.card.rates)) as card:
+        began = time.process_time()
+        first = sum(card.seconds(step) for _ in range(first_steps))
+        began = time.process_time() - began
+        torch.cuda.reset_peak_memory_stats()
         device = card.seconds(step)
+    with clock.unbuilt():
+        host = min(timed(step, time.process_time) for _ in range(2))
     busiest = {kernel: round(seconds, 4) for kernel, seconds in card.busy.most_common(6)}
-    return {"seconds": max(device, host), "start": start, "device": device, "host": host, "busiest": busiest}
+    start = {"start": first - first_steps * device, "host's start": began}
+    return {"seconds": max(device, host), "device": device, "host": host, "busiest": busiest, **start}
 
 
-def by_real_clock(job, step):
-    start = timed(step, time.perf_counter, FIRST_STEPS)
+def by_real_clock(job, step, first_steps):
+    first = timed(step, time.perf_counter, first_steps)
     torch.cuda.reset_peak_memory_stats()
-    return {"seconds": min(timed(step, time.perf_counter) for _ in range(2)), "start": start}
+    seconds = min(timed(step, time.perf_counter) for _ in range(2))
+    return {"seconds": seconds, "start": first - first_steps * seconds}
 
 
 def timed(step, clock, count=1):
@@ -68,7 +72,9 @@ def measure(job, stack, build):
         optimizer.step()
         optimizer.zero_grad()
 
-    figures = (by_modelled_clock if is_simulated() else by_real_clock)(job, step)
+    figures = (by_modelled_clock if is_simulated() else by_real_clock)(
+        job, step, FIRST_STEPS if run is model else 1
+    )
     pinned = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
     if pinned > host_bytes(job):
         return {"fault": f"pinned {pinned / GIB:.0f} GiB of the host"}
@@ -77,6 +83,7 @@ def measure(job, stack, build):
         "tokens_per_second": speed,
         "peak": torch.cuda.max_memory_allocated(),
         "pinned": pinned,
+        "rates": fxstruct.plan_of(model).rates if run is model else None,
         **figures,
     }
 
@@ -122,17 +129,25 @@ def run_job(name, options):
         "peers' loss": "Liger's" if stacks.HAS_LIGER else "chunked",
     }
 
-    def enter(race, who, stack_name, stack, **keywords):
-        run = attempt(job, stack_name, stack, **keywords)
-        print(results.describe(race, run, options.verbose), flush=True)
-        results.add(options.out, setting, name, race, who, run)
-        return "fault" not in run
+    def run(race, stack_name, stack, **keywords):
+        found = attempt(job, stack_name, stack, **keywords)
+        print(results.describe(race, found, options.verbose), flush=True)
+        return found
+
+    def by_hand(race, recipe, **keywords):
+        return run(race, str(recipe), functools.partial(stacks.by_hand, race=race, recipe=recipe), **keywords)
 
     @functools.cache
     def find_peer(race):
-        for stack_name, keywords in stacks.BY_HAND.items():
-            if enter(race, "peer", stack_name, functools.partial(stacks.by_hand, race=race, **keywords)):
-                break
+        runs = [] if options.search else [by_hand(race, PEERS.get((name, race), PEERS[name]))]
+        if options.search or ("fault" in runs[0] and not is_simulated()):
+            for ladder in stacks.LADDERS:
+                for recipe in ladder:
+                    runs.append(by_hand(race, recipe))
+                    if "fault" not in runs[-1]:
+                        break
+        best = max(runs, key=lambda found: found.get("tokens_per_second", 0))
+        results.add(options.out, setting, name, race, "peer", best)
 
     available = [race for race in results.RIVALS if stacks.HAS_LIGER or race != "liger"]
     for race in options.races:
@@ -142,9 +157,10 @@ def run_job(name, options):
         for rival in () if options.alone else results.RIVALS[race]:
             if rival in available:
                 find_peer(rival)
+        add = functools.partial(results.add, options.out, setting, name, race)
         if options.bound:
-            enter(
-                race, "bound", "endless memory", functools.partial(stacks.by_hand, race=race), is_capped=False
-            )
-        ours = functools.partial(stacks.limited, race=race, host_bytes=host_bytes(job))
-        enter(race, "fxstruct", "fxstruct", ours)
+            add("bound", by_hand(race, stacks.Recipe(0), is_capped=False))
+        add(
+            "fxstruct",
+            run(race, "fxstruct", functools.partial(stacks.limited, race=race, host_bytes=host_bytes(job))),
+        )

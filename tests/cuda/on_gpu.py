@@ -27,6 +27,7 @@ def parts(out):
     race = ["-m", "benchmarks.race", "--out", str(out / "race.json")]
     job = "lora_4k_4090" if torch.cuda.get_device_properties().total_memory < 78 * 2**30 else "full_3b_h100"
     return [
+        ("rates", 1, ["-m", "benchmarks.rates"]),
         ("values", 5, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
         ("race-eager", 4, [*race, job, "--races", "eager", "liger"]),
         ("memory", 2, [*tests, "-m", "cuda_memory", "-k", "not whole_card", "tests/cuda"]),
@@ -80,6 +81,8 @@ def main():
             log = options.out / f"{name}.log"
             verdicts.append(run(arguments, log, (deadline - start) * share / shares, environment))
             report(f"{name}: {verdicts[-1]} after {time.monotonic() - start:.0f} s, see {log}")
+            if name.startswith(("rates", "race")):
+                report(log.read_text())
     return set(verdicts) != {"passed"}
 
 
