@@ -14,6 +14,8 @@ from fxstruct._budget import Parsed
 
 # Ratio of neighbouring shape buckets. Chosen so that a hundred random shapes make at most six plans.
 _SHAPE_BUCKET = 0.6
+# Times the largest profile, up to which a step is planned from it.
+_MOST_GROWTH = 2.9
 # A size is common if it was this share of this many recent steps. It then gets its own plan.
 _COMMON_SHARE, _RECENT_STEPS = 0.3, 16
 # Share of the size and the budget that a plan was made for, below which a common size is planned again.
@@ -46,6 +48,9 @@ class Profile(Protocol):
 
     def scale_of(self, size: Any) -> float:
         """A bound on how many times larger a step of `size` is."""
+
+    def is_linear_from(self, smaller: Any) -> bool:
+        """Whether that profile is much smaller, and this one took no more memory for each item."""
 
     def plain_plan(self, size: Any, budget: int) -> "CachedPlan | None":
         """A plan that needs no search, if a step of `size` fits as it is."""
@@ -238,6 +243,8 @@ class _PlanCache:
             return best
         self._poorly_served = 0
         plan = profile.plan(1.0 if is_common else _bucket(profile.scale_of(size)), budget)
+        if profile.scale_of(size) > _config.SIZE_HEADROOM and (plan is None or plan.is_lowest):
+            return None  # a prediction that does not fit is no reason to give up
         if plan is None:
             self._outdated = profile
             return None
@@ -245,12 +252,19 @@ class _PlanCache:
         return plan if plan.serves(plan.growth(size), budget) else best
 
     def _profile_for(self, size: Hashable, is_common: bool) -> Profile | None:
-        """A common size's own profile. For another, the largest in its bucket, or else the next larger."""
+        """A common size's own profile. For another, the largest in its bucket, or else the next larger.
+
+        With none larger, the largest will do if a second one shows that memory grows no faster than size.
+        """
         if is_common:
             return next((profile for profile in self.profiles if profile.size == size), None)
         scales = {profile: profile.scale_of(size) for profile in self.profiles}
         larger = sorted((p for p in scales if scales[p] <= _config.SIZE_HEADROOM), key=scales.__getitem__)
-        return next((p for p in larger if scales[p] >= _SHAPE_BUCKET), larger[-1] if larger else None)
+        if larger:
+            return next((p for p in larger if scales[p] >= _SHAPE_BUCKET), larger[-1])
+        nearest = min(scales, key=scales.__getitem__, default=None)
+        is_near = nearest is not None and scales[nearest] <= _MOST_GROWTH
+        return nearest if nearest and is_near and any(map(nearest.is_linear_from, scales)) else None
 
     def add_profile(self, profile: Profile) -> None:
         if self._outdated is not None:
@@ -278,6 +292,6 @@ class _PlanCache:
 
 
 def _bucket(scale: float) -> float:
-    """The scale to plan for, so that a few plans serve all sizes up to a profile's."""
-    share = min(max(scale / _config.SIZE_HEADROOM, 1e-9), 1)
+    """The scale to plan for, so that a few plans serve all sizes."""
+    share = max(scale / _config.SIZE_HEADROOM, 1e-9)
     return float(_config.SIZE_HEADROOM * _SHAPE_BUCKET ** math.floor(math.log(share, _SHAPE_BUCKET)))

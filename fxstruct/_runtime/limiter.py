@@ -26,6 +26,9 @@ from fxstruct._tape import recording
 from fxstruct._tiling.compiled import CompilingLauncher
 from fxstruct._tiling.function import EagerLauncher
 
+# Of the budget. Gradients that exist take no new memory, and this many make a step another kind.
+_GRADIENT_SHARE = 0.02
+
 
 class Limiter:
     """The model and its parts share one. It holds no module, so that copies and replicas need no care."""
@@ -99,6 +102,7 @@ class Limiter:
         )
         if room.resident.between_steps:  # which gradients and an optimizer's state are about to add to
             self.forward_calls.forget_sizes()
+        accumulated = sum(weight.numel() * weight.itemsize for weight in trained if weight.grad is not None)
         kind = (
             call.path,
             tuple(map(len, call.shapes)),
@@ -108,7 +112,7 @@ class Limiter:
             call.dtype,
             torch.is_autocast_enabled(call.device.type),
             len(trained),
-            any(weight.grad is not None for weight in trained),  # then they take no new memory
+            accumulated > _GRADIENT_SHARE * (room.budget if isinstance(room.budget, int) else 0),
             budget.optimizers_in_backward,
             # ZeRO-3 learns the order of the modules in its first step, and prefetches only in later ones.
             sharding.any_partitioned(weights) and self.runtime.controller.has_profiles,

@@ -37,6 +37,9 @@ _LIGHTER = (
     0.8  # share of a plan's peak or largest allocation, under which the model's error cannot explain it
 )
 
+# Two profiles show linear growth if their sizes are this far apart, and their bytes for each item this close.
+_LINEAR_SPAN, _LINEAR_TOLERANCE = 0.8, 1.05
+
 
 @dataclasses.dataclass(eq=False)
 class StepProfile:
@@ -76,6 +79,10 @@ class StepProfile:
 
     def scale_of(self, size: Shapes, call: int = 0) -> float:
         return growth(size, self.calls[call], self.trace.is_quadratic) if call < len(self.calls) else math.inf
+
+    def is_linear_from(self, smaller: "StepProfile") -> bool:
+        scale = self.scale_of(smaller.size)
+        return scale <= _LINEAR_SPAN and scale * self._peak <= _LINEAR_TOLERANCE * smaller._peak
 
     @functools.cached_property
     def _plain_memory(self) -> tuple[np.ndarray, np.ndarray]:
@@ -169,7 +176,8 @@ class StepProfile:
 
     def _gaps(self, scale: float, offloads: bool) -> int:
         largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
-        return fragmented_bytes(int(largest * min(scale, SIZE_HEADROOM)), offloads)
+        grown = scale * max(self.trace.sizes, default=0) if largest else 0  # a tile does not grow
+        return fragmented_bytes(int(max(largest * min(scale, SIZE_HEADROOM), grown)), offloads)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
         """For a profiling step of `size`. A larger step also defers whatever a first step would."""

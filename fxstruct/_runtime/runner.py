@@ -7,8 +7,10 @@ has run out of memory, it lets go of the oldest results that the plan kept, and 
 """
 
 import contextlib
+import itertools
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,6 +29,8 @@ from fxstruct._tape.recording import Recording
 
 _SURPLUS_SHARE = 0.01  # of the budget: results that exceed their planned sizes by this leave the plan
 _REPLAY_COPIES = 1.5  # times what an unplanned segment has saved: what its replay and backward will hold
+_MOST_DIFFERENCES = 2  # operators that a section may add or leave out, and still follow its plan
+_UNPLANNED = OpPlan(None, 0, 0, SavePolicy.RECOMPUTE, (), (), (), 0, (), ())
 _NOTHING = contextlib.nullcontext()
 
 
@@ -54,12 +58,12 @@ class Runner:
             self.room = (self._slack - (plan.needs - plan.peak)) / growth
         self.has_run_out = False  # of memory, and gone on
         self.on_shortage: Callable[[], None] = lambda: None
-        self._let_go_bytes = self._surplus = self._saves = 0
+        self._let_go_bytes = self._spare_bytes = self._surplus = self._saves = self._differences_left = 0
 
         self._sections, self._names = self._book.sections if self._book else {}, SectionNames()
         self._section: Section | None = None  # the plan's, for the one that is running
         self._latest = Section(-1, (), 0, 0)  # of the plan's that have run
-        self._upcoming: Iterator[OpPlan] | None = None  # None while the profiler decides
+        self._upcoming: deque[OpPlan] | None = None  # None while the profiler decides
         self._pending: tuple[OpPlan, Sequence[Tensor]] | None = None
         self._prefetches = dict(self._book.prefetches) if self._book else {}
         self._copies: weakref.WeakValueDictionary[int, HostCopy] = weakref.WeakValueDictionary()
@@ -85,7 +89,7 @@ class Runner:
     @property
     def unplanned_bytes(self) -> int:
         """Saved by operators that the plan did not expect, or let go."""
-        return self._profiler.saved_bytes + self._let_go_bytes
+        return self._profiler.saved_bytes + max(0, self._let_go_bytes - self._spare_bytes)
 
     def abandon_plan(self) -> None:
         self._sections, self._upcoming = {}, None
@@ -105,7 +109,8 @@ class Runner:
     def _enter(self, block: str, section: Section | None) -> None:
         self._profiler.tracer.begin_section(block)
         self._saves, self._section, self._latest = 0, section, section or self._latest
-        self._upcoming = None if section is None else iter(section.ops)
+        self._upcoming = None if section is None else deque(section.ops)
+        self._differences_left = _MOST_DIFFERENCES
 
     def _keep_within_budget(self) -> None:
         if self._sections and self._slack < math.inf:
@@ -121,19 +126,26 @@ class Runner:
         return freed
 
     def _match(self, call: OpCall) -> OpPlan | None:
-        """Return what the plan has for this operator, or None if the section has left its plan."""
-        if self._upcoming is None:
+        """Return what the plan has for this operator, or None if the section has left its plan.
+
+        A few operators may come or go with the size, as the padding of a mask to a multiple of eight does.
+        """
+        if (upcoming := self._upcoming) is None:
             return None
-        op_plan, results = next(self._upcoming, None), call.results
-        if (
-            op_plan
-            and op_plan.op is identity_of(call.op)
-            and op_plan.tensors <= len(results) + len(call.written)
-        ):
-            allowed = int(op_plan.nbytes * max(1, self._growth))
-            self._surplus += max(0, sum(tensor.nbytes for tensor in results) - allowed)
-            if self._surplus <= _SURPLUS_SHARE * (self._step.aim or math.inf):
-                return op_plan
+        op, tensors = identity_of(call.op), len(call.results) + len(call.written)
+        for skipped, op_plan in enumerate(itertools.islice(upcoming, self._differences_left + 1)):
+            if op_plan.op is op and op_plan.tensors <= tensors:
+                allowed = int(op_plan.nbytes * max(1, self._growth))
+                self._surplus += max(0, sum(tensor.nbytes for tensor in call.results) - allowed)
+                if self._surplus > _SURPLUS_SHARE * (self._step.aim or math.inf):
+                    break
+                self._differences_left -= skipped
+                waits = [buffer for _ in range(skipped + 1) for buffer in upcoming.popleft().waits]
+                return op_plan._replace(waits=waits) if skipped else op_plan
+        else:
+            if self._differences_left:
+                self._differences_left -= 1
+                return _UNPLANNED
         self._upcoming = None
         self._profiler.checkpoint()
         return None
@@ -154,6 +166,7 @@ class Runner:
             self._recording.retain(tensors[place])
         for place in op_plan.saved_if_room if op_plan.room_needed <= self.room else ():
             self._recording.retain(tensors[place])
+            self._spare_bytes += tensors[place].nbytes
         for place in op_plan.saved:
             self._recording.keep(tensors[place])
         for place, buffer in op_plan.offloads:

@@ -205,7 +205,8 @@ def _is_state(tensor: Tensor) -> bool:
         return False
     if is_parameter(tensor) or not owner_of(tensor).is_leaf:
         return is_parameter(tensor) and not sharding.may_be_sharding()
-    buffer = context.recording and context.recording.memory.buffers.get(id(tensor.untyped_storage()))
+    recording = context.recording
+    buffer = recording.memory.buffers.get(id(tensor.untyped_storage())) if recording else None
     return buffer is None or not buffer.is_activation
 
 

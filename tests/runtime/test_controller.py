@@ -28,6 +28,7 @@ class MadeUpProfile:
     searches: list
     wants_other_tiling: bool = False
     planning_steps = 1
+    is_linear = False
 
     @property
     def baseline_peak(self):
@@ -35,6 +36,9 @@ class MadeUpProfile:
 
     def scale_of(self, size):
         return size / self.size
+
+    def is_linear_from(self, smaller):
+        return self.is_linear and smaller.size < self.size
 
     def plain_plan(self, size, budget):
         return None
@@ -77,6 +81,14 @@ def test_no_plan_is_trusted_beyond_the_sizes_that_were_measured(training):
     training.step(50)
     assert training.step(52).scale >= 52 / 50
     assert training.step(60) is None
+
+
+@pytest.mark.parametrize(("size", "is_planned"), [(80, True), (140, True), (160, False)])
+def test_two_profiles_that_grow_linearly_serve_larger_sizes(training, monkeypatch, size, is_planned):
+    monkeypatch.setattr(MadeUpProfile, "is_linear", True)
+    training.step(30, budget=2000), training.step(50, budget=2000)
+    plan = training.step(size, budget=2000)
+    assert (plan is not None and plan.growth(size) <= 1) == is_planned
 
 
 def test_a_thousand_sizes_make_few_plans_and_each_step_is_covered(training):

@@ -81,6 +81,7 @@ class OperatorTrace:
     unit_results: set[int] = dataclasses.field(default_factory=set)  # kept or offloaded in every step
     in_regions: set[int] = dataclasses.field(default_factory=set)  # made and let go inside marked regions
     constant: set[int] = dataclasses.field(default_factory=set)  # as large on any amount of data
+    square: set[int] = dataclasses.field(default_factory=set)  # that may hold all pairs of positions
     deferred: list[int] = dataclasses.field(default_factory=list)  # the bytes of each deferred tensor
     declined: set[int] = dataclasses.field(default_factory=set)  # the bytes of results too small to defer
     wasted: dict[Start, WholeChain] = dataclasses.field(default_factory=dict)  # deferred, and made whole
@@ -225,6 +226,8 @@ class OperatorTracer:
         storage, sizes = tensor.untyped_storage(), self.trace.sizes
         buffer, key = len(sizes), id(storage)
         sizes.append(storage.nbytes() if tensor.device.type == self._device.type else 0)
+        if tensor.dim() > 3 and not tensor.is_nested and tensor.shape[-1] == tensor.shape[-2]:
+            self.trace.square.add(buffer)
         self._release(key)
         self._live[key] = buffer, weakref.ref(storage, functools.partial(self._release, key))
         if is_stored:

@@ -167,8 +167,15 @@ class TracedStep:
         sizes, ops, steady = list(self._sizes), list(self._ops), self._steady
         if scale != 1:
             sizes = [math.ceil(steady.get(b, 0) * (1 - scale) + size * scale) for b, size in enumerate(sizes)]
+            for buffer in self.trace.square if scale > 1 else ():
+                sizes[buffer] = math.ceil(sizes[buffer] * scale)
+            capped = {
+                op for loop, indices in self._loops() if loop.tiles > loop.fewest_tiles for op in indices
+            }
+            growths = (1 if index in capped else max(scale, 1) for index in range(len(ops)))
             ops = [
-                op._replace(cost=op.cost * scale, workspace=int(op.workspace * max(scale, 1))) for op in ops
+                op._replace(cost=op.cost * scale, workspace=int(op.workspace * growth))
+                for op, growth in zip(ops, growths, strict=True)
             ]
         return StepGraph(ops, sizes, self.boundary, self.tape)
 
@@ -186,6 +193,8 @@ class TracedStep:
         sizes, constant = self.trace.sizes, self.trace.constant
         if scale == 1 or constant.issuperset(buffers):
             return 1
+        if scale > 1 and not self.trace.square.isdisjoint(buffers):
+            return scale**2
         steady = sum(sizes[buffer] for buffer in buffers if buffer in constant)
         return scale + (1 - scale) * steady / max(1, sum(sizes[buffer] for buffer in buffers))
 
