@@ -1,9 +1,12 @@
 """Each page's Python examples run, in order, in one namespace."""
 
+import functools
 import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
 
 import fxstruct
 from benchmarks.meter import peak_bytes
@@ -48,6 +51,14 @@ def test_the_first_example_fits_by_an_independent_meter():
     assert peak_bytes(lambda: exec(f"fxstruct.limit{step}", namespace)) <= budget
     model, x = fxstruct.unmark(namespace["model"]), namespace["x"]
     assert peak_bytes(lambda: model(x).square().mean().backward()) > 1.5 * budget
+
+
+def test_stock_checkpointing_loses_the_subclass_of_the_readme():
+    example = examples(ROOT / "README.md")[-1]
+    stock = functools.partial(functools.partial, checkpoint, use_reentrant=False)
+    namespace = {"torch": torch, "mlp": torch.nn.Linear(4, 4), "x": torch.randn(2, 4), "stock": stock}
+    with pytest.raises(AttributeError, match="'Tensor' object has no attribute 'scale'"):
+        exec(example.replace("fxstruct.region", "stock"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
