@@ -46,7 +46,9 @@ def measured_rates(trace: OperatorTrace, device: torch.device) -> Rates | None:
         effort = entry.effort
         name, amount = (effort.rate, effort.flops) if effort.flops else ("bandwidth", effort.moved)
         least = amount / getattr(assumed, name)
-        if taken > 0 and least > max(_SHORTEST_KERNEL, _BOUND_SHARE * effort.seconds(assumed)):
+        is_known = entry.op is not None or effort.flops  # a Function need not move all that it is given
+        is_bound = least > _BOUND_SHARE * effort.seconds(assumed) or (entry.loop and effort.flops)
+        if is_known and is_bound and taken > 0 and least > _SHORTEST_KERNEL:
             samples[name].append(amount / taken)
     found = {name: float(np.quantile(rates, _QUANTILE)) for name, rates in samples.items()}
     return assumed._replace(**_remember(device, found)) if found else None
