@@ -45,7 +45,7 @@ class Listener(Protocol):
     def finish(self, measurement: Measurement) -> None:
         """A backward has ended the step."""
 
-    def run_out_of_memory(self) -> None: ...
+    def run_out_of_memory(self, error: torch.OutOfMemoryError) -> None: ...
 
     def go_unmeasured(self, cause: str) -> None: ...
 
@@ -308,11 +308,11 @@ def _run_backward(backward: torch_engine.BackwardPass) -> Any:
     with running():
         try:
             result = backward.run()
-        except torch.OutOfMemoryError:
+        except torch.OutOfMemoryError as error:
             # A step that backward has yet to reach holds its activations all the same.
             for monitor in [m for m in thread.open if m.reached or m.takes_more_calls]:
                 monitor.close()
-                monitor.step.run_out_of_memory()
+                monitor.step.run_out_of_memory(error)
             raise
         finally:
             reached = [monitor for monitor in thread.open if monitor.reached and not monitor.obstacle]

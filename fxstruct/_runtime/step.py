@@ -152,7 +152,7 @@ class Step:
         except BaseException as error:
             self.monitor.close()
             if isinstance(error, torch.OutOfMemoryError):
-                self.run_out_of_memory()
+                self.run_out_of_memory(error)
             raise
         finally:
             self._calls.append((start, now()))
@@ -203,9 +203,24 @@ class Step:
         self._end(result)
         self.check(measurement)
 
-    def run_out_of_memory(self) -> None:
-        if self.budget_bytes:
-            self._end(OutOfMemory(self.budget_bytes))
+    def run_out_of_memory(self, error: torch.OutOfMemoryError) -> None:
+        """Have the next plan leave room, and say on the error what to change."""
+        if not self.budget_bytes:
+            return
+        self._end(OutOfMemory(self.budget_bytes))
+        plan = self.cached_plan
+        took = f"was planned to take {format_bytes(plan.peak)}" if plan else "was a profiling step"
+        advice = "Run the step again: the next plan leaves more room. If it fails too, use"
+        error.add_note(
+            f"fxstruct: this step {took}, with a budget {self._budget_text()}. "
+            f"{advice if plan and not plan.is_lowest else 'Use'} a smaller batch, or set "
+            "PYTORCH_ALLOC_CONF=expandable_segments:True if much memory is reserved but unallocated."
+        )
+
+    def _budget_text(self) -> str:
+        resident = self.resident.between_steps
+        beside = f" that was left beside {format_bytes(resident)} of weights and state" if resident else ""
+        return f"of {format_bytes(self.budget_bytes or 0)}{beside}"
 
     def go_unmeasured(self, cause: str) -> None:
         if not self.runtime.budget.is_unlimited:
@@ -225,11 +240,7 @@ class Step:
         runtime, budget = self.runtime, self.budget_bytes
         if budget and self._is_promised and peak - budget > _WORSE_OVERRUN * runtime.worst_overrun:
             runtime.worst_overrun = peak - budget
-            text = f"a step peaked at {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
-            if self.resident.between_steps:
-                text += (
-                    f" that was left beside {format_bytes(self.resident.between_steps)} of weights and state"
-                )
+            text = f"a step peaked at {format_bytes(peak)}, over the budget {self._budget_text()}"
             sentences = (text, self._place_of_peak(peak, measurement), self._advice())
             warn(". ".join(filter(None, sentences)))
 
