@@ -70,6 +70,7 @@ class CachedPlan:
     needs: int  # the lowest budget that it fits
     is_free: bool  # it adds no time, so no other plan is faster
     host_bytes: int = 0
+    lost_seconds: float = 0.0  # in each step, to a plan that would pin more
     measured_peak: int | None = None
 
     @property
@@ -294,4 +295,5 @@ class _PlanCache:
 def _bucket(scale: float) -> float:
     """The scale to plan for, so that a few plans serve all sizes."""
     share = max(scale / _config.SIZE_HEADROOM, 1e-9)
-    return float(_config.SIZE_HEADROOM * _SHAPE_BUCKET ** math.floor(math.log(share, _SHAPE_BUCKET)))
+    ratio = _SHAPE_BUCKET if share <= 1 else math.sqrt(_SHAPE_BUCKET)  # near the largest, room is short
+    return float(_config.SIZE_HEADROOM * ratio ** math.floor(math.log(share, ratio)))

@@ -32,6 +32,7 @@ from fxstruct._runtime.controller import CachedPlan
 from fxstruct._runtime.device_memory import FRAGMENTS, fragmented_bytes
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.rates import LinkWatch, describe, measured_rates
+from fxstruct._tape.pinned import SLAB
 
 _LIGHTER = (
     0.8  # share of a plan's peak or largest allocation, under which the model's error cannot explain it
@@ -139,11 +140,31 @@ class StepProfile:
         self._revised = self.thresholds.revised(self.trace, outlook)
         if self._revised != self.thresholds:
             return None
-        plan = self._cached(found, scale, budget)
-        plan = dataclasses.replace(plan, machine=machine, planning_seconds=time.perf_counter() - start)
+        # A common size has a profile of its own, and repays its pinning. Another may not come again.
+        frugal = self._frugal_plan(scale, budget, rank, found.host_bytes) if scale != 1 else None
+        plan = frugal or self._cached(found, scale, budget)
+        plan.machine, plan.planning_seconds = machine, time.perf_counter() - start
         if logger.isEnabledFor(logging.INFO):
             logger.info("planned a step in %.1f s:\n%s", plan.planning_seconds, plan.report)
         return plan
+
+    def _frugal_plan(
+        self, scale: float, budget: int | None, best: tuple[int, float], wanted: int
+    ) -> "StepPlan | None":
+        """A plan that fits as the best does and pins less, unless the `wanted` bytes are worth pinning."""
+        if self.watch is None or self.watch.is_worth_pinning(wanted):
+            return None
+        host_bytes = max(self.watch.link.pool.size, SLAB)
+        while host_bytes < wanted:
+            (needs, seconds), found = self._search(
+                scale, budget, self.machine._replace(host_bytes=host_bytes)
+            )
+            if needs <= best[0]:
+                plan = self._cached(found, scale, budget)
+                plan.forgone_bytes, plan.lost_seconds = wanted, max(0, seconds - best[1])
+                return plan
+            host_bytes *= 2
+        return None
 
     def _search(
         self, scale: float, budget: int | None, machine: Machine
@@ -180,10 +201,12 @@ class StepProfile:
         return fragmented_bytes(int(max(largest * min(scale, SIZE_HEADROOM), grown)), offloads)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
-        """For a profiling step of `size`. A larger step also defers whatever a first step would."""
+        """For a profiling step of `size`. One that may not fit also defers whatever a first step would."""
         scale = growth(size, self.size)
         found = self._revised.at(scale)
-        return found.tightened(Thresholds.first(budget)) if budget and scale > 1 else found
+        if budget and scale > 1 and self._peak * scale**2 + self._gaps(scale, True) > budget:
+            return found.tightened(Thresholds.first(budget))
+        return found
 
     def as_profiled(self) -> "StepPlan":
         """What the profiling step itself did, as a plan."""
@@ -217,10 +240,13 @@ class StepPlan(CachedPlan):
     defers: bool = True
     planning_seconds: float = 0.0
     machine: Machine | None = None  # that it was searched for
+    forgone_bytes: int = 0  # that a faster plan would have to pin
 
     @property
     def is_outdated(self) -> bool:
-        return self.machine not in (None, self.profile.machine)
+        watch = self.profile.watch
+        has_faster = self.forgone_bytes and watch and watch.is_worth_pinning(self.forgone_bytes)
+        return bool(has_faster) or self.machine not in (None, self.profile.machine)
 
     def overrates(self, step: Measurement) -> bool:
         """Whether it pays for what only a first step takes, as cuDNN's search and autotuning do."""

@@ -26,6 +26,7 @@ _SHORTEST_KERNEL = 1e-5  # seconds, as assumed. Any less is mostly its launch
 _QUANTILE = 0.75
 _BOUND_SHARE = 0.7  # of a kernel's time that one rate must explain, for the kernel to show that rate
 _PROBE_BYTES = 16 * 2**20  # a copy that far outlasts its launch
+_PINNING_RATE = 2e9  # bytes a second, which the host's page faults set
 
 
 def can_be_timed(device: torch.device) -> bool:
@@ -62,6 +63,7 @@ class LinkWatch:
         self.rate: float | None = None
         self._streak, self._patience = 0, 2  # readings in a row that were faster, or if negative slower
         self._doubts = 0
+        self._lost_seconds = 0.0  # by plans that did without more pinned memory
         self._kept: int | None = None  # the host bytes that plans needed when the rest was last unpinned
 
     def read(self) -> None:
@@ -91,10 +93,15 @@ class LinkWatch:
             self.rate = None
         return 1 / max(paces) if is_trusted else None
 
+    def is_worth_pinning(self, nbytes: int) -> bool:
+        """For a size that may not come again: whether doing without has by now cost as much as pinning."""
+        return nbytes - self.link.pool.size <= _PINNING_RATE * self._lost_seconds
+
     def prepare(self, plan: CachedPlan | None, plans: Sequence[CachedPlan], budget: int | None) -> None:
         """Before a step: unpin what no plan needs, and time a copy unless the step will make its own."""
         if not can_be_timed(self.link.device):
             return
+        self._lost_seconds += plan.lost_seconds if plan else 0
         needed = max((each.host_bytes or _PROBE_BYTES for each in plans), default=0) if plan else None
         if needed is not None and needed != self._kept:
             self.link.unpin_beyond(needed)

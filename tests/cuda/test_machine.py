@@ -204,3 +204,11 @@ def test_a_compiled_backward_gets_no_misaligned_input():
         offsets.clear()
         loss.backward()
     assert set(offsets) == {0}
+
+
+def test_sizes_that_vary_pin_more_only_once_it_has_paid(card):
+    model, planned = limited(offload="16GiB"), []
+    for step in range(40):
+        model(batch()[: 32768 - 16 * step]).sum().backward()
+        planned.append(fxstruct.plan_of(model).host_bytes)
+    assert planned[0] > 0 and planned[2] < 0.7 * planned[-1]

@@ -221,7 +221,7 @@ def test_running_out_of_memory_in_backward_lowers_the_next_plan(is_reached):
         step(model, x)
         model.zero_grad()
     before, loss = fxstruct.plan_of(model).peak_bytes, 2 * model(x).loss
-    noted = pytest.raises(torch.OutOfMemoryError, match="budget of 16.0 MiB. Run the step again")
+    noted = pytest.raises(torch.OutOfMemoryError, match=r"budget of 16\.0 MiB\. Run the step again")
     with (x if is_reached else loss).register_hook(run_out), noted:
         loss.backward()
     assert is_left_alone()
