@@ -213,10 +213,15 @@ class Held:
     def take_defensive_copy(self, order: int) -> None:
         """Copy an input that the caller may yet overwrite. Usually it dies, and the copy takes its place."""
         storage, version_alias = self.original_storage(), self.version_alias
-        if storage is None or version_alias is None or self.undo:
+        if storage is None or version_alias is None or (self.undo and self.many_views):
             self.take_copy()
             return
         if not self._is_unchanged():
+            return
+        if self.undo:  # a slice of a queue, say, whose whole storage is far larger
+            with torch.no_grad(), undone(storage, self.undo):
+                self.own(copy_span(view_storage(storage, self.geometry)))
+            self.undo = ()
             return
         for other in holders_of(storage):
             covers = other.geometry == self.geometry and other.many_views >= self.many_views

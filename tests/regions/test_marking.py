@@ -25,7 +25,6 @@ from tests.helpers import (
     peak,
     rows,
     stateful_layer,
-    step,
     twins,
 )
 
@@ -195,17 +194,17 @@ def test_a_region_that_cannot_save_memory_warns_once():
     assert len(caught) == 1
 
 
-def test_a_weight_that_changes_before_backward_is_noticed():
-    model = fxstruct.mark(Stack(1)).share_memory()
-    model.layers[0].norm.requires_grad_(False)
-    step(model, rows(2))
-    loss = model(rows(2)).loss
-    with torch.no_grad():
-        model.layers[0].up.weight.add_(1)
-    with pytest.raises(
-        fxstruct.ReplayError, match=r"'layers\.0' recomputes from a tensor of shape \[128, 32\]"
-    ):
+def test_a_shared_weight_that_changes_before_backward_gives_the_plain_gradients():
+    model, plain = twins(Stack(1))
+    fxstruct.mark(model).share_memory()
+    for each in (model, plain):
+        each.layers[0].norm.requires_grad_(False)  # so autograd does not save the next weight
+        torch.manual_seed(1)
+        loss = each(rows(2)).loss
+        with torch.no_grad():
+            each.layers[0].up.weight.add_(1)
         loss.backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, plain)))
 
 
 @pytest.mark.parametrize("how", ["mark", "deepcopy", "decorator", "checkpoint"])
