@@ -56,7 +56,7 @@ def return_unchanged(graph: fx.Graph) -> None:
 
 def running_tracer() -> fx.Tracer | None:
     """The innermost FX tracer on this thread: that of `symbolic_trace`, `make_fx` or export."""
-    if not torch.fx._symbolic_trace._is_fx_tracing_flag:
+    if not (torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_compiling()):
         return None
     code = inspect.unwrap(fx.Tracer.trace).__code__  # Dynamo wraps it
     frames = (f for f, _ in traceback.walk_stack(sys._getframe()) if f.f_code is code)

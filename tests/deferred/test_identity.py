@@ -252,8 +252,11 @@ def test_a_chain_that_reaches_a_function_is_recomputed_and_then_not_started():
 
 def test_an_overrun_names_the_call_that_needed_a_whole_tensor():
     model = fxstruct.limit(nn.Linear(16, 2048), "6MiB")
+    wide = model(
+        torch.randn(512, 16)
+    )  # first: on torch 2.14, an `apply` that was looked up earlier is an alias
     with pytest.warns(fxstruct.MemoryUseWarning, match=r"Doubled at test_identity\.py:\d+ needs it whole"):
-        Doubled.apply(model(torch.randn(512, 16))).sum().backward()
+        Doubled.apply(wide).sum().backward()
 
 
 def interrupted(step, moment):
