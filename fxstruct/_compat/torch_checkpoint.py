@@ -55,12 +55,11 @@ def context_fn_of(body: fx.GraphModule) -> Any:
 
 
 def _unless_taken_over(around: Callable[..., Any]) -> Callable[..., Any]:
-    def call(
-        function: Any, preserves: Any = True, context_fn: Any = stock.noop_context_fn, *a: Any, **k: Any
-    ) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        context_fn = kwargs.get("context_fn", args[2] if len(args) > 2 else stock.noop_context_fn)
         if context.takes_over_checkpoints and context_fn is stock.noop_context_fn:
             return (nothing for nothing in [None])  # it is run up to the call, and then to its end
-        return around(function, preserves, context_fn, *a, **k)
+        return around(*args, **kwargs)
 
     return call
 
@@ -75,8 +74,9 @@ def _reentrant_unless_taken_over(_: object) -> Any:
 
 
 # Libraries bind `checkpoint` as they are imported, so it is what that calls that is patched.
+_GENERATOR = "_checkpoint_without_reentrant_generator" + ("_impl" if torch.__version__ >= "2.14" else "")
 _TAKING_OVER = (
-    SharedPatch(lambda: stock, "_checkpoint_without_reentrant_generator", _unless_taken_over),
+    SharedPatch(lambda: stock, _GENERATOR, _unless_taken_over),
     SharedPatch(lambda: stock.CheckpointFunction, "apply", _reentrant_unless_taken_over),
 )
 
