@@ -20,6 +20,15 @@ class Output(NamedTuple):
     hidden: torch.Tensor
 
 
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class Layer(nn.Module):
     def __init__(self, *middle):
         super().__init__()

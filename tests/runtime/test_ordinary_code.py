@@ -18,18 +18,20 @@ from torch.utils.checkpoint import checkpoint
 import fxstruct
 from benchmarks.meter import peak_bytes
 from fxstruct._tape import held
-from tests.helpers import WIDTH, Layer, Stack, assert_same_training, backward_ops, peak, rows, step, twins
+from tests.helpers import (
+    WIDTH,
+    Call,
+    Layer,
+    Stack,
+    assert_same_training,
+    backward_ops,
+    peak,
+    rows,
+    step,
+    twins,
+)
 
 MIB = 2**20
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def classifier():

@@ -15,6 +15,7 @@ from tests.cases import CASES
 from tests.cases.harness import judge
 from tests.helpers import (
     WIDTH,
+    Call,
     Layer,
     Output,
     Stack,
@@ -133,22 +134,13 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0].cos()
 
 
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 OBSTACLES = {
     "dropout cannot run in tiles": lambda: nn.Dropout(0.3),
     "batch_norm cannot run in tiles": lambda: nn.BatchNorm1d(4 * WIDTH),
     "softmax mixes its rows": lambda: nn.Softmax(0),
-    "3 whole blocks": lambda: Calling(lambda x: x * Doubled.apply(x[:, :1])),
-    "its custom Functions cannot run in tiles": lambda: Calling(lambda x: Doubled.apply(x)),
-    "it is not one graph": lambda: Calling(lambda x: x * 2 if x.sum() > 0 else x * 3),
+    "3 whole blocks": lambda: Call(lambda x: x * Doubled.apply(x[:, :1])),
+    "its custom Functions cannot run in tiles": lambda: Call(lambda x: Doubled.apply(x)),
+    "it is not one graph": lambda: Call(lambda x: x * 2 if x.sum() > 0 else x * 3),
 }
 
 

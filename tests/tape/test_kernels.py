@@ -11,7 +11,7 @@ from torch.utils.cpp_extension import load_inline
 import fxstruct
 from fxstruct._compat import torch_autograd, torch_engine
 from tests.cases.kernels import SineIntoEmpty, floats_at
-from tests.helpers import Layer, Stack, assert_same_training, peak, rows, twins
+from tests.helpers import Call, Layer, Stack, assert_same_training, peak, rows, twins
 
 # The light headers compile in a third of the time that torch/extension.h takes.
 SOURCE = """
@@ -29,15 +29,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
 }
 """
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def assert_right_and_lean(function, device="cpu"):
