@@ -1,8 +1,10 @@
 """Dynamo: hiding code from it, and running its graphs."""
 
+import contextlib
+import gc
 import importlib.metadata
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +18,7 @@ __getattr__ = on_first_use(
     "torch.compile",
     eval_frame="torch._dynamo.eval_frame:",
     dynamo_config="torch._dynamo.config:",
+    dynamo_utils="torch._dynamo.utils:",
     TracingContext="torch._guards:TracingContext",
     tracing="torch._guards:tracing",
     register_backend="torch._dynamo:register_backend",
@@ -66,6 +69,15 @@ def guarding_hooks(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return cast(Function, call)
+
+
+@contextlib.contextmanager
+def releasing_what_was_compiled() -> Iterator[None]:
+    """An exception that Dynamo traces leaves the arguments in a cycle, which its own collection may miss."""
+    frames = _this.dynamo_utils.curr_frame
+    yield
+    if _this.dynamo_utils.curr_frame != frames:
+        gc.collect()
 
 
 def keeping_eager_semantics() -> Any:

@@ -118,7 +118,7 @@ def following_blocks(
 
 def _as_one_block(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = with_whole_tensors(args, kwargs)
-    with context.setting(is_in_block=True), not_deferring():
+    with context.setting(is_in_block=True), not_deferring(), torch_dynamo.releasing_what_was_compiled():
         return function(*args, **kwargs)
 
 

@@ -157,6 +157,7 @@ class BlockTiling:
             self._note_whole(call, f"{name} is not tiled along its batch")
         return forward(*args, **kwargs)
 
+    @torch_dynamo.releasing_what_was_compiled()
     def _tiled(self, call: TiledCall, args: Any, kwargs: Any, may_fit: bool = True) -> Any:
         """Run the module in tiles. NotImplemented says that it cannot be, and that nothing has run."""
         if not may_defer():

@@ -1,5 +1,7 @@
 """Whole blocks in tiles, for long sequences, and whole encoders in tiles, for large batches."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,7 +71,15 @@ def test_a_tiled_block_matches_the_plain_one(name, monkeypatch):
     assert result.status == "pass", result.detail
 
 
-def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step():
+@pytest.fixture
+def unlucky_garbage_collector():
+    gc.disable()
+    with torch._dynamo.config.patch(run_gc_after_compile=False):
+        yield
+    gc.enable()
+
+
+def test_a_long_sequence_fits_a_few_hidden_states_from_the_first_step(unlucky_garbage_collector):
     (model, plain), batch = twins(with_adapters(decoder(layers=4))), tokens(1, LENGTH)
     fxstruct.limit(model, 16 * STATE)
     assert max(peak(model, model, **batch) for _ in range(2)) <= 16 * STATE < peak(plain, plain, **batch) / 5
