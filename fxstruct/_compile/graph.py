@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxstruct._compat import torch_callers, torch_fakes
-from fxstruct._compile.pieces import Body, Compiler, copy_of, kind_of
+from fxstruct._compile.pieces import Body, Compiler, copy_of, kind_of, mark_subclass_gradients
 from fxstruct._regions.label import Region
 from fxstruct._runtime.call import Call, shapes_of
 from fxstruct._runtime.dry.dry_step import dry_step
@@ -57,6 +57,7 @@ class Graph:
         self._path, self._compiler = f"graph {next(_numbers)}", compiler
         self._blocks, self._bodies = dict[str, nn.Module](), dict[Hashable, Body]()
         module = mark_blocks(_with_floats_read_first(inline_regions(copy_of(module, module.graph))))
+        mark_subclass_gradients(module.graph)
         self.module = self._part(into_submodules(mark_narrow_blocks(module) if is_cut else module), None)
 
     def _part(self, module: Any, region: Region | None) -> Part:

@@ -1,7 +1,8 @@
 """Running the code of a graph or a block as compiled pieces, each kind of which is compiled once.
 
 What a compiler must not see runs as it was written, between the pieces: a change of the thread's state, a
-size that depends on data, a call of a region, and whatever makes or reads a deferred tensor.
+size that depends on data, a call of a region, whatever makes or reads a deferred tensor, and a plain tensor
+whose gradient may be a subclass.
 """
 
 import functools
@@ -18,7 +19,7 @@ from fxstruct._compat import torch_autograd, torch_fakes, torch_modes, torch_ops
 from fxstruct._compile.block import Run, compile_block, deferring_errors
 from fxstruct._context import context
 from fxstruct._sizes import Size, evaluator, expression
-from fxstruct._structure import ATOMS
+from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.class_swap import wrapping
 from fxstruct._tiling.deferred import DeferredTensor
 from fxstruct._tiling.deferred.mode import active_policy, not_deferring, width_of
@@ -26,6 +27,7 @@ from fxstruct._tiling.deferred.starts import ELEMENTS
 from fxstruct.passes._mark import tensors_of
 from fxstruct.passes._outline import OwnForward, inline, outline
 
+_EAGER = "fxstruct.eager"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPERATORS = ("add", "sub", "mul", "matmul", "eq", "ne", "lt", "le", "gt", "ge", "getitem")
 _METHODS = {getattr(operator, n): getattr(Tensor, n, Tensor.__getitem__) for n in _OPERATORS} | {
@@ -52,8 +54,26 @@ def kind_of(module: fx.GraphModule) -> Hashable:
         return kind_of(target) if isinstance(target, fx.GraphModule) else id(target)
 
     return tuple(
-        (n.op, target_of(n), repr(fx.node.map_aggregate((n.args, n.kwargs), described))) for n in places
+        (n.op, target_of(n), _EAGER in n.meta, repr(fx.node.map_aggregate((n.args, n.kwargs), described)))
+        for n in places
     )
+
+
+def mark_subclass_gradients(graph: fx.Graph) -> None:
+    """Keep out of pieces what leads to a call that mixes a plain tensor with a wrapper subclass.
+
+    A compiled backward takes each gradient to have its output's type.
+    """
+    for node in reversed(graph.nodes):
+        kinds = {source: _is_wrapper(source) for source in node.all_input_nodes}
+        if _EAGER in node.meta or (_is_wrapper(node) and any(kinds.values())):
+            for source, is_wrapper in kinds.items():
+                if not is_wrapper and any(tensor.requires_grad for tensor in tensors_of(source)):
+                    source.meta[_EAGER] = True
+
+
+def _is_wrapper(node: fx.Node) -> bool:
+    return any(map(subclass.is_wrapper, tensors_in(node.meta.get("example_value"))))
 
 
 def copy_of(root: nn.Module, graph: fx.Graph) -> OwnForward:
@@ -192,7 +212,8 @@ def _may_compile() -> bool:
 def _compiles(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
     call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if call.op == "call_module" or node.meta.get("unbacked_bindings") or node.target == "item":
+    is_eager = node.meta.get("unbacked_bindings") or _EAGER in node.meta
+    if call.op == "call_module" or node.target == "item" or is_eager:
         return False
     is_write = node.target is operator.setitem or isinstance(node.target, torch_ops.HigherOrderOperator)
     return is_write or isinstance(value, (Tensor, *_SYMBOLIC, tuple, list)) or node.target is operator.getitem

@@ -6,7 +6,9 @@ import functools
 import math
 from collections.abc import Iterator
 
-from fxstruct._compat import sharding, torch_checkpoint
+from torch import nn
+
+from fxstruct._compat import sharding, torch_autograd, torch_checkpoint
 from fxstruct._config import SMALL_CALL_SHARE
 from fxstruct._errors import warn_once
 from fxstruct._planner.model.memory_trace import Trace
@@ -108,6 +110,11 @@ class TrainingExecutor:
             yield
         if self._host_bytes and (link := offload.link_to(self._step.device)):
             link.release_unused(self._host_bytes)
+
+    def differentiating(self) -> contextlib.AbstractContextManager[None]:
+        if not recording.can_record() or not torch_autograd.hooks_are_allowed():
+            return contextlib.nullcontext()
+        return self.calling(Call(nn.Module(), "", ((), {}), {}, shapes=self._calls[0], is_traced=True))
 
     def _needs_recording(self, call: Call) -> bool:
         """Even a plan that keeps everything needs one, to make room for a block that its profile skipped."""

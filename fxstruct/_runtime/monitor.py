@@ -45,6 +45,9 @@ class Listener(Protocol):
     def finish(self, measurement: Measurement) -> None:
         """A backward has ended the step."""
 
+    def differentiating(self) -> contextlib.AbstractContextManager[object]:
+        """Around a `grad()` that builds a graph, and so saves tensors as a forward does."""
+
     def run_out_of_memory(self, error: torch.OutOfMemoryError) -> None: ...
 
     def go_unmeasured(self, cause: str) -> None: ...
@@ -305,9 +308,11 @@ def _run_backward(backward: torch_engine.BackwardPass) -> Any:
         return backward.run()
     start = now()
     is_part_of_forward = backward.builds_graph and not backward.accumulates  # as a gradient penalty is
+    awaited = [monitor.step for monitor in thread.open if is_part_of_forward and monitor.takes_more_calls]
     with running():
         try:
-            result = backward.run()
+            with awaited[-1].differentiating() if awaited else contextlib.nullcontext():
+                result = backward.run()
         except torch.OutOfMemoryError as error:
             # A step that backward has yet to reach holds its activations all the same.
             for monitor in [m for m in thread.open if m.reached or m.takes_more_calls]:

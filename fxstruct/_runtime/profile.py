@@ -229,6 +229,7 @@ class StepProfile:
             is_free=not (found.seconds or self.deferred_bytes),
             memory_plan=found,
             needs_recording=bool(found.dropped or found.transfers),
+            defers=bool(self.deferred_bytes or self.trace.tiled.inputs),
         )
 
 
@@ -237,7 +238,7 @@ class StepPlan(CachedPlan):
     profile: StepProfile
     memory_plan: MemoryPlan
     needs_recording: bool  # if not, marked regions record themselves
-    defers: bool = True
+    defers: bool
     planning_seconds: float = 0.0
     machine: Machine | None = None  # that it was searched for
     forgone_bytes: int = 0  # that a faster plan would have to pin

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fxstruct._config import BLOCK_COPIES
 from fxstruct._planner.checkpoints import OnlineCheckpoints, kept_boundaries
 from fxstruct._planner.model.operator_trace import OperatorTracer
 from fxstruct._regions.policy import SavePolicy
@@ -30,6 +31,7 @@ class Profiler:
         self.trace = self.tracer.trace
         self.recording: Recording | None = None  # of the current call; a step on fakes has none
         self.kept_bytes = self.saved_bytes = self.largest_replay = 0
+        self.may_cross_blocks = True  # a replay, which then holds the boundaries that it passes
         self._budget, self._host_bytes, self._is_plain = budget, host_bytes, is_plain
         self._device = device
         self._checkpoints = OnlineCheckpoints(budget)
@@ -57,7 +59,7 @@ class Profiler:
     def _end_block(self, unit_results: frozenset[int]) -> bool:
         """Return whether to keep this boundary. If they would take too much, only some are kept."""
         tracer, width = self.tracer, self.tracer.droppable_bytes
-        if self.recording:
+        if self.recording and self.may_cross_blocks:
             self.recording.note_boundary()
         self.trace.boundaries.append(frozenset(tracer.droppable) or unit_results)
         self._blocks_left -= 1
@@ -72,7 +74,11 @@ class Profiler:
         return self._blocks_left in self._kept_boundaries
 
     def _can_offload(self) -> bool:
-        return self._host_bytes > 0 and self.tracer.droppable_bytes <= self._host_bytes
+        """Pinning is slow, so checkpoints stay on the device while they leave room for a block."""
+        width = self.tracer.droppable_bytes
+        needed = self.kept_bytes + (self._blocks + BLOCK_COPIES) * width
+        is_roomy = needed <= (1 - _BOUNDARY_SHARE) * self._budget < math.inf
+        return self._host_bytes > 0 and width <= self._host_bytes and not is_roomy
 
     def checkpoint(self, may_offload: bool = True, leaves_retained: bool = True) -> None:
         """Store all that is alive, so that no replay goes back past here."""

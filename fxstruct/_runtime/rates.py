@@ -95,7 +95,7 @@ class LinkWatch:
 
     def is_worth_pinning(self, nbytes: int) -> bool:
         """For a size that may not come again: whether doing without has by now cost as much as pinning."""
-        return nbytes - self.link.pool.size <= _PINNING_RATE * self._lost_seconds
+        return nbytes <= max(self.link.pool.size, _PINNING_RATE * self._lost_seconds)
 
     def prepare(self, plan: CachedPlan | None, plans: Sequence[CachedPlan], budget: int | None) -> None:
         """Before a step: unpin what no plan needs, and time a copy unless the step will make its own."""

@@ -56,6 +56,9 @@ class Runner:
         self.room = 0.0  # a short batch keeps this much more than its plan, counted at the plan's size
         if plan and 0 < growth < 1 and self._slack < math.inf:
             self.room = (self._slack - (plan.needs - plan.peak)) / growth
+        if plan:
+            boundaries = plan.profile.trace.boundaries
+            profiler.may_cross_blocks = not all(map(plan.memory_plan.dropped.isdisjoint, boundaries))
         self.has_run_out = False  # of memory, and gone on
         self.on_shortage: Callable[[], None] = lambda: None
         self._let_go_bytes = self._spare_bytes = self._surplus = self._saves = self._differences_left = 0
@@ -151,6 +154,9 @@ class Runner:
         return None
 
     # Called by the recording
+
+    def will_store(self, op: object) -> bool:
+        return bool((ops := self._upcoming) and ops[0].op is op and ops[0].policy)
 
     def ran(self, call: OpCall) -> SavePolicy:
         if (op_plan := self._match(call)) is None:

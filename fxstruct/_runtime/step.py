@@ -52,6 +52,9 @@ class StepExecutor(Protocol):
     def following(self, call: Call) -> contextlib.AbstractContextManager[object]:
         """A context in which the call's blocks are followed, and its wide results deferred."""
 
+    def differentiating(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which what a backward saves for a second one is planned too."""
+
     def report(self) -> Plan | None: ...
 
     def result(self, measurement: Measurement) -> Result: ...
@@ -66,7 +69,7 @@ class Runtime:
     def __init__(self, budget: MemoryBudget) -> None:
         self.budget, self.controller = budget, Controller()
         self.lock = threading.RLock()  # replicas plan one at a time
-        self.has_stepped = False
+        self.has_stepped = self.has_second_derivatives = False
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
         self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
         self.watches: dict[torch.device, LinkWatch] = {}  # for each device that may offload
@@ -157,6 +160,12 @@ class Step:
         finally:
             self._calls.append((start, now()))
             self.monitor.note_busy(start)
+
+    @contextlib.contextmanager
+    def differentiating(self) -> Iterator[None]:
+        self.runtime.has_second_derivatives = True
+        with context.setting(link=self.watch and self.watch.link), self.executor.differentiating():
+            yield
 
     def adopt(self, inputs: Iterable[Tensor]) -> None:
         """Count what eager code has saved before the step's first graph, unless a total has counted it."""

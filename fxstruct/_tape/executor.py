@@ -24,6 +24,9 @@ class OpCall(NamedTuple):
 class Executor(Protocol):
     """Chooses, as forward runs, the results that are stored. It is shown only ordinary tensors."""
 
+    def will_store(self, op: Any) -> bool:
+        """Whether the results of this next call are sure to be stored, so that it needs no record."""
+
     def ran(self, call: OpCall) -> SavePolicy:
         """After each call that touches data."""
 

@@ -190,6 +190,7 @@ class Recorder(torch_modes.QuietMode):
         written: Sequence[Tensor] = ()
         on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
+        recorded = recorded and not (self.executor and not facts.writes and self.executor.will_store(op))
         if recorded and self.outside_writes is not None:
             # To record a read of what a kernel has written, it would have to be copied.
             operands = () if self.in_opaque else _ordinary([*args, *kwargs.values()])

@@ -212,9 +212,9 @@ class Recording(sharding.UnitWatcher):
 
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
-        buffers = self.memory.buffers.copy()
-        values = (buffers[key].value for key in buffers.keys() - self._retained.keys())
-        self.memory.segment.boundaries.update(weakref.ref(value) for value in values if value is not None)
+        buffers, retained = [*self.memory.buffers.values()], self._retained
+        values = [buffer.value for buffer in buffers if buffer.value and buffer.key not in retained]
+        self.memory.segment.boundaries.update(map(weakref.ref, values))
 
     @contextlib.contextmanager
     def keeping(self, keeps: Policy | None) -> Iterator[None]:

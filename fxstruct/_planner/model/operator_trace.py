@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_engine
 from fxstruct._config import SMALLEST_OFFLOAD
@@ -17,6 +17,8 @@ from fxstruct._planner.model.memory_trace import now
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.memory import owner_of
 from fxstruct._tiling.deferred.policy import Start, WholeChain
+
+_PADDING = 16  # columns, under which attention pads a mask
 
 SaveKey = tuple[int, int]  # a saved tensor's section, and its place among those saved there
 
@@ -164,7 +166,8 @@ class OperatorTracer:
     def _follow(self, buffer: int, tensor: Tensor) -> None:
         """A kept storage is the recording's too, so only its tensors show how long Python holds it."""
         owner = owner_of(tensor)
-        if (key := (buffer, id(owner))) not in self._tensors:
+        is_weight = isinstance(owner, nn.Parameter)  # it outlives the storages that a cast gives it
+        if not is_weight and (key := (buffer, id(owner))) not in self._tensors:
             self._tensors[key] = weakref.ref(owner, functools.partial(self._forget, key))
 
     def _forget(self, key: tuple[int, int], _: object) -> None:
@@ -226,7 +229,7 @@ class OperatorTracer:
         storage, sizes = tensor.untyped_storage(), self.trace.sizes
         buffer, key = len(sizes), id(storage)
         sizes.append(storage.nbytes() if tensor.device.type == self._device.type else 0)
-        if tensor.dim() > 3 and not tensor.is_nested and tensor.shape[-1] == tensor.shape[-2]:
+        if tensor.dim() > 3 and not tensor.is_nested and 0 <= tensor.shape[-1] - tensor.shape[-2] < _PADDING:
             self.trace.square.add(buffer)
         self._release(key)
         self._live[key] = buffer, weakref.ref(storage, functools.partial(self._release, key))

@@ -98,10 +98,11 @@ def playbook_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Playbook:
         )
         passing.update(buffer for buffer in entry.writes if is_stored and buffer not in needed)
         saved[entry.section] += sum(graph.sizes[buffer] for buffer in entry.writes if buffer in trace.saved)
+        returned_inputs = max(0, entry.nbytes - sum(trace.sizes[buffer] for buffer in entry.writes))
         op_plan = OpPlan(
             entry.op,
             max(entry.places, default=-1) + 1,
-            math.ceil(entry.nbytes * traced.growth_of(entry.writes, scale)),
+            sum(graph.sizes[buffer] for buffer in entry.writes) + math.ceil(returned_inputs * max(1, scale)),
             SavePolicy.SAVE if is_stored else SavePolicy.RECOMPUTE,
             [place for place, buffer in results if not is_stored and buffer in checkpoints],
             [p for p, buffer in results if not is_stored and buffer in kept and buffer not in checkpoints],

@@ -8,7 +8,7 @@ That enters the model as measured, at the place where it was seen.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -187,16 +187,6 @@ class TracedStep:
             for buffer, steps in absences.items():
                 found[-1][steps.start : steps.stop] -= graph.sizes[buffer]
         return found[0], np.maximum(found[1] - found[0], 1)
-
-    def growth_of(self, buffers: Sequence[int], scale: float) -> float:
-        """How many times larger these buffers are in a step on `scale` times as much data."""
-        sizes, constant = self.trace.sizes, self.trace.constant
-        if scale == 1 or constant.issuperset(buffers):
-            return 1
-        if scale > 1 and not self.trace.square.isdisjoint(buffers):
-            return scale**2
-        steady = sum(sizes[buffer] for buffer in buffers if buffer in constant)
-        return scale + (1 - scale) * steady / max(1, sum(sizes[buffer] for buffer in buffers))
 
     def _loops(self) -> list[tuple[LoopCost, list[int]]]:
         """Each loop over tiles, with its operator in forward and those that run it again in backward."""
