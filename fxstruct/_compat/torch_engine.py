@@ -45,6 +45,10 @@ def around_backward(around: Callable[[BackwardPass], Any]) -> SharedPatch:
     return SharedPatch(lambda: torch.autograd, "_engine_run_backward", replace)
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

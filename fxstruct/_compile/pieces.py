@@ -73,7 +73,8 @@ def mark_subclass_gradients(graph: fx.Graph) -> None:
 
 
 def _is_wrapper(node: fx.Node) -> bool:
-    return any(map(subclass.is_wrapper, tensors_in(node.meta.get("example_value"))))
+    values = tensors_in(node.meta.get("example_value"))
+    return any(type(value) is not torch_fakes.FakeTensor and subclass.is_wrapper(value) for value in values)
 
 
 def copy_of(root: nn.Module, graph: fx.Graph) -> OwnForward:

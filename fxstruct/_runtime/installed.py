@@ -142,8 +142,8 @@ def _enter(
         limiter.covers_layers = True
         _install_on_parts(model, limiter)
     call = limiter.call_of(module, path, arguments, is_compiled)
-    if limiter.backend is not None and torch.is_grad_enabled() and not (limiter.blocks or call.is_traced):
-        function, call.is_traced = compiled(function, type(module), limiter.backend), True
+    if call.backend is not None and torch.is_grad_enabled() and not (limiter.blocks or call.is_traced):
+        function, call.is_traced = compiled(function, type(module), call.backend), True
     follow = stack.enter_context(limiter.calling(call, torch.is_grad_enabled()))
     return function, torch_dynamo.never_compiled(follow)
 

@@ -22,6 +22,7 @@ from fxstruct._runtime.executor import TrainingExecutor
 from fxstruct._runtime.forward_only import ForwardCalls
 from fxstruct._runtime.monitor import ANOTHER_THREAD
 from fxstruct._runtime.step import Runtime, Step, note_use
+from fxstruct._structure import tensors_in
 from fxstruct._tape import recording
 from fxstruct._tiling.compiled import CompilingLauncher
 from fxstruct._tiling.function import EagerLauncher
@@ -64,10 +65,20 @@ class Limiter:
                 whole, "_buffers"
             )
 
-        compiling = self.backend, CompilingLauncher if self.backend else EagerLauncher, is_traced
+        backend = self.backend if self.backend and self._may_compile(arguments) else None
+        compiling = backend, CompilingLauncher if backend else EagerLauncher, is_traced
         return Call(
             module, path, arguments, blocks, weights, shapes_of(arguments), resident, self.defers, *compiling
         )
+
+    def _may_compile(self, arguments: Arguments) -> bool:
+        """A compiled backward has no derivative. A first step shows whether an input's gradient needs one."""
+        runtime = self.runtime
+        if runtime.has_second_derivatives:
+            message = "blocks are not compiled, because a step calls autograd.grad with create_graph=True."
+            warn_once(runtime.budget.warned, "second derivatives", message)
+            return False
+        return runtime.has_stepped or not any(t.requires_grad and t.is_leaf for t in tensors_in(arguments))
 
     @contextlib.contextmanager
     def calling(self, call: Call, has_backward: bool) -> Iterator[Callable[[object], None]]:
@@ -108,6 +119,7 @@ class Limiter:
             tuple(map(len, call.shapes)),
             call.module.training,
             call.is_traced,
+            call.backend is None,
             call.device,
             call.dtype,
             torch.is_autocast_enabled(call.device.type),

@@ -31,7 +31,6 @@ class Profiler:
         self.trace = self.tracer.trace
         self.recording: Recording | None = None  # of the current call; a step on fakes has none
         self.kept_bytes = self.saved_bytes = self.largest_replay = 0
-        self.may_cross_blocks = True  # a replay, which then holds the boundaries that it passes
         self._budget, self._host_bytes, self._is_plain = budget, host_bytes, is_plain
         self._device = device
         self._checkpoints = OnlineCheckpoints(budget)
@@ -59,7 +58,7 @@ class Profiler:
     def _end_block(self, unit_results: frozenset[int]) -> bool:
         """Return whether to keep this boundary. If they would take too much, only some are kept."""
         tracer, width = self.tracer, self.tracer.droppable_bytes
-        if self.recording and self.may_cross_blocks:
+        if self.recording:
             self.recording.note_boundary()
         self.trace.boundaries.append(frozenset(tracer.droppable) or unit_results)
         self._blocks_left -= 1

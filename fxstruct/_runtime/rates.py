@@ -26,7 +26,7 @@ _SHORTEST_KERNEL = 1e-5  # seconds, as assumed. Any less is mostly its launch
 _QUANTILE = 0.75
 _BOUND_SHARE = 0.7  # of a kernel's time that one rate must explain, for the kernel to show that rate
 _PROBE_BYTES = 16 * 2**20  # a copy that far outlasts its launch
-_PINNING_RATE = 2e9  # bytes a second, which the host's page faults set
+_PINNED_PER_LOST_SECOND = 1e9  # bytes. Half of what a host pins in that time, since a run may soon end
 
 
 def can_be_timed(device: torch.device) -> bool:
@@ -94,8 +94,8 @@ class LinkWatch:
         return 1 / max(paces) if is_trusted else None
 
     def is_worth_pinning(self, nbytes: int) -> bool:
-        """For a size that may not come again: whether doing without has by now cost as much as pinning."""
-        return nbytes <= max(self.link.pool.size, _PINNING_RATE * self._lost_seconds)
+        """For a size that may not come again: whether doing without has by now cost more than pinning."""
+        return nbytes <= max(self.link.pool.size, _PINNED_PER_LOST_SECOND * self._lost_seconds)
 
     def prepare(self, plan: CachedPlan | None, plans: Sequence[CachedPlan], budget: int | None) -> None:
         """Before a step: unpin what no plan needs, and time a copy unless the step will make its own."""

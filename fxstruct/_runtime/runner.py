@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fxstruct._config import SMALL_CALL_SHARE
@@ -56,9 +57,6 @@ class Runner:
         self.room = 0.0  # a short batch keeps this much more than its plan, counted at the plan's size
         if plan and 0 < growth < 1 and self._slack < math.inf:
             self.room = (self._slack - (plan.needs - plan.peak)) / growth
-        if plan:
-            boundaries = plan.profile.trace.boundaries
-            profiler.may_cross_blocks = not all(map(plan.memory_plan.dropped.isdisjoint, boundaries))
         self.has_run_out = False  # of memory, and gone on
         self.on_shortage: Callable[[], None] = lambda: None
         self._let_go_bytes = self._spare_bytes = self._surplus = self._saves = self._differences_left = 0
@@ -196,9 +194,9 @@ class Runner:
         self.has_run_out |= self._book is not None
         self.abandon_plan()
         self.on_shortage()
-        for copy in list(self._copies.values()):
-            copy.let_go()
-        return self._let_go(math.inf) > 0 or len(self._copies) > 0
+        self._prefetches.clear()
+        given_back = [copy.give_back() for copy in list(self._copies.values())]
+        return bool(self._profiler.recording and self._let_go(math.inf)) or any(given_back)
 
     def saved(self, tensor: Tensor) -> _Token:
         trace, buffer = self._profiler.trace, self._profiler.saved(tensor) if self._upcoming is None else None
@@ -209,6 +207,9 @@ class Runner:
 
     def unpacking(self, token: _Token) -> contextlib.AbstractContextManager[None]:
         token.reached()
-        for copy in filter(None, map(self._copies.get, self._prefetches.pop(token.key, ()))):
-            copy.prefetch()
+        try:
+            for copy in filter(None, map(self._copies.get, self._prefetches.pop(token.key, ()))):
+                copy.prefetch()
+        except torch.OutOfMemoryError:  # each is then fetched when it is needed
+            self.make_room()
         return self._profiler.tracer.requesting(*token[:3]) if self._book is None else _NOTHING

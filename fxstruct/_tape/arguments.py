@@ -21,6 +21,7 @@ from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._tape.geometry import bytes_of, copy_storage, geometry_of, span_bytes, view_storage
 from fxstruct._tape.memory import Memory
 from fxstruct._tape.values import StorageState, Value, referent
+from fxstruct._tape.writes import any_of
 
 
 class Behaviour(NamedTuple):
@@ -182,8 +183,3 @@ def _differ(tensor: Tensor, snapshot: Tensor) -> bool:
         return True
     word = torch.uint8 if len(now) % torch.int64.itemsize else torch.int64
     return any_of(now.view(word) != before.view(word))
-
-
-def any_of(mask: Tensor) -> bool:
-    """Whether any element is set. The answer starts as False, so it never depends on unwritten memory."""
-    return bool(torch.any(mask, out=torch.tensor(False, device=mask.device)))

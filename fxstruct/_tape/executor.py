@@ -1,9 +1,10 @@
 """What a recording tells whoever plans it, and asks of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from fxstruct._regions.policy import SavePolicy
@@ -40,10 +41,20 @@ class Executor(Protocol):
         """A sharding engine is about to free weights. Store what is alive, since no replay can make it."""
 
     def make_room(self) -> bool:
-        """An operator has run out of memory. Returns whether any was freed, so that it may run again."""
+        """An operator or a replay has run out of memory. Return whether any was freed."""
 
     def saved(self, tensor: Tensor) -> object:
         """Autograd has saved `tensor`. The token that is returned lives as long as that saved tensor."""
 
     def unpacking(self, token: Any) -> AbstractContextManager[object]:
         """Entered while backward gets the tensor of a token other than None, replay included."""
+
+
+def surviving(executor: Executor | None, run: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """Make a call with no side effects, and make it again if it ran out of memory and some is freed."""
+    try:
+        return run(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        if executor is None or not executor.make_room():
+            raise
+    return run(*args, **kwargs)  # outside the handler, whose traceback holds the first try's tensors

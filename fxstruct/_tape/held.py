@@ -6,6 +6,7 @@ it still has those values, as after a weight was moved or cast. If it has them n
 """
 
 import contextlib
+import functools
 import math
 import sys
 import weakref
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_storage, torch_tensors
+from fxstruct._compat import torch_engine, torch_storage, torch_tensors
 from fxstruct._errors import ReplayError
 from fxstruct._tape import modes, writes
 from fxstruct._tape.geometry import Geometry, copy_span, copy_storage, geometry_of, overlap, view_storage
@@ -111,6 +112,7 @@ class Held:
     is_outdated = False  # its storage may have changed since, so a later reader needs another holder
     _watch: object = None  # keeps its changes announced
     checksum: Tensor | None = None  # once the version can no longer be trusted
+    _was_moved = False  # or cast, which is meant to leave the values as they are
 
     def __init__(self, tensor: Tensor, geometry: Geometry, *, is_copy: bool, is_state: bool = False) -> None:
         """`is_state` says that it is a weight or a buffer, whose changes must be announced."""
@@ -139,10 +141,14 @@ class Held:
         tensor = view_storage(storage, self.geometry) if storage is not None and is_replaced else tensor
         size, stride, _, dtype = self.geometry
         if self.checksum is not None:
-            for place in (tensor, self.tensor) if is_replaced else (tensor,):
-                if place.shape == size and writes.has_checksum(
-                    found := self._as_it_lay(place), self.checksum
-                ):
+            places = (tensor, self.tensor) if is_replaced else (tensor,)
+            for found in (self._as_it_lay(place) for place in places if place.shape == size):
+                mismatches = writes.mismatches(found, self.checksum)
+                if self._was_moved and found.is_cuda and not is_replaced and torch_engine.in_backward():
+                    # To wait for each weight's check would leave the device idle.
+                    torch_engine.after_backward(functools.partial(self._check, mismatches, region))
+                    return found
+                if not writes.any_of(mismatches):
                     return found
             problem = "changed"
         elif (tensor.shape, tensor.stride(), tensor.dtype) != (size, stride, dtype) and self.many_views:
@@ -153,9 +159,16 @@ class Held:
             problem = "modified by an inplace operation"
         else:
             return tensor
-        base = torch_tensors.view_base(tensor)
-        size = size if base is None else base.shape
-        raise ReplayError(
+        raise self._error(problem, region)
+
+    def _check(self, mismatches: Tensor, region: str) -> None:
+        if writes.any_of(mismatches):
+            raise self._error("changed", region)
+
+    def _error(self, problem: str, region: str) -> ReplayError:
+        base = torch_tensors.view_base(self.tensor)
+        size = self.geometry[0] if base is None else base.shape
+        return ReplayError(
             f"Region {region!r} recomputes from a tensor of shape {list(size)} that has been {problem} since "
             "forward. Change weights and large buffers after backward, or give the region a clone."
         )
@@ -189,7 +202,7 @@ class Held:
             if self.undo or (is_worth_it and self.is_allowed_a_copy()):
                 self.take_copy()
             elif self.tensor.untyped_storage().nbytes():
-                self.checksum = writes.checksum(self.tensor)
+                self.checksum, self._was_moved = writes.checksum(self.tensor), change is writes.Change.MOVE
 
     def own(self, copy: Tensor) -> None:
         self.tensor, self.is_copy = copy, True

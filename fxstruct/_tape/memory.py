@@ -55,6 +55,7 @@ class Memory:
 
     def __init__(self, inputs: Sequence[object]) -> None:
         self.buffers: dict[int, StorageState] = {}  # by the id of each storage that is alive
+        self.recent: list[StorageState] = []  # results that may be alive at the next block boundary
         self._on_death = functools.partial(_remove, self.buffers)
         self._inputs = {id(arg.untyped_storage()) for arg in inputs if _is_activation(arg)}
         self._holders: list[tuple[weakref.ref[Held], StorageState]] = []
@@ -216,6 +217,7 @@ class Memory:
             return None
         buffer = self._add(storage, next(clock) if operation is None else operation.order, True)
         buffer.marked, self._largest_result = True, max(self._largest_result, storage.nbytes())
+        self.recent.append(buffer)
         if operation is not None:
             buffer.value = Value(geometry_of(tensor), operation, index)
         return buffer
@@ -317,6 +319,7 @@ class Memory:
             self.unmark(buffer)
             buffer.value = None
         self.buffers.clear()
+        self.recent.clear()
         for reference in self._overwritten:
             if (held := reference()) is not None and held.version_alias is not None:
                 held.follow(held.version_alias)

@@ -119,15 +119,16 @@ def link_to(device: torch.device) -> Link | None:
 class HostCopy:
     """The contents that a storage had at one moment. Unless it `is_planned`, the next fetch prefetches it."""
 
+    _leaving: tuple[Tensor, torch.Event, torch.Stream] | None = None
+    _arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
+
     def __init__(
         self, storage: torch.UntypedStorage, link: Link, is_planned: bool, version: int | None = None
     ) -> None:
         self.source, self.version, self._link = weakref.ref(storage), version, link
-        self._arriving: tuple[Tensor, torch.Event, torch.Stream] | None = None
         source = bytes_of(storage)
         self._host = link.host_pieces(len(source))
         self._sizes = [len(piece) for piece in self._host]
-        self._leaving: tuple[Tensor, torch.Event, torch.Stream] | None
         self._leaving = source, link.copy(self._host, source.split_with_sizes(self._sizes)), link.computing()
         self._serial = next(_serials)
         if not is_planned:
@@ -147,6 +148,14 @@ class HostCopy:
             self._arriving = target, done, self._link.computing()
         return self._arriving
 
+    def give_back(self) -> bool:
+        """Free what it holds on the device, once that has been copied. Return whether there was any."""
+        transfers = [transfer for transfer in (self._leaving, self._arriving) if transfer]
+        for _, done, stream in transfers:
+            stream.wait_event(done)
+        self._leaving = self._arriving = None
+        return bool(transfers)
+
     def fetch(self, geometry: Geometry) -> Tensor:
         """A new tensor with the contents."""
         (target, done, stream), self._arriving = self.prefetch(), None
@@ -162,10 +171,7 @@ class HostCopy:
             target.record_stream(computing)
         return view_storage(target.untyped_storage(), geometry)
 
-    def __del__(self) -> None:
-        for transfer in (getattr(self, "_leaving", None), self._arriving):
-            if transfer is not None:
-                transfer[2].wait_event(transfer[1])
+    __del__ = give_back
 
 
 _shared: weakref.WeakValueDictionary[int, HostCopy] = weakref.WeakValueDictionary()

@@ -22,12 +22,13 @@ from fxstruct._regions.policy import SavePolicy, save_everything
 from fxstruct._structure import ATOMS, subclass, tensors_in
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._structure.reachable import Reachable
-from fxstruct._tape.arguments import Arguments, any_of, protect_from_backward, version_of, with_storage
+from fxstruct._tape.arguments import Arguments, protect_from_backward, version_of, with_storage
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.geometry import needing_grad
 from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import FROM_OUTSIDE, Operation, StorageState, clock, referent
+from fxstruct._tape.writes import any_of
 
 _calls: collections.Counter[str] = collections.Counter()
 # By Function, its calls that changed a Python object. None after one that did not: it is watched no more.

@@ -16,7 +16,7 @@ from fxstruct._regions.operators import Repeats
 from fxstruct._regions.policy import Policy, SavePolicy, save_everything
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
-from fxstruct._tape.executor import Executor, OpCall
+from fxstruct._tape.executor import Executor, OpCall, surviving
 from fxstruct._tape.held import Write
 from fxstruct._tape.memory import COPIED_BYTES, Memory, is_small
 from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
@@ -190,7 +190,8 @@ class Recorder(torch_modes.QuietMode):
         written: Sequence[Tensor] = ()
         on_trial = facts.on_trial and self.executor is None  # a budget has no room for a second run
         recorded = (on_trial or facts.repeats is not Repeats.NEVER) and self.policy is not save_everything
-        recorded = recorded and not (self.executor and not facts.writes and self.executor.will_store(op))
+        if recorded and self.executor and facts.repeats is Repeats.ALWAYS and not facts.writes:
+            recorded = not self.executor.will_store(op)
         if recorded and self.outside_writes is not None:
             # To record a read of what a kernel has written, it would have to be copied.
             operands = () if self.in_opaque else _ordinary([*args, *kwargs.values()])
@@ -213,13 +214,13 @@ class Recorder(torch_modes.QuietMode):
         try:
             if recorded and facts.repeats is Repeats.FROM_SAME_SEED and _draws(facts, args, kwargs):
                 random = functools.partial(run_random, op, args, kwargs, tensors)
-                result, run = random() if written else self.surviving(random, (), {})
+                result, run = random() if written else surviving(self.executor, random, (), {})
             elif recorded and on_trial:
                 result, run = run_on_trial(op, args, kwargs, tensors)
             elif written or (not recorded and facts.repeats is Repeats.FROM_SAME_SEED):  # not safe twice
                 result = facts.run(*args, **kwargs)
             else:
-                result = self.surviving(facts.run, args, kwargs)
+                result = surviving(self.executor, facts.run, args, kwargs)
         except BaseException:
             for buffer, _ in targets:
                 buffer.forget()
@@ -248,15 +249,6 @@ class Recorder(torch_modes.QuietMode):
             save_policy = max(save_policy, self.executor.ran(call))
         self.note_results(None if save_policy else operation, save_policy, results, written, targets)
         return result
-
-    def surviving(self, run: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        """Make a call with no side effects, and make it again if it ran out of memory and some is freed."""
-        try:
-            return run(*args, **kwargs)
-        except torch.OutOfMemoryError:
-            if self.executor is None or not self.executor.make_room():
-                raise
-        return run(*args, **kwargs)  # outside the handler, whose traceback holds the first try's tensors
 
     def note_results(
         self,

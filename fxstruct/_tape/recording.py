@@ -27,6 +27,7 @@ from fxstruct._regions.policy import Policy, SavePolicy
 from fxstruct._structure import subclass, tensors_in
 from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
+from fxstruct._tape.executor import surviving
 from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.memory import Memory, is_parameter, is_small
 from fxstruct._tape.offload import HostCopy
@@ -99,7 +100,7 @@ class Recording(sharding.UnitWatcher):
             # Even a paused recorder costs a call of Python for each operator of each tile.
             with modes.without(recorder) if trusted else contextlib.nullcontext():
                 # The operators of any other Function pass the recorder, and are run again there.
-                output = recorder.surviving(apply, args, kwargs) if trusted else apply(*args, **kwargs)
+                output = surviving(recorder.executor if trusted else None, apply, args, kwargs)
         finally:
             recorder.paused, recorder.in_opaque, recorder.outside_writes = False, False, None
             self.memory.lent.clear()
@@ -212,9 +213,9 @@ class Recording(sharding.UnitWatcher):
 
     def note_boundary(self) -> None:
         """Mark the live values as a block boundary, which a replay keeps if it passes through them."""
-        buffers, retained = [*self.memory.buffers.values()], self._retained
-        values = [buffer.value for buffer in buffers if buffer.value and buffer.key not in retained]
-        self.memory.segment.boundaries.update(map(weakref.ref, values))
+        memory = self.memory
+        memory.recent = [made for made in memory.recent if made.value and made.key not in self._retained]
+        memory.segment.boundaries.update(weakref.ref(made.value) for made in memory.recent if made.value)
 
     @contextlib.contextmanager
     def keeping(self, keeps: Policy | None) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fxstruct._compat.torch_tensors import is_ordinary
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
-from fxstruct._tape.executor import Executor
+from fxstruct._tape.executor import Executor, surviving
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
 from fxstruct._tape.held import Held
 from fxstruct._tape.memory import Memory, owner_of
@@ -105,7 +105,7 @@ class Tracked:
 
     def unpack(self) -> Tensor:
         with self.executor.unpacking(self.token):
-            return self.saved.unpack()
+            return cast(Tensor, surviving(self.executor, self.saved.unpack, (), {}))
 
 
 class SavedWrapper:

@@ -56,9 +56,16 @@ def checksum(tensor: Tensor) -> Tensor:
         return torch.cat([sums, rest.sum(0, keepdim=True, dtype=bits.dtype)])
 
 
-def has_checksum(tensor: Tensor, expected: Tensor) -> bool:
+def mismatches(tensor: Tensor, expected: Tensor) -> Tensor:
+    """Where its checksum differs. The host does not wait for the answer."""
     with torch_modes.no_python_dispatch():
-        return torch.equal(checksum(tensor), expected)
+        return checksum(tensor) != expected
+
+
+def any_of(mask: Tensor) -> bool:
+    """Whether any element is set. The answer starts as False, so it never depends on unwritten memory."""
+    with torch_modes.no_python_dispatch():
+        return bool(torch.any(mask, out=torch.tensor(False, device=mask.device)))
 
 
 def _before_data(tensor: Tensor, *assigned: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A loop as one node of autograd's graph, and a program of loops as a function."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -135,9 +136,18 @@ class _TiledLoop(torch.autograd.Function):
                 trained = (spec for spec in loop.inputs if spec.requires_grad)
                 found = (_scaled(*pair, cotangents[0]) for pair in zip(early, trained, strict=True))
             else:
-                found = iter(launcher.gradients(loop, inputs, cotangents, sizes))
+                found = iter(_tiled_gradients(launcher, loop, inputs, cotangents, sizes))
             gradients = [_cast(next(found), spec) if spec.requires_grad else None for spec in loop.inputs]
         return None, None, None, None, *gradients
+
+
+def _tiled_gradients(
+    launcher: EagerLauncher, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
+) -> list[Tensor]:
+    """If memory runs out, the loop starts again with smaller tiles."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return launcher.gradients(loop, inputs, cotangents, sizes)
+    return replace(launcher, tiles=4 * launcher.count(loop, sizes)).gradients(loop, inputs, cotangents, sizes)
 
 
 def _cast(gradient: Tensor | None, spec: TensorSpec) -> Tensor | None:

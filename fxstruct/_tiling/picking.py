@@ -122,6 +122,8 @@ class _Picking:
         if term.name in _REORDERS and (own := lead + source.rank - term.rank) and _moves_only_rows(term, own):
             numbers = self._call(term, [self._numbers(source, own)])
             return self._rows_of(source, numbers.reshape(-1)[rows], own)
+        if term.name == "expand" and source.rank == term.rank and source.shape[lead:] == term.shape[lead:]:
+            return self._broadcast_rows(source, term, rows, lead)
         axes = {axis.result: axis.operands for axis in rules.axes_of(term)}
         if not all(dim in axes for dim in range(lead)):
             raise _RowsInteract
@@ -134,9 +136,16 @@ class _Picking:
                 found == dim or term.shape[dim] == 1 for dim, found in enumerate(dims)
             ):
                 operands.append(self._rows_of(operand, rows, lead))
+            elif torch.Tag.pointwise in term.op.tags and operand.rank == term.rank:
+                operands.append(self._broadcast_rows(operand, term, rows, lead))
             else:
                 raise _RowsInteract
         return self._call(term, operands)
+
+    def _broadcast_rows(self, operand: Term, term: Term, rows: Tensor, lead: int) -> Tensor:
+        """Return the rows of `operand` that are broadcast to those `rows` of `term`."""
+        numbers = self._numbers(operand, lead).expand_as(self._numbers(term, lead))
+        return self._rows_of(operand, numbers.reshape(-1)[rows], lead)
 
     def _call(self, term: Term, operands: Sequence[Tensor]) -> Tensor:
         if any(getattr(value, "free_symbols", None) for value in term.arguments.values()):

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import fxstruct
+from tests.cases import CASES
+from tests.cases.harness import judge
 from tests.helpers import Stack, peak, rows
 
 MIB = 2**20
@@ -61,3 +63,11 @@ def test_a_loss_that_grows_outside_the_graph_is_reported_and_then_allowed_for():
         measured = [train(count) for count in (10, 10, 500, 500)]
     assert sum(warning.category is fxstruct.MemoryUseWarning for warning in caught) == 1
     assert measured[2] > 12 * MIB >= measured[3] > 9 * MIB
+
+
+def test_a_plain_tensor_may_get_its_gradient_as_a_wrapper_subclass():
+    build = next(build for build in CASES if build.__name__ == "wrapper_subclass_weight")
+    result = judge(
+        build, lambda model, *_: torch.compile(fxstruct.mark(model, ["block"]), backend="fxstruct")
+    )
+    assert result.status == "pass", result.detail

@@ -9,6 +9,8 @@ from torch import nn
 
 import fxstruct
 from benchmarks.meter import peak_bytes
+from fxstruct._runtime.runner import Runner
+from fxstruct._tiling.sweep import sweep_gradients
 from tests.helpers import WIDTH, Layer, Output, Stack, assert_same_training, backward_ops, rows, twins
 
 MIB = 2**20
@@ -116,6 +118,56 @@ def test_a_second_failure_is_the_callers():
     assert fxstruct.plan_of(model).measured_peak_bytes <= 0.86 * 18 * MIB
 
 
+def test_a_replay_that_runs_out_of_memory_is_run_again_once_prefetches_are_given_back(monkeypatch):
+    model, plain = twins(Stack(8, Hungry))
+    fxstruct.limit(model, "min", defer=False)
+    monkeypatch.setattr(Runner, "make_room", lambda self: True)  # a CPU has no prefetch
+    for _ in range(2):
+        failures[:] = [True] + [False] * (8 + 8)
+        train(model, plain, rows())
+        assert not failures
+
+
+def test_a_tile_that_runs_out_of_memory_in_backward_is_run_again_smaller(monkeypatch):
+    def sweep(loop, count, *args):
+        counts.append(count)
+        if count < 8:
+            raise torch.OutOfMemoryError("made up")
+        return sweep_gradients(loop, count, *args)
+
+    (layer, plain), x, counts = twins(Layer()), rows(), []
+    monkeypatch.setattr("fxstruct._tiling.function.sweep_gradients", sweep)
+    graph = fxstruct.passes.tile(torch.fx.symbolic_trace(layer), (x,), tiles=2)
+    for either in (graph, plain):
+        either(x).square().mean().backward()
+    assert counts == [2, 8]
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, plain)))
+
+
+def penalized(model, x):
+    model.zero_grad()
+    (slope,) = torch.autograd.grad(model(x := x.clone().requires_grad_()).loss, x, create_graph=True)
+    (len(x) * slope).square().sum().backward()
+    return [weight.grad for weight in model.parameters()]
+
+
+def test_what_a_first_derivative_saves_is_recomputed(device):
+    (model, plain), x = twins(Stack(8, lambda: Layer(nn.SiLU())).to(device)), rows(device=device)
+    whole = peak_bytes(lambda: penalized(plain, x), device)
+    fxstruct.limit(model, "min", defer=False)
+    for _ in range(3):
+        torch.testing.assert_close(penalized(model, x), penalized(plain, x))
+    assert peak_bytes(lambda: penalized(model, x), device) < 0.7 * whole
+
+
+def test_blocks_are_left_uncompiled_for_a_second_derivative():
+    (model, plain), x = twins(Stack(4)), rows(256)
+    fxstruct.limit(model, "min", compile=True)
+    with pytest.warns(fxstruct.MemoryUseWarning, match="not compiled, because a step calls autograd.grad"):
+        for _ in range(3):
+            torch.testing.assert_close(penalized(model, x), penalized(plain, x))
+
+
 def test_second_derivatives_never_peak_above_the_plain_model():
     layers = [nn.Linear(2, 64), *(m for _ in range(4) for m in (nn.Tanh(), nn.Linear(64, 64)))]
     (model, plain), points = twins(nn.Sequential(*layers, nn.Tanh(), nn.Linear(64, 1))), torch.rand(4096, 2)
@@ -130,7 +182,7 @@ def test_second_derivatives_never_peak_above_the_plain_model():
     whole = peak_bytes(lambda: residual(plain))
     fxstruct.limit(model, whole // 3)
     for _ in range(3):
-        with warnings.catch_warnings(action="ignore"):  # the graph of a gradient cannot be recomputed
+        with warnings.catch_warnings(action="ignore"):
             residual(model)
         assert fxstruct.plan_of(model).measured_peak_bytes <= 1.01 * whole
         torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))

@@ -268,3 +268,16 @@ def test_explain_gives_a_length_that_runs():
     longest = plan.largest("length", within=16 * STATE)
     fxstruct.limit(model, 16 * STATE)
     assert 0.7 * 16 * STATE < peak(model, model, **tokens(1, longest)) <= 16 * STATE
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "windowed"])
+def test_a_mask_of_all_pairs_is_never_whole(kind):
+    length, window = 4096, {"sliding_window": 500 if kind == "windowed" else None}
+    (model, plain), batch = twins(decoder("mistral", 1, num_attention_heads=4, **window)), tokens(1, length)
+    if kind == "packed":
+        batch["position_ids"] = (torch.arange(length) % 1500)[None]
+    elif kind == "padded":
+        batch["attention_mask"] = (torch.arange(length) < length - 3)[None].long()
+    fxstruct.limit(model, budget := 3 * length**2)  # attention would make the whole mask float32
+    assert max(peak(model, model, **batch) for _ in range(2)) <= budget
+    assert_same_training(model, model, plain, **batch)

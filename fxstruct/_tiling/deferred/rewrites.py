@@ -15,6 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxstruct._compat import torch_ops, torch_tensors
+from fxstruct._regions.label import Region
+from fxstruct._regions.policy import split_choices
+from fxstruct._tape import calling
+from fxstruct._tiling.deferred.whole import STATE, state_of
 from fxstruct._tiling.products import dense_weight
 
 Call = Callable[..., Any]
@@ -117,6 +121,39 @@ def _linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = Non
     return call(F.linear, input, dense, bias)
 
 
+def _attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """Attention in tiles of queries, each with its rows of a deferred mask. Dropout would draw otherwise."""
+    if dropout_p or is_causal or STATE not in getattr(attn_mask, "__dict__", ()):
+        return NotImplemented
+    if query.dim() != 4 or attn_mask.shape[-2:-1] != query.shape[2:3] or type(query) is not type(value):
+        return NotImplemented
+    room = min(query.nbytes, state_of(attn_mask).expr.policy.wide_bytes - 1)
+    rows = max(1, room * query.size(2) // (attn_mask.numel() * max(query.itemsize, attn_mask.itemsize)))
+    if 2 * rows > query.size(2):
+        return NotImplemented
+
+    def attend(part: Tensor, start: int) -> Tensor:
+        mask = attn_mask.narrow(-2, start, part.size(2)).clone()
+        return F.scaled_dot_product_attention(part, key, value, mask, **options)
+
+    # A replay through attention would bring back every tile's mask at once.
+    region = Region("a tile of queries", split_choices("attention")[0])
+    parts = enumerate(query.split(rows, 2))
+    results = [calling.call(region, attend, (part, number * rows), {}) for number, part in parts]
+    if results[0].is_contiguous():
+        return torch.cat(results, 2)
+    return torch.cat([result.transpose(1, 2) for result in results], 1).transpose(1, 2)  # as a kernel lays it
+
+
 def _factory(function: Call, call: Call, *args: Any, device: Any = None, **options: Any) -> Any:
     """A dry run knows neither the default device nor the current one."""
     return call(function, *args, device=torch.empty(0, device=device).device, **options)
@@ -148,5 +185,6 @@ _REWRITES: dict[object, Call] = {
     F.ctc_loss: _ctc_loss,
     F.linear: _linear,
     F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
     **{function: functools.partial(_factory, function) for function in (torch.eye, torch.ones, torch.full)},
 }

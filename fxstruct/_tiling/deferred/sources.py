@@ -59,7 +59,8 @@ class Source:
 
     def read(self) -> Tensor:
         cause = self._loss()
-        if not cause and self._checksum is not None and not writes.has_checksum(self._alias, self._checksum):
+        expected = None if cause else self._checksum
+        if expected is not None and writes.any_of(writes.mismatches(self._alias, expected)):
             cause = "has been changed through an alias"
         if cause:
             raise ReplayError(

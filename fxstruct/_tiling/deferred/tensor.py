@@ -117,6 +117,11 @@ def _wrappers_in(value: object) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if type(tensor) is DeferredTensor]
 
 
+def has_deferred_mask(args: Any, kwargs: Any) -> bool:
+    wrappers = _wrappers_in([value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)])
+    return any(wrapper.dtype is torch.bool for wrapper in wrappers)
+
+
 def with_whole_tensors(args: Any, kwargs: Any) -> Any:
     """The arguments for a block that is compiled or tiled as one. It may write to the caller's containers."""
     wrappers = [leaf for leaf in torch_pytree.tree_leaves((args, kwargs)) if type(leaf) is DeferredTensor]
