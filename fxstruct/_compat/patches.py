@@ -142,7 +142,8 @@ _observers: list[Callable[[Any, tuple[Any, ...]], None]] = []
 
 def apply_unobserved(cls: Any, *args: Any) -> Any:
     """Call a custom Function that runs no operator, unseen by any interceptor."""
-    return super(torch_autograd.FunctionBase, cls).apply(*args)
+    with context.setting(interceptor=None):
+        return super(torch_autograd.FunctionBase, cls).apply(*args)
 
 
 def _intercepted(_: object) -> object:
@@ -167,6 +168,29 @@ def _intercepted(_: object) -> object:
 
 
 _APPLY = SharedPatch(torch_autograd.owner_of_apply, "apply", _intercepted)
+
+
+def _note_aliased_call(ctx: Any) -> None:
+    """From torch 2.14 on, `f = MyFunction.apply` goes past `_APPLY`. Such a call makes its `ctx` first."""
+    recording = None if torch_modes.functorch_is_active() else context.recording
+    if recording and context.interceptor == recording.call_function:
+        context.aliased_call = (
+            ctx,
+            PatchHolder(overriding(torch_autograd.function_of(ctx), "forward", _aliased)),
+        )
+
+
+def _aliased(cls: type, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ctx, context.aliased_call = context.aliased_call and context.aliased_call[0], None
+    if ctx is None or context.recording is None:
+        return forward(*args, **kwargs)
+    given = [ctx] if args and args[0] is ctx else []
+    run = torch.no_grad()(lambda *args, **kwargs: forward(*given, *args, **kwargs))
+    with context.setting(interceptor=None), torch.set_grad_enabled(any(ctx.needs_input_grad)):
+        return context.recording.call_function(cls, run, args[len(given) :], kwargs, ctx)
+
+
+ALIASED_CALLS = notifying(lambda: torch.autograd.function.BackwardCFunction, "__init__", _note_aliased_call)
 
 
 def observing_functions(observe: Callable[[Any, tuple[Any, ...]], None]) -> SharedPatch:

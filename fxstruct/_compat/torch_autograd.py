@@ -37,7 +37,7 @@ def owner_of_apply() -> Any:
     """The class to patch so as to see calls of custom Functions.
 
     Before torch 2.14 `Function.apply` is Python and calls its base's, so even `f = MyFunction.apply` from
-    long ago is seen. From then on it is native, and such an alias cannot be intercepted.
+    long ago is seen. From then on it is native, and such an alias goes past the patch.
     """
     return torch.autograd.Function if torch.__version__ >= "2.14" else _this.FunctionBase
 

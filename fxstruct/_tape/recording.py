@@ -79,8 +79,11 @@ class Recording(sharding.UnitWatcher):
         self.memory.segment.warn("saved-tensor hooks around it take its tensors, so none is recomputed.")
         return unpack, packed, False
 
-    def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a custom Function with the hooks off, and then drop what it saved that can be recomputed."""
+    def call_function(self, function: Any, apply: Any, args: Any, kwargs: Any, ctx: Any = None) -> Any:
+        """Run a custom Function with the hooks off, and then drop what it saved that can be recomputed.
+
+        With its `ctx`, only its forward is run here, and autograd then saves through the hooks.
+        """
         if torch_modes.is_tracing():  # a compiler is at work in the midst of the recording
             return apply(*args, **kwargs)
         recorder, hooked = self.recorder, self.has_the_hooks
@@ -107,12 +110,14 @@ class Recording(sharding.UnitWatcher):
             if hooked:
                 self.push_hooks()
         with _bookkeeping():
-            node = opaque.node_of(function, output) if takes_saved else None
-            tensors = node.saved_tensors if node else ()
+            node = opaque.node_of(function, output) if takes_saved and not ctx else None
+            tensors = node.saved_tensors if node else ctx and ctx.to_save
             before_backward = call.finish(*(tensors_in(t, only_sequences=True) for t in (output, tensors)))
             if node:
                 self._hook_saved(node, tensors, before_backward)
                 self._warn_of_attributes(function, node)
+            elif ctx and before_backward:
+                ctx.register_prehook(lambda _: before_backward())
         return output
 
     def _warn_of_attributes(self, function: type, node: Any) -> None:
@@ -289,8 +294,12 @@ def _before_resize(storage: torch.UntypedStorage) -> None:
         held.stop_watching(storage)
 
 
-_ON_BAN, _AFTER_BAN = patches.around_hook_bans(_suspend_hooks, _resume_hooks)
-_ON_RESIZE = torch_storage.announcing_resizes(_before_resize)
+_PATCHES = (
+    *patches.around_hook_bans(_suspend_hooks, _resume_hooks),
+    torch_storage.announcing_resizes(_before_resize),
+    torch_entries.CONSTRUCTING_SUBCLASSES,
+    patches.ALIASED_CALLS,
+)
 
 
 @functools.cache
@@ -306,10 +315,7 @@ def _new_recording(
 ) -> Iterator[Recording]:
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), context.recording
-    memory, holder = (
-        recording.memory,
-        patches.PatchHolder(_ON_BAN, _AFTER_BAN, _ON_RESIZE, torch_entries.CONSTRUCTING_SUBCLASSES),
-    )
+    memory, holder = recording.memory, patches.PatchHolder(*_PATCHES)
     try:
         # At the bottom of the stack, the recorder sees operators as the user's own modes left them.
         with (
