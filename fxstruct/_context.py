@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fxstruct._compat.patches import Interceptor
@@ -40,7 +40,7 @@ class Context(threading.local):
     latest_limiter: "Callable[[], Limiter | None]" = staticmethod(lambda: None)  # weak; of a backend by name
     monitors: "ThreadMonitors | None" = None  # of the steps that are being measured; it stays once made
     interceptor: "Interceptor | None" = None  # makes each call of a custom Function
-    aliased_call: tuple[object, object] | None = None  # the `ctx` of one that is about to run, and its patch
+    aliased_call: tuple[Any, object] | None = None  # the `ctx` of one that is about to run, and its patch
     unit_watchers: "tuple[UnitWatcher, ...]" = ()  # are told what FSDP2 and ZeRO-3 do, innermost first
     tracer: "Tracer | None" = None  # of the `transform` that is tracing
     activities: list[str] | None = None  # the slow work that `progress` shows, outermost first

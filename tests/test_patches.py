@@ -28,12 +28,12 @@ def calls_of(owner, calls):
 
 def test_a_later_patch_stays_and_ours_is_silent_under_it():
     owner, calls, patch = patched()
-    with patch:
+    with patches.holding(patch):
         cover(owner, calls)
         theirs = owner.run
         assert calls_of(owner, calls) == ["theirs", "ours", "torch"]
     assert owner.run is theirs and calls_of(owner, calls) == ["theirs", "torch"]
-    with patch:
+    with patches.holding(patch):
         assert calls_of(owner, calls) == ["ours", "theirs", "torch"]
     assert owner.run is theirs
 
@@ -42,11 +42,11 @@ def test_patches_that_were_covered_do_not_pile_up():
     owner, calls, patch = patched()
     original = owner.run
     for _ in range(3):
-        with patch:
+        with patches.holding(patch):
             assert owner.run.__wrapped__ is original
             ours = cover(owner, calls)
         owner.run = ours
-    with patch:
+    with patches.holding(patch):
         assert calls_of(owner, calls) == ["ours", "torch"]
     assert owner.run is original
 
@@ -54,10 +54,10 @@ def test_patches_that_were_covered_do_not_pile_up():
 def test_an_earlier_patch_that_was_undone_does_not_come_back():
     owner, calls, patch = patched()
     original = cover(owner, calls)
-    with patch:
+    with patches.holding(patch):
         owner.run = original
     assert owner.run is original
-    with patch:
+    with patches.holding(patch):
         assert calls_of(owner, calls) == ["ours", "torch"]
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from fxstruct._api.marking import check_forward
 from fxstruct._budget import Budget, parse_offload
 from fxstruct._compat import sharding, torch_modules
 from fxstruct._compile.backend import compile_by_name
@@ -59,7 +60,7 @@ def limit(
             raise OptionError(f"{name}= is True or False, not {value!r}.")
     host_bytes = parse_offload(offload)
     root = torch_modules.uncompiled(model)
-    _check_installable(root)
+    check_forward(root, "The model", "limit")
     memory = MemoryBudget(budget, total, fills_device=budget is None and total is None)
     if memory.fills_device and not torch.cuda.is_available():  # otherwise the model may yet be moved
         device_memory.require_gpu(torch.device("cpu"))
@@ -95,13 +96,3 @@ def plan_of(model: nn.Module) -> Plan:
     if plan.resident.between_steps:
         return plan
     return dataclasses.replace(plan, resident=resident_of(model, None, step.device))
-
-
-def _check_installable(model: nn.Module) -> None:
-    name = type(model).__name__
-    if isinstance(model, torch.jit.ScriptModule) or not (
-        "forward" in vars(model) or type(model).forward is not nn.Module.forward
-    ):
-        raise OptionError(f"{name} has no Python forward to limit. Limit the module that a step calls.")
-    if getattr(model, "cls_to_become", None) is not None:
-        raise OptionError(f"{name} is a lazy module. Run it once before limiting it.")

@@ -83,21 +83,24 @@ def unmark(model: Model) -> Model:
 def mark_all(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False) -> None:
     marks = marks_for(blocks, keep, offload)
     for module, settings in marks.items():
-        if isinstance(module, torch.jit.ScriptModule) or not (
-            "forward" in vars(module) or type(module).forward is not nn.Module.forward
-        ):
-            raise OptionError(
-                f"{settings.name} is a {type(module).__name__}, which has no Python forward to mark. "
-                "Mark the modules inside or around it, or call it through fxstruct.checkpoint."
-            )
-        if getattr(module, "cls_to_become", None) is not None:
-            raise OptionError(f"{settings.name} is a lazy module. Run it once before marking it.")
+        check_forward(module, settings.name, "mark")
     for block in blocks.values():
         for module in block.modules():
             if (earlier := mark_of(module)) and earlier.stored:
                 set_mark(module, None)
     for module, settings in marks.items():
         set_mark(module, settings)
+
+
+def check_forward(module: nn.Module, name: str, verb: str) -> None:
+    has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    if isinstance(module, torch.jit.ScriptModule) or not has_forward:
+        raise OptionError(
+            f"{name}, a {type(module).__name__}, has no Python forward to {verb}. "
+            f"{verb.title()} the modules inside or around it."
+        )
+    if getattr(module, "cls_to_become", None) is not None:
+        raise OptionError(f"{name} is a lazy module. Run it once before {verb}ing it.")
 
 
 def mark_of(module: nn.Module) -> Region | None:

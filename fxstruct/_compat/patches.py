@@ -5,7 +5,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ _ABSENT = object()
 
 
 class SharedPatch:
-    """Replaces `owner.name` while any thread is inside. The replacement must suit other threads too.
+    """Replaces `owner.name` while anything holds it. The replacement must suit other threads too.
 
     One that another library has patched in turn stays under that patch. It may then be called while this is
     off, and from within a later replacement.
@@ -26,20 +26,9 @@ class SharedPatch:
     def __init__(self, owner: Callable[[], Any], name: str, replace: Callable[[Any], Any]) -> None:
         self._owner, self._name, self._replace = owner, name, replace
         self._lock = threading.RLock()  # a holder may be collected while it is taken
-        self._users = 0
         self._holders: dict[int, list[weakref.ref[object]]] = {}
         self.replacement: Any = None  # while it is on
         self._placed: dict[int, tuple[object, object]] = {}  # by id: each replacement, and what it replaced
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            self._update()
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            self._update()
 
     def hold(self, holder: object) -> None:
         """Keep the patch on for as long as `holder` is alive."""
@@ -58,7 +47,7 @@ class SharedPatch:
 
     def _update(self) -> None:
         owner, name = self._owner(), self._name
-        is_wanted = self._users > 0 or bool(self._holders)
+        is_wanted = bool(self._holders)
         if is_wanted and self.replacement is not None:
             return
         self.replacement = None
@@ -81,6 +70,23 @@ class PatchHolder:
     def __init__(self, *patches: SharedPatch) -> None:
         for patch in patches:
             patch.hold(self)
+
+
+@contextlib.contextmanager
+def holding(*patches: SharedPatch, **fields: object) -> Iterator[None]:
+    """Keep `patches` on, with these `fields` of the context set for them to read."""
+    holder = PatchHolder(*patches)
+    try:
+        with context.setting(**fields):
+            yield
+    finally:
+        del holder  # a traceback may keep this frame
+
+
+def shared_holder(patches: Callable[[], Iterable[SharedPatch]]) -> Callable[[], object]:
+    """Return a function that gives one holder to all its callers. Its `patches` are made on first use."""
+    made, holders = functools.cache(lambda: [*patches()]), weakref.WeakValueDictionary[None, PatchHolder]()
+    return lambda: holders.get(None) or holders.setdefault(None, PatchHolder(*made()))
 
 
 def notifying(
@@ -199,16 +205,9 @@ def observing_functions(observe: Callable[[Any, tuple[Any, ...]], None]) -> Shar
     return _APPLY
 
 
-@contextlib.contextmanager
-def intercepting_functions(interceptor: Interceptor | None) -> Iterator[None]:
+def intercepting_functions(interceptor: Interceptor | None) -> contextlib.AbstractContextManager[None]:
     """Route this thread's calls of custom autograd Functions through `interceptor`."""
-    outer, holder = context.interceptor, PatchHolder(_APPLY)
-    try:
-        context.interceptor = interceptor
-        yield
-    finally:
-        context.interceptor = outer
-        del holder
+    return holding(_APPLY, interceptor=interceptor)
 
 
 def around_hook_bans(begin: Callable[[], None], end: Callable[[], None]) -> tuple[SharedPatch, SharedPatch]:

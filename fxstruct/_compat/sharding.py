@@ -7,13 +7,13 @@ replay never asks for weights. It runs a unit's operators only within that unit'
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat.patches import PatchHolder, SharedPatch, notifying
+from fxstruct._compat.patches import SharedPatch, holding, notifying
 from fxstruct._context import context
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
@@ -66,17 +66,10 @@ def set_unit(module: nn.Module, is_unit: bool) -> None:
         del own[_LEAF]
 
 
-@contextlib.contextmanager
-def watching_units(watcher: UnitWatcher) -> Iterator[None]:
+def watching_units(watcher: UnitWatcher) -> contextlib.AbstractContextManager[None]:
     """Tell `watcher` of the units that run on this thread."""
-    outer = context.unit_watchers
-    holder = may_be_sharding() and PatchHolder(*(patch for name, patch in _PATCHES if name in sys.modules))
-    try:
-        context.unit_watchers = watcher, *outer
-        yield
-    finally:
-        context.unit_watchers = outer
-        del holder
+    patches = (patch for name, patch in _PATCHES if name in sys.modules and may_be_sharding())
+    return holding(*patches, unit_watchers=(watcher, *context.unit_watchers))
 
 
 def _end_unit(freed: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Stock checkpointing, and its operator, which carries a region through Dynamo."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch.utils.checkpoint as stock
 from torch import fx
 
 from fxstruct._compat.lookup import on_first_use
-from fxstruct._compat.patches import PatchHolder, SharedPatch
+from fxstruct._compat.patches import SharedPatch, holding
 from fxstruct._context import context
 
 __getattr__ = on_first_use(
@@ -81,12 +81,6 @@ _TAKING_OVER = (
 )
 
 
-@contextlib.contextmanager
-def taking_over() -> Iterator[None]:
+def taking_over() -> contextlib.AbstractContextManager[None]:
     """Make this thread's stock checkpoints plain calls, unless they have contexts of their own."""
-    holder = PatchHolder(*_TAKING_OVER)
-    try:
-        with context.setting(takes_over_checkpoints=True):
-            yield
-    finally:
-        del holder
+    return holding(*_TAKING_OVER, takes_over_checkpoints=True)

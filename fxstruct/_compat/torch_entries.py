@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -50,46 +49,38 @@ def observing(name: str, observe: Callable[..., None]) -> patches.SharedPatch:
     return _OBSERVED[name]
 
 
+def is_observing(name: str) -> bool:
+    return _OBSERVED[name].replacement is not None
+
+
 def before_loading(notify: Callable[..., None]) -> patches.SharedPatch:
     """Return a patch under which `notify` sees each module before a state dict is copied into it."""
     return patches.notifying(lambda: torch.nn.Module, "_load_from_state_dict", notify)
 
 
-class Entries:
-    """Shows `announce` the name and the arguments of each such call, before it is made."""
+def before_entries(announce: Callable[[str, Iterable[object]], None]) -> Iterator[patches.SharedPatch]:
+    """Yield patches that show `announce` the name and the arguments of each such call, before it is made."""
 
-    def __init__(self, announce: Callable[[str, Iterable[object]], None]) -> None:
-        def before_function(function: Any, args: tuple[Any, ...]) -> None:
-            if function.__name__ != "_DDPSink":  # it takes every output of the model, and only clones it
-                announce(function.__name__, args)
+    def before_function(function: Any, args: tuple[Any, ...]) -> None:
+        if function.__name__ != "_DDPSink":  # it takes every output of the model, and only clones it
+            announce(function.__name__, args)
 
-        def before_buffer(module: object, name: str, value: object) -> None:
-            if not torch.compiler.is_compiling():
-                announce("a buffer", [value])
+    def before_buffer(module: object, name: str, value: object) -> None:
+        if not torch.compiler.is_compiling():
+            announce("a buffer", [value])
 
-        def before(name: str) -> Callable[..., None]:
-            return lambda *args: announce(name, args)
+    def before(name: str) -> Callable[..., None]:
+        return lambda *args: announce(name, args)
 
-        torch_dynamo.hide_from_dynamo(before_buffer, before(""))
-        # The hook stays, because removing one while a module runs through them would raise.
-        self._watch_buffers = functools.cache(lambda: register_module_buffer_registration_hook(before_buffer))
-        self._holder: Callable[[], patches.PatchHolder | None] = lambda: None
-        self._patches = (
-            patches.observing_functions(before_function),
-            observing("data", lambda _, *assigned: announce("an assignment to .data", assigned)),
-            observing("grad", lambda _, *assigned: announce("an assignment to .grad", assigned)),
-            patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter")),
-            patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript")),
-            patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript")),
-        )
-
-    def hold(self) -> object:
-        """Return an object that keeps the patches on until it is dropped."""
-        if (holder := self._holder()) is None:
-            self._watch_buffers()
-            holder = patches.PatchHolder(*self._patches)
-            self._holder = weakref.ref(holder)
-        return holder
+    torch_dynamo.hide_from_dynamo(before_buffer, before(""))
+    # The hook stays, because removing one while a module runs through them would raise.
+    register_module_buffer_registration_hook(before_buffer)
+    yield patches.observing_functions(before_function)
+    yield observing("data", lambda _, *assigned: announce("an assignment to .data", assigned))
+    yield observing("grad", lambda _, *assigned: announce("an assignment to .grad", assigned))
+    yield patches.notifying(lambda: torch.nn.Parameter, "__new__", before("Parameter"))
+    yield patches.notifying(lambda: torch._C.ScriptFunction, "__call__", before("TorchScript"))
+    yield patches.notifying(lambda: torch._C.ScriptMethod, "__call__", before("TorchScript"))
 
 
 def _unseen_new(_: object) -> Any:

@@ -38,7 +38,7 @@ def claiming_to_compile() -> Iterator[None]:
     before = torch.compiler._is_compiling_flag
     torch.compiler._is_compiling_flag = True
     try:
-        with _NO_CAUSAL_HINT:
+        with patches.holding(_NO_CAUSAL_HINT):
             yield
     finally:
         torch.compiler._is_compiling_flag = before

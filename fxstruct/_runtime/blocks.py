@@ -58,12 +58,8 @@ def wrapping_calls(wrappers: Mapping[nn.Module, Wrap], inside_hooks: bool = Fals
         outer = table.get(key := (id(module), name))
         table[key] = functools.partial(_nested, outer, wrap) if outer else wrap
         classes[type(module), name] = None
-    holder = patches.PatchHolder(*(patches.overriding(cls, name, _OVERRIDES[name]) for cls, name in classes))
-    try:
-        with context.setting(wrappers=table):
-            yield
-    finally:
-        del holder
+    with patches.holding(*(patches.overriding(*key, _OVERRIDES[key[1]]) for key in classes), wrappers=table):
+        yield
 
 
 def _nested(outer: Wrap, inner: Wrap, method: Forward, /, *args: Any, **kwargs: Any) -> Any:

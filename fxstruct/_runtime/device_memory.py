@@ -32,6 +32,13 @@ def allocated(device: torch.device) -> Allocated:
     return Allocated(figures["current"], figures["peak"])
 
 
+def cache_flushes(device: torch.device) -> int:
+    """How often the allocator has found the device full, and has had to empty its cache."""
+    return int(
+        torch.get_device_module(device).memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)
+    )
+
+
 def require_gpu(device: torch.device) -> None:
     if device.type != "cuda":
         raise OptionError(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fxstruct._compat import sharding, torch_autograd, torch_checkpoint
+from fxstruct._compat import sharding, torch_autograd, torch_checkpoint, torch_modes
 from fxstruct._config import SMALL_CALL_SHARE
 from fxstruct._errors import warn_once
 from fxstruct._planner.model.memory_trace import Trace
@@ -18,7 +18,7 @@ from fxstruct._regions.label import Region, RegionCall
 from fxstruct._runtime.budget import guessed_budget
 from fxstruct._runtime.call import Call, Shapes, growth
 from fxstruct._runtime.controller import Finished, OutOfMemory, PlanMiss, Result, StepSignature
-from fxstruct._runtime.device_memory import release_cached_segments
+from fxstruct._runtime.device_memory import cache_flushes, release_cached_segments
 from fxstruct._runtime.dry.sizing import Sizing, Trial
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.profile import StepPlan, StepProfile
@@ -27,7 +27,8 @@ from fxstruct._runtime.runner import Runner
 from fxstruct._runtime.step import Step
 from fxstruct._runtime.tiling import tiling
 from fxstruct._structure import tensors_in
-from fxstruct._tape import offload, recording
+from fxstruct._tape import modes, offload, recording
+from fxstruct._tape.executor import Surviving
 
 _PLAN_MISS_SHARE = 0.1  # of the budget: a step has missed its plan once unplanned operators save this
 
@@ -111,10 +112,19 @@ class TrainingExecutor:
         if self._host_bytes and (link := offload.link_to(self._step.device)):
             link.release_unused(self._host_bytes)
 
-    def differentiating(self) -> contextlib.AbstractContextManager[None]:
-        if not recording.can_record() or not torch_autograd.hooks_are_allowed():
-            return contextlib.nullcontext()
-        return self.calling(Call(nn.Module(), "", ((), {}), {}, shapes=self._calls[0], is_traced=True))
+    def around_backward(self, is_part_of_forward: bool) -> contextlib.AbstractContextManager[None]:
+        """A `grad()` that builds a graph saves tensors, and so is one more call.
+
+        Any other can give its prefetches back. That takes a mode, so it is only for a device that is full.
+        """
+        if is_part_of_forward and recording.can_record() and torch_autograd.hooks_are_allowed():
+            return self.calling(Call(nn.Module(), "", ((), {}), {}, shapes=self._calls[0], is_traced=True))
+        runtime = self._step.runtime
+        if self._plan and self._plan.host_bytes:
+            before, runtime.flushes = runtime.flushes, cache_flushes(self._step.device)
+            if runtime.flushes > before:
+                return modes.stacked([Surviving(self._runner), *torch_modes.dispatch_modes()])
+        return contextlib.nullcontext()
 
     def _needs_recording(self, call: Call) -> bool:
         """Even a plan that keeps everything needs one, to make room for a block that its profile skipped."""

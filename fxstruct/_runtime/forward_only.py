@@ -123,7 +123,7 @@ class ForwardCalls:
 
 
 class ForwardExecutor:
-    needs_trace, differentiating = True, contextlib.nullcontext[None]
+    needs_trace, around_backward = True, contextlib.nullcontext[bool]
 
     def __init__(self, copies: int, widest: float, step: Step) -> None:
         assert step.aim is not None

@@ -45,8 +45,8 @@ class Listener(Protocol):
     def finish(self, measurement: Measurement) -> None:
         """A backward has ended the step."""
 
-    def differentiating(self) -> contextlib.AbstractContextManager[object]:
-        """Around a `grad()` that builds a graph, and so saves tensors as a forward does."""
+    def around_backward(self, is_part_of_forward: bool) -> contextlib.AbstractContextManager[object]:
+        """A context for a backward that may reach the step."""
 
     def run_out_of_memory(self, error: torch.OutOfMemoryError) -> None: ...
 
@@ -244,8 +244,8 @@ class ThreadMonitors:
             yield
             if any(monitor.takes_reports for monitor in self.open):
                 self._profiling = contextlib.ExitStack()
-                for manager in (*_YIELDING_TO_THE_USER, torch_profiler.quiet()):
-                    self._profiling.enter_context(manager)
+                self._profiling.enter_context(patches.holding(*_YIELDING_TO_THE_USER))
+                self._profiling.enter_context(torch_profiler.quiet())
                 torch_profiler.start()
         finally:
             self.depth -= 1
@@ -308,10 +308,10 @@ def _run_backward(backward: torch_engine.BackwardPass) -> Any:
         return backward.run()
     start = now()
     is_part_of_forward = backward.builds_graph and not backward.accumulates  # as a gradient penalty is
-    awaited = [monitor.step for monitor in thread.open if is_part_of_forward and monitor.takes_more_calls]
+    awaited = [monitor.step for monitor in thread.open if monitor.takes_more_calls]
     with running():
         try:
-            with awaited[-1].differentiating() if awaited else contextlib.nullcontext():
+            with awaited[-1].around_backward(is_part_of_forward) if awaited else contextlib.nullcontext():
                 result = backward.run()
         except torch.OutOfMemoryError as error:
             # A step that backward has yet to reach holds its activations all the same.

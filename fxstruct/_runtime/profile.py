@@ -34,12 +34,17 @@ from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.rates import LinkWatch, describe, measured_rates
 from fxstruct._tape.pinned import SLAB
 
-_LIGHTER = (
-    0.8  # share of a plan's peak or largest allocation, under which the model's error cannot explain it
-)
-
+# Share of a plan's peak or largest allocation, under which the model's error cannot explain it.
+_LIGHTER = 0.8
+# A plan that adds this share to a step is slower than recomputing all of forward, and is sought again with
+# these shares of the reserve for gaps. Chosen on the null CUDA runtime.
+_SLOW, _SMALLER_RESERVES = 0.5, (2 / 3, 1 / 3)
 # Two profiles show linear growth if their sizes are this far apart, and their bytes for each item this close.
 _LINEAR_SPAN, _LINEAR_TOLERANCE = 0.8, 1.05
+
+_Ranked = tuple[
+    tuple[int, float], MemoryPlan
+]  # a plan, after the budget that it takes and its step's seconds
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,11 +128,7 @@ class StepProfile:
 
     def plan(self, scale: float, budget: int | None) -> "StepPlan | None":
         start, machine = time.perf_counter(), self.machine
-        with progress("planning a step"):
-            rank, found = self._search(scale, budget, machine)
-            if machine.host_bytes and budget and found.seconds:  # offloading must beat leaving it off
-                without = self._search(scale, budget, machine._replace(host_bytes=0))
-                rank, found = without if without[0] <= rank else (rank, found)
+        rank, found = self._fastest(scale, budget, machine)
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
         outlook = Outlook(
             int((budget or found.peak) / scale),
@@ -140,9 +141,13 @@ class StepProfile:
         self._revised = self.thresholds.revised(self.trace, outlook)
         if self._revised != self.thresholds:
             return None
+        for reserve in _SMALLER_RESERVES if budget and self._gaps(scale, False) else ():
+            if rank[0] != budget or found.seconds > _SLOW * (rank[1] - found.seconds):
+                rank, found = self._fastest(scale, budget, machine, reserve)
         # A common size has a profile of its own, and repays its pinning. Another may not come again.
         frugal = self._frugal_plan(scale, budget, rank, found.host_bytes) if scale != 1 else None
         plan = frugal or self._cached(found, scale, budget)
+        plan.needs = min(plan.needs, rank[0])
         plan.machine, plan.planning_seconds = machine, time.perf_counter() - start
         if logger.isEnabledFor(logging.INFO):
             logger.info("planned a step in %.1f s:\n%s", plan.planning_seconds, plan.report)
@@ -166,11 +171,18 @@ class StepProfile:
             host_bytes *= 2
         return None
 
-    def _search(
-        self, scale: float, budget: int | None, machine: Machine
-    ) -> tuple[tuple[int, float], MemoryPlan]:
-        """The best plan, after its rank: the budget that it takes, and then its step's seconds."""
-        model, gaps = self.traced.model(scale), self._gaps(scale, machine.host_bytes > 0)
+    def _fastest(self, scale: float, budget: int | None, machine: Machine, reserve: float = 1) -> _Ranked:
+        """Offloading must beat leaving it off."""
+        with progress("planning a step"):
+            best = self._search(scale, budget, machine, reserve)
+            if not (machine.host_bytes and budget and best[1].seconds):
+                return best
+            without = self._search(scale, budget, machine._replace(host_bytes=0), reserve)
+        return without if without[0] <= best[0] else best
+
+    def _search(self, scale: float, budget: int | None, machine: Machine, reserve: float = 1) -> _Ranked:
+        """The best plan that leaves this share of the `reserve` for gaps."""
+        model, gaps = self.traced.model(scale), int(reserve * self._gaps(scale, machine.host_bytes > 0))
         options = self.traced.tile_options(model, 1 + FRAGMENTS if gaps else 1)
         found = cache.planned(model, budget and max(1, budget - gaps), machine, options)
         tiles = next(option for option in options if option.growth == found.tile_growth)

@@ -52,8 +52,7 @@ class StepExecutor(Protocol):
     def following(self, call: Call) -> contextlib.AbstractContextManager[object]:
         """A context in which the call's blocks are followed, and its wide results deferred."""
 
-    def differentiating(self) -> contextlib.AbstractContextManager[object]:
-        """A context in which what a backward saves for a second one is planned too."""
+    def around_backward(self, is_part_of_forward: bool) -> contextlib.AbstractContextManager[object]: ...
 
     def report(self) -> Plan | None: ...
 
@@ -70,6 +69,7 @@ class Runtime:
         self.budget, self.controller = budget, Controller()
         self.lock = threading.RLock()  # replicas plan one at a time
         self.has_stepped = self.has_second_derivatives = False
+        self.flushes = 0  # of the allocator's cache, as of the latest backward's start
         self.worst_overrun = 0  # of those that were reported, in bytes over the budget
         self.latest: Step | None = None  # lives on for `plan_of`, even if its thread has ended
         self.watches: dict[torch.device, LinkWatch] = {}  # for each device that may offload
@@ -162,9 +162,10 @@ class Step:
             self.monitor.note_busy(start)
 
     @contextlib.contextmanager
-    def differentiating(self) -> Iterator[None]:
-        self.runtime.has_second_derivatives = True
-        with context.setting(link=self.watch and self.watch.link), self.executor.differentiating():
+    def around_backward(self, is_part_of_forward: bool) -> Iterator[None]:
+        self.runtime.has_second_derivatives |= is_part_of_forward
+        link = self.watch and self.watch.link
+        with context.setting(link=link), self.executor.around_backward(is_part_of_forward):
             yield
 
     def adopt(self, inputs: Iterable[Tensor]) -> None:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fxstruct._compat import patches, torch_dynamo, torch_entries, torch_modes
 from fxstruct._regions.policy import SavePolicy
+from fxstruct._tape.operators import facts_of
 
 
 class OpCall(NamedTuple):
@@ -58,3 +60,15 @@ def surviving(executor: Executor | None, run: Callable[..., Any], args: Sequence
         if executor is None or not executor.make_room():
             raise
     return run(*args, **kwargs)  # outside the handler, whose traceback holds the first try's tensors
+
+
+class Surviving(torch_modes.QuietMode):
+    """Does the same for each operator of a backward."""
+
+    def __init__(self, executor: Executor) -> None:
+        torch_dynamo.hide_from_dynamo(Surviving.__torch_dispatch__)
+        self._executor, self._patch = executor, patches.PatchHolder(torch_entries.CONSTRUCTING_SUBCLASSES)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_pure = not ((facts := facts_of(op)).writes or facts.has_effects)
+        return surviving(self._executor if is_pure else None, op, args, kwargs or {})

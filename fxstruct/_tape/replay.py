@@ -13,6 +13,7 @@ from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops
 from fxstruct._errors import ReplayError
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
+from fxstruct._tape.executor import Surviving
 from fxstruct._tape.geometry import copy_storage, geometry_of, view_beside
 from fxstruct._tape.held import Held, drop_defensive_copies, undone
 from fxstruct._tape.memory import is_offloaded
@@ -37,7 +38,7 @@ def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
     exports = {
         value for reference in segment.exports if (value := reference()) is not None and not value.held
     }
-    observers = [mode for mode in torch_modes.dispatch_modes() if not isinstance(mode, Recorder)]
+    observers = [mode for mode in torch_modes.dispatch_modes() if type(mode) not in (Recorder, Surviving)]
     with modes.stacked([]), torch_modes.no_autocast(), torch_modes.no_functorch(), torch.enable_grad():
         if not again:
             drop_defensive_copies(segment.start)

@@ -6,7 +6,6 @@ writes move a version counter, and so are at least noticed.
 
 import enum
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -80,21 +79,11 @@ def _before_loading(module: torch.nn.Module, *_: object) -> None:
     announce([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
-@functools.cache
-def _patches() -> tuple[patches.SharedPatch, ...]:
+@patches.shared_holder
+def watching() -> tuple[patches.SharedPatch, ...]:
+    """Return an object that has changes announced for as long as it is alive."""
     watch_optimizers()
     return torch_entries.observing("data", _before_data), torch_entries.before_loading(_before_loading)
-
-
-_holder: Callable[[], patches.PatchHolder | None] = lambda: None  # noqa: E731
-
-
-def watching() -> object:
-    """Return an object that has changes announced for as long as it is alive."""
-    global _holder
-    if (holder := _holder()) is None:
-        _holder = weakref.ref(holder := patches.PatchHolder(*_patches()))
-    return holder
 
 
 @functools.cache
@@ -107,7 +96,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
     """Announce the writes to the optimizer's weights: now, and again after its closure."""
 
     def before_writing() -> None:
-        for group in optimizer.param_groups if _holder() else ():
+        for group in optimizer.param_groups if torch_entries.is_observing("data") else ():
             announce(group["params"], Change.SILENT_WRITE if group.get("fused") else Change.WRITE)
 
     def announcing(closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,7 +21,6 @@ from fxstruct._tiling.sweep import sweep_forward, sweep_gradients
 aten = torch.ops.aten
 
 _EXAMPLE_ROWS = 37  # unlike any width
-aten = torch.ops.aten
 _tiles: dict[tuple[str, bool, str | None], "TracedTile"] = {}  # by loop, whether for gradients, and mode
 
 

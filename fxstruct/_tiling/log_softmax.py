@@ -116,13 +116,9 @@ class _LogSoftmaxGather(torch.autograd.Function):
             chances = scores.to(dtype, memory_format=torch.contiguous_format)
             torch.softmax(chances, dim, out=chances)
         # A gathered probability may have underflowed. The largest cannot, so logarithms are taken from it.
-        if scores.is_cpu:  # where finding its position is slow
-            top, largest = scores.amax(dim, keepdim=True), chances.amax(dim, keepdim=True)
-        else:
-            top, position = scores.max(dim, keepdim=True)
-            largest = chances.gather(dim, position)
+        top, position = scores.max(dim, keepdim=True)
         ctx.call = chances, dim, index, scores.dtype
-        return scores.gather(dim, index).to(dtype) - top + largest.log()
+        return scores.gather(dim, index).to(dtype) - top + chances.gather(dim, position).log()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
-from fxstruct._compat.patches import SharedPatch, intercepting_functions, overriding
+from fxstruct._compat.patches import SharedPatch, holding, intercepting_functions, overriding
 from fxstruct._context import context
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten, tensors_in
@@ -134,9 +134,7 @@ class Tracer(TorchFunctionMode):
             register_module_forward_pre_hook(_enter_module),
             register_module_forward_hook(_leave_module, always_call=True),
             torch.compiler.set_stance("force_eager"),
-            _AS_SUBCLASS,
-            _CALL_LEAVES if self.leaves else contextlib.nullcontext(),
-            _NEW_CONTEXT,
+            holding(_AS_SUBCLASS, _NEW_CONTEXT, *([_CALL_LEAVES] if self.leaves else [])),
             intercepting_functions(self.call_function),
             calling.observed_by(self),
             modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),

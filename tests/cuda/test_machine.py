@@ -212,3 +212,25 @@ def test_sizes_that_vary_pin_more_only_once_it_has_paid(card):
         model(batch()[: 32768 - 16 * step]).sum().backward()
         planned.append(fxstruct.plan_of(model).host_bytes)
     assert planned[0] > 0 and planned[2] < 0.7 * planned[-1]
+
+
+@pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")
+def test_a_backward_on_a_full_card_gives_its_prefetches_back(card):
+    model = limited("8GiB", offload="16GiB")
+    full, taken = train(model, 3), []
+    assert full.host_bytes
+
+    def fill_the_card(gradient):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / (80 * GIB))
+        taken.append(torch.cuda.memory_stats()["num_ooms"])
+        gradient.repeat(4, 1)
+
+    model[4].register_forward_hook(lambda block, args, output: output.register_hook(fill_the_card) and None)
+    with pytest.raises(torch.OutOfMemoryError):  # the allocator empties its cache first
+        torch.empty(90 * GIB, dtype=torch.uint8, device="cuda")
+    try:
+        train(model)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > taken[0]

@@ -18,6 +18,9 @@ class Keeping:
     def __init__(self, *ops):
         self.ops, self.calls, self.unpacked = ops, [], 0
 
+    def will_store(self, op):
+        return False
+
     def ran(self, call):
         self.calls.append((call.op, call.repeatable))
         return SavePolicy(call.op in self.ops)

@@ -4,6 +4,7 @@ An optimizer's is found by running one update on meta tensors, so none is known 
 """
 
 import contextlib
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -89,7 +90,10 @@ def optimizer_bytes(
         levels.append(levels[-1] + (allocated(size, device) if size > 0 else -allocated(-size, device)))
 
     try:
-        optimizer = _on_meta(given) if isinstance(given, Optimizer) else given([*map(_meta_twin, trained)])
+        on_meta = functools.partial(map, _meta_twin)
+        optimizer = (
+            _with_weights(given, on_meta) if isinstance(given, Optimizer) else given([*on_meta(trained)])
+        )
         fused = _as_it_runs_on(device, optimizer)
         with torch.no_grad(), contextlib.closing(_MetaLog(torch.device("meta"), report)) as log:
             log.open()
@@ -104,12 +108,9 @@ def optimizer_bytes(
 
 def first_update_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
     """The same for an update that is about to run, which covers the weights on `device` with gradients."""
-    twin = object.__new__(type(optimizer))
-    groups = [
-        group | {"params": [w for w in group["params"] if w.grad is not None and w.device == device]}
-        for group in optimizer.param_groups
-    ]
-    vars(twin).update(vars(optimizer), param_groups=groups)
+    twin = _with_weights(
+        optimizer, lambda given: [w for w in given if w.grad is not None and w.device == device]
+    )
     return optimizer_bytes(twin, [], device)
 
 
@@ -130,10 +131,11 @@ def _meta_twin(parameter: Tensor) -> nn.Parameter:
     return twin
 
 
-def _on_meta(optimizer: Optimizer) -> Optimizer:
+def _with_weights(optimizer: Optimizer, weights: Callable[[list[Tensor]], Iterable[Tensor]]) -> Optimizer:
+    """A copy with no state, and in each group what `weights` makes of its own."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # trainers wrap it
     twin = object.__new__(type(optimizer))
-    groups = [group | {"params": [*map(_meta_twin, group["params"])]} for group in optimizer.param_groups]
+    groups = [group | {"params": [*weights(group["params"])]} for group in optimizer.param_groups]
     vars(twin).update(vars(optimizer), param_groups=groups, state=defaultdict(dict))
     return twin
 

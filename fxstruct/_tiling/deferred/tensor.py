@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import (
+    patches,
     torch_autograd,
     torch_dynamo,
     torch_entries,
@@ -357,10 +358,9 @@ def _wrapper(example: Tensor, expr: LazyExpression, base: Tensor | None) -> Tens
 def _stand_for(wrapper: Tensor, expr: LazyExpression, view: LazyView | None) -> Tensor:
     if expr.term.requires_grad:
         grad_fns.attach(wrapper, expr)
-    patches = _entries().hold()
-    LazyState(wrapper, expr, view, patches)
+    LazyState(wrapper, expr, view, holder := _hold_entries())
     if expr.policy.is_active:
-        expr.policy.interception = patches
+        expr.policy.interception = holder
     return wrapper
 
 
@@ -371,4 +371,4 @@ def _before_entry(name: str, values: Iterable[object]) -> None:
 
 
 _make_whole_uncompiled = torch_dynamo.never_compiled(make_whole)
-_entries = functools.cache(lambda: torch_entries.Entries(_before_entry))  # it reads private names
+_hold_entries = patches.shared_holder(lambda: torch_entries.before_entries(_before_entry))
