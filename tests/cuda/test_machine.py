@@ -128,8 +128,12 @@ def test_the_cap_holds_while_the_host_runs_ahead(card):
     assert 3 * GIB < train(model, 6).host_bytes <= max(seen) <= 4 * GIB
 
 
+def test_a_first_step_with_room_to_spare_offloads_nothing(card):
+    assert train(limited("40GiB", offload="16GiB")).host_bytes == 0 and pinned() < GIB / 8
+
+
 def test_a_step_that_fits_leaves_nothing_pinned(card):
-    model = limited("40GiB", offload="16GiB")
+    model = limited("12GiB", offload="16GiB")
     train(model)
     assert pinned() > GIB
     assert train(model).host_bytes == pinned() == 0
@@ -200,7 +204,7 @@ def test_a_compiled_backward_gets_no_misaligned_input():
     model, offsets = Model([Gated(64, 64), Gated(64, 64)]).cuda(), []
     with importlib.import_module("null_clock").unbuilt(launch):
         x, gates = torch.empty(256, 64, device="cuda", requires_grad=True), torch.empty(65, device="cuda")
-        loss = fxstruct.limit(model, "1GiB", compile=True)(x, gates).sum()
+        loss = fxstruct.limit(model, "1GiB", compile=True)(2 * x, gates).sum()
         offsets.clear()
         loss.backward()
     assert set(offsets) == {0}
@@ -208,7 +212,7 @@ def test_a_compiled_backward_gets_no_misaligned_input():
 
 def test_sizes_that_vary_pin_more_only_once_it_has_paid(card):
     model, planned = limited(offload="16GiB"), []
-    for step in range(40):
+    for step in range(80):
         model(batch()[: 32768 - 16 * step]).sum().backward()
         planned.append(fxstruct.plan_of(model).host_bytes)
     assert planned[0] > 0 and planned[2] < 0.7 * planned[-1]
@@ -225,10 +229,12 @@ def test_a_backward_on_a_full_card_gives_its_prefetches_back(card):
         torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / (80 * GIB))
         taken.append(torch.cuda.memory_stats()["num_ooms"])
         gradient.repeat(4, 1)
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
-    model[4].register_forward_hook(lambda block, args, output: output.register_hook(fill_the_card) and None)
+    model[2].register_forward_hook(lambda block, args, output: output.register_hook(fill_the_card) and None)
+    torch.cuda.set_per_process_memory_fraction(0.5)
     with pytest.raises(torch.OutOfMemoryError):  # the allocator empties its cache first
-        torch.empty(90 * GIB, dtype=torch.uint8, device="cuda")
+        torch.empty(50 * GIB, dtype=torch.uint8, device="cuda")
     try:
         train(model)
     finally:

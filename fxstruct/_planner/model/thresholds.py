@@ -14,7 +14,7 @@ from fxstruct._planner.model.operator_trace import OperatorTrace
 from fxstruct._tiling.deferred.policy import Start, WholeChain
 
 _MAX_RETILINGS = 3  # extra profiling steps that may be spent on trying other thresholds for speed
-_BLOCK_SHARE = 0.75  # of the budget: what a whole block and the boundaries may take in a first step
+_BLOCK_SHARE = 0.8  # of the budget: what a whole block and the boundaries may take in a first step
 _MOST_SHRINKING = 16  # times smaller than the usual tiles, at which they stop shrinking
 
 

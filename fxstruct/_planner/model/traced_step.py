@@ -93,7 +93,8 @@ class TracedStep:
             if count in held_until:
                 ops.append(Op(tuple(held_until[count]), (), origin=origin))
             start = entry.end
-        ops.append(Op((self._unrecorded,), ()))
+        returned = (b for b, count in trace.released.items() if count == len(trace.entries))
+        ops.append(Op((self._unrecorded, *(b for b in returned if b not in self.overwritten)), ()))
 
     def _add_backward(self) -> None:
         """Each autograd node is two operators: what is there when it starts, and its own work.
