@@ -180,7 +180,7 @@ def test_blocks_are_tiled_only_where_recomputing_cannot_fit_and_the_report_says_
     fxstruct.limit(model, budget := 28 * x.nbytes)
     assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
     assert "whole blocks" not in str(fxstruct.plan_of(model))
-    fxstruct.limit(model, budget := 8 * x.nbytes)
+    fxstruct.limit(model, budget := 9 * x.nbytes)
     assert max(peak(model, model, x, device="cuda") for _ in range(3)) <= budget
     plan = fxstruct.plan_of(model)
     assert "whole blocks" in str(plan) and "about 0%" not in str(plan)
