@@ -290,9 +290,10 @@ class StepPlan(CachedPlan):
         plan = dataclasses.replace(
             plan, baseline=baseline, planning_seconds=self.planning_seconds, rates=profile.rates_text
         )
-        if not self.defers:
-            return dataclasses.replace(plan, timeline=baseline if whole else plan.timeline)
         trace, whole_chain = profile.trace, profile.trace.widest_made_whole
+        if not self.defers:
+            obstacles = tuple(trace.tiled.obstacles) if self.needs_recording else ()
+            return dataclasses.replace(plan, timeline=baseline if whole else plan.timeline, tiled=obstacles)
         again = self.scale * sum(
             entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes
         )
