@@ -20,7 +20,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-long: $(VENV)/.test
-	$(BIN)/python -m pip install torch==$(TORCH) trl datasets diffusers deepspeed bitsandbytes
+	$(BIN)/python -m pip install torch==$(TORCH) trl datasets deepspeed bitsandbytes
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m long
 
 lint: $(VENV)/.lint
@@ -62,7 +62,7 @@ gpu-rehearsal: $(CUDA_VENV)/.cuda
 # As on a typical GPU machine, fxstruct itself is not installed here.
 $(CUDA_VENV)/.cuda:
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft liger-kernel bitsandbytes torchao psutil hypothesis matplotlib pytest pytest-xdist
+	$(CUDA_VENV)/bin/python -m pip install torch==$(CUDA_TORCH) transformers peft liger-kernel diffusers timm bitsandbytes torchao psutil hypothesis matplotlib pytest pytest-xdist
 	touch $@
 
 $(VENV)/.torch:

@@ -17,7 +17,10 @@ from tests.test_docs import ROOT
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 @pytest.mark.parametrize(
     "name",
-    ["longest_context", *(pytest.param(name, marks=pytest.mark.long) for name in ("fastest", "qlora"))],
+    [
+        *("longest_context", "diffusion", "unet3d", "forces"),
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("fastest", "qlora")),
+    ],
 )
 def test_a_recipe_fits(name, monkeypatch):
     monkeypatch.syspath_prepend(str(ROOT / "examples"))

@@ -19,7 +19,7 @@ from fxstruct._errors import warn_once
 from fxstruct._regions.label import warned_about
 from fxstruct._runtime.call import DynamoBackend
 from fxstruct._tiling.deferred.mode import not_deferring
-from fxstruct._tiling.deferred.tensor import has_deferred_mask, may_defer, with_whole_tensors
+from fxstruct._tiling.deferred.tensor import has_large_deferred_mask, may_defer, with_whole_tensors
 
 Forward = Callable[..., Any]
 Wrap = Callable[..., Any]  # is given a bound method, and then its arguments
@@ -99,7 +99,7 @@ def following_blocks(
     """
 
     def run(block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if has_deferred_mask(args, kwargs):  # Dynamo would need it whole
+        if has_large_deferred_mask(args, kwargs):  # Dynamo would need it whole
             return forward(*args, **kwargs)
         whole = forward if backend is None else functools.partial(_run_compiled, block, forward, backend)
         return around(block, forward, whole, args, kwargs) if around else whole(*args, **kwargs)

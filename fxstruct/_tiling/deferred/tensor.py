@@ -118,9 +118,16 @@ def _wrappers_in(value: object) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if type(tensor) is DeferredTensor]
 
 
-def has_deferred_mask(args: Any, kwargs: Any) -> bool:
-    wrappers = _wrappers_in([value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)])
-    return any(wrapper.dtype is torch.bool for wrapper in wrappers)
+# Times a block's input: a mask that takes more, with its copy in floats, than tiling the block would save.
+_LARGE_MASK = 5
+
+
+def has_large_deferred_mask(args: Any, kwargs: Any) -> bool:
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    masks = [
+        tensor.nbytes for tensor in tensors if type(tensor) is DeferredTensor and tensor.dtype is torch.bool
+    ]
+    return bool(masks) and max(masks) > _LARGE_MASK * max(t.nbytes * t.is_floating_point() for t in tensors)
 
 
 def with_whole_tensors(args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The race outside language models."""
