@@ -29,6 +29,7 @@ class StepBudget(NamedTuple):
     budget: Parsed | None
     resident: Resident = Resident()
     is_promised: bool = True  # to the user, so that going over it is reported
+    unplanned: int = 0  # bytes that the step takes and its profile may not show
 
 
 def guessed_budget(weights: Iterable[Tensor]) -> int:

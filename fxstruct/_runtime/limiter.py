@@ -27,8 +27,9 @@ from fxstruct._tape import recording
 from fxstruct._tiling.compiled import CompilingLauncher
 from fxstruct._tiling.function import EagerLauncher
 
-# Of the budget. Gradients that exist take no new memory, and this many make a step another kind.
-_GRADIENT_SHARE = 0.02
+# Of the budget. Gradients that exist take no new memory, and this many make a step another kind. Where
+# fewer are accumulated, the steps that make them share the others' profiles, and leave room.
+_GRADIENT_SHARE = 0.05
 
 
 class Limiter:
@@ -46,6 +47,7 @@ class Limiter:
         self.blocks, self.offload, self.defers, self.backend = blocks, offload, defers, backend
         self.model: Callable[[], nn.Module | None] = lambda: None  # a weak reference
         self.covers_layers = False
+        self._accumulated = 0  # the most bytes of gradients that a profile may have missed
         self.thread = threading.local()  # its `is_inside` is read under Dynamo, which misreads the context
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,6 +116,9 @@ class Limiter:
         if room.resident.between_steps:  # which gradients and an optimizer's state are about to add to
             self.forward_calls.forget_sizes()
         accumulated = sum(weight.numel() * weight.itemsize for weight in trained if weight.grad is not None)
+        share = _GRADIENT_SHARE * (room.budget if isinstance(room.budget, int) else 0)
+        self._accumulated = max(self._accumulated, accumulated if accumulated <= share else 0)
+        room = room._replace(unplanned=max(0, self._accumulated - accumulated))
         kind = (
             call.path,
             tuple(map(len, call.shapes)),
@@ -124,7 +129,7 @@ class Limiter:
             call.dtype,
             torch.is_autocast_enabled(call.device.type),
             len(trained),
-            accumulated > _GRADIENT_SHARE * (room.budget if isinstance(room.budget, int) else 0),
+            accumulated > share,
             budget.optimizers_in_backward,
             # ZeRO-3 learns the order of the modules in its first step, and prefetches only in later ones.
             sharding.any_partitioned(weights) and self.runtime.controller.has_profiles,

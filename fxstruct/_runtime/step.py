@@ -108,16 +108,16 @@ class Step:
     ) -> None:
         """Get a plan from the controller, make the executor for it, and start measuring."""
         self.runtime, self.device, self._signature = runtime, call.device, signature
-        self.budget, self.resident, self._is_promised = budget
+        self.budget, self.resident, self._is_promised, unplanned = budget
         self._mark, self._adopted, self._is_of_graphs = object(), 0, call.size is not None
         self._calls: list[tuple[float, float]] = []
         with runtime.lock:
             controller = runtime.controller
             self.budget_bytes = controller.budget_bytes(signature, self.budget)
-            # The budget less any headroom, for an executor that has no plan.
-            self.aim = self.budget_bytes and max(1, self.budget_bytes - controller.headroom(signature))
+            room = self.budget_bytes and max(1, self.budget_bytes - unplanned)
+            self.aim = room and max(1, room - controller.headroom(signature))  # for an executor with no plan
             self.watch = runtime.watches.get(self.device)
-            self.cached_plan = self._get_plan()
+            self.cached_plan = self._get_plan(_ENDLESS if self.budget is None else room)
             self.executor = executor(self)
             if self.watch:
                 self.watch.prepare(self.cached_plan, controller.plans, self.aim)
@@ -126,9 +126,8 @@ class Step:
         enough = 0 if self.measured_peak is None else self.budget_bytes or math.inf
         self.monitor = MemoryMonitor(self.device, self, self.executor.needs_trace, enough)
 
-    def _get_plan(self) -> CachedPlan | None:
+    def _get_plan(self, budget: int | None) -> CachedPlan | None:
         """A plan for the link as it is now, whose host memory is pinned. A refusal outdates the plan."""
-        budget = _ENDLESS if self.budget is None else self.budget_bytes
         while True:
             if self.watch:
                 self.watch.read()
