@@ -52,8 +52,11 @@ def seconds(job, stack, compile):
     except RuntimeError as error:  # no memory, or a second derivative of a peer's compiled block
         found, text = {"seconds": math.inf}, str(error)[:60]
     print(f"  {job.size:6} {'compiled, ' * compile + stack.__name__:20} {text}", flush=True)
-    for release in torch.compiler.reset, gc.collect, torch.cuda.empty_cache, torch._C._host_emptyCache:
-        release()
+    torch.compiler.reset()
+    while gc.collect():  # one cycle may hold another
+        pass
+    torch.cuda.empty_cache()
+    torch._C._host_emptyCache()
     return found["seconds"]
 
 

@@ -7,6 +7,7 @@ has run out of memory, it lets go of the oldest results that the plan kept, and 
 """
 
 import contextlib
+import gc
 import itertools
 import math
 import weakref
@@ -196,7 +197,8 @@ class Runner:
         self.on_shortage()
         self._prefetches.clear()
         given_back = [copy.give_back() for copy in list(self._copies.values())]
-        return bool(self._profiler.recording and self._let_go(math.inf)) or any(given_back)
+        let_go = self._profiler.recording and self._let_go(math.inf)
+        return any([let_go, *given_back, gc.collect()])  # a step that failed leaves its tensors in cycles
 
     def saved(self, tensor: Tensor) -> _Token:
         trace, buffer = self._profiler.trace, self._profiler.saved(tensor) if self._upcoming is None else None

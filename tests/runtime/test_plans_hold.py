@@ -118,7 +118,7 @@ def test_a_second_failure_is_the_callers():
     assert fxstruct.plan_of(model).measured_peak_bytes <= 0.86 * 18 * MIB
 
 
-def test_a_replay_that_runs_out_of_memory_is_run_again_once_prefetches_are_given_back(monkeypatch):
+def test_a_replay_that_runs_out_of_memory_is_run_again_once_something_is_freed(monkeypatch):
     model, plain = twins(Stack(8, Hungry))
     fxstruct.limit(model, "min", defer=False)
     monkeypatch.setattr(Runner, "make_room", lambda self: True)  # a CPU has no prefetch
