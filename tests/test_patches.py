@@ -1,5 +1,6 @@
 """Patches of torch live beside those of other libraries."""
 
+import gc
 import types
 
 import torch
@@ -75,6 +76,7 @@ def test_a_function_is_intercepted_once_and_passes_another_librarys_patch():
         calls.append("theirs")
         return ours.__get__(None, cls)(*args)
 
+    gc.collect()  # an earlier test's deferred tensor would hold the patch
     owner, calls = torch_autograd.owner_of_apply(), []
     before = vars(owner).get("apply")
     with patches.intercepting_functions(intercept):
@@ -98,7 +100,8 @@ def test_an_override_serves_every_instance_and_leaves_the_class_as_it_was():
     class Derived(Base):
         pass
 
-    with patches.overriding(Derived, "scaled", lambda cls, method, args, kwargs: method(*args) + 1):
+    patch = patches.overriding(Derived, "scaled", lambda cls, method, args, kwargs: method(*args) + 1)
+    with patches.holding(patch):
         assert (Derived().scaled(1), Base().scaled(1)) == (3, 2)
         Base.scaled = lambda self, x: 4 * x
         assert Derived().scaled(1) == 5

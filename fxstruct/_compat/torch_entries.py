@@ -17,6 +17,8 @@ class _Observed:
     Patching `__setattr__` would do the same, but Dynamo then loses the attributes of tensor subclasses.
     """
 
+    __slots__ = ("__name__", "_observers", "_original")  # Dynamo would look for a `__dict__` on torch's own
+
     def __init__(self, name: str, original: Any) -> None:
         self._observers, self._original, self.__name__ = _observers[name], original, name
 

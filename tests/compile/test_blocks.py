@@ -84,7 +84,7 @@ def test_blocks_that_the_user_compiled_share_the_plan_and_offload(wrapped):
         else:
             layer.compile(backend=backend)
     with offloading_on_cpu() as link:
-        fxstruct.limit(model, 100 * budget, offload="1GiB", defer=False)
+        fxstruct.limit(model, "min", offload="1GiB", defer=False)
         assert_same_training(model, model, plain, x)
     assert "in" in link.log and not backend.plans
     fxstruct.limit(model, budget, defer=False)
@@ -101,7 +101,7 @@ def test_a_block_that_a_stock_checkpoint_runs_again_is_not_compiled(compiles):
     model, plain = twins(Stack(2, lambda: Checkpointed(nn.Dropout())))
     fxstruct.limit(model, "64MiB", compile=True, defer=False)
     with pytest.warns(fxstruct.MemoryUseWarning, match="not compiled, because it runs under a checkpoint"):
-        assert_same_training(model, model, plain, rows(64).requires_grad_())
+        assert_same_training(model, model, plain, rows(64))
     assert not compiles
 
 

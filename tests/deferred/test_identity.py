@@ -301,3 +301,12 @@ def test_a_detached_teacher_gets_no_gradient_from_the_tiles():
     student, teacher = Scorer(), Scorer()
     F.mse_loss(student.deferred(), teacher.deferred().detach()).backward()
     assert student.head.weight.grad.any() and gradients_of(teacher) == [None] * 4
+
+
+def test_a_subclass_is_compiled_while_a_deferred_tensor_is_alive():
+    class Tagged(torch.Tensor):
+        pass
+
+    alive, x = Scorer().deferred(), torch.randn(4).as_subclass(Tagged)
+    assert type(torch.compile(lambda x: x.sin() + 1, backend="eager")(x)) is Tagged
+    assert type(alive) is DeferredTensor
