@@ -295,5 +295,5 @@ class _PlanCache:
 def _bucket(scale: float) -> float:
     """The scale to plan for, so that a few plans serve all sizes."""
     share = max(scale / _config.SIZE_HEADROOM, 1e-9)
-    ratio = _SHAPE_BUCKET if share <= 1 else math.sqrt(_SHAPE_BUCKET)  # near the largest, room is short
+    ratio = _SHAPE_BUCKET if share <= 1 else _SHAPE_BUCKET**0.25  # near the largest, room is short
     return float(_config.SIZE_HEADROOM * ratio ** math.floor(math.log(share, ratio)))

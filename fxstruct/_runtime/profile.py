@@ -161,7 +161,7 @@ class StepProfile:
             return None
         host_bytes = max(self.watch.link.pool.size, SLAB)
         while host_bytes < wanted:
-            (needs, seconds), found = self._search(
+            (needs, seconds), found = self._fastest(
                 scale, budget, self.machine._replace(host_bytes=host_bytes)
             )
             if needs <= best[0]:

@@ -109,6 +109,7 @@ class Held:
     version_alias: Tensor | None = None  # shares the user's version counter
     version: int | None = None
     is_saved = False  # by autograd, as it is
+    saved_beside = frozenset[int]()  # the ids of the weights' storages that its region has saved
     is_outdated = False  # its storage may have changed since, so a later reader needs another holder
     _watch: object = None  # keeps its changes announced
     checksum: Tensor | None = None  # once the version can no longer be trusted
@@ -252,11 +253,13 @@ class Held:
             self.tensor, self.is_copy = view_storage(storage, self.geometry), False
 
 
-def _before_change(storage: torch.UntypedStorage, change: writes.Change) -> None:
-    if holders := holders_of(storage):
+def _before_change(storages: list[torch.UntypedStorage], change: writes.Change) -> None:
+    if holders := [held for storage in storages for held in holders_of(storage)]:
+        written = set(map(id, storages if change is writes.Change.WRITE else ()))
         with modes.stacked([]):
             for held in holders:
-                held.before_change(change)
+                if held.saved_beside.isdisjoint(written):  # or autograd will refuse that region's backward
+                    held.before_change(change)
 
 
 writes.listeners.append(_before_change)

@@ -318,6 +318,8 @@ class Memory:
                 buffer.watch_slot()
             self.unmark(buffer)
             buffer.value = None
+        weights = () if self.segment.on_demand else list(self.buffers.values())
+        saved = frozenset(buffer.key for buffer in weights if buffer.is_parameter and buffer.saved)
         self.buffers.clear()
         self.recent.clear()
         for reference in self._overwritten:
@@ -325,6 +327,7 @@ class Memory:
                 held.follow(held.version_alias)
         for reference, buffer in self._holders:
             if (held := reference()) is not None and not held.is_copy:
+                held.saved_beside = saved
                 self._settle(held, buffer)
         self._holders.clear()
 

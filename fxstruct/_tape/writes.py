@@ -28,14 +28,14 @@ class Change(enum.Enum):
     MOVE = enum.auto()  # its data is being replaced by some of another dtype, or on another device
 
 
-listeners: list[Callable[[torch.UntypedStorage, Change], None]] = []
+listeners: list[Callable[[list[torch.UntypedStorage], Change], None]] = []
 
 
 def announce(targets: Iterable[Any], change: Change = Change.WRITE) -> None:
     with torch_tensors.no_torch_function():
-        for target in filter(_has_storage, targets):
-            for listen in listeners:
-                listen(target.untyped_storage(), change)
+        storages = [target.untyped_storage() for target in filter(_has_storage, targets)]
+        for listen in listeners:
+            listen(storages, change)
 
 
 def _has_storage(value: object) -> bool:

@@ -14,7 +14,7 @@ from fxstruct._context import context
 from fxstruct._errors import Error, ReplayError
 from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.held import Held
-from fxstruct._tape.memory import is_parameter, is_small, owner_of
+from fxstruct._tape.memory import COPIED_VECTOR_BYTES, is_parameter, owner_of
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
@@ -222,6 +222,6 @@ def _is_state(tensor: Tensor) -> bool:
 
 def _held(tensor: Tensor) -> Held:
     held = Held(tensor, geometry_of(tensor), is_copy=False, is_state=True)
-    if is_small(tensor):
+    if tensor.nbytes <= COPIED_VECTOR_BYTES:  # as a recording copies it
         held.take_copy()
     return held

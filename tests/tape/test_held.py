@@ -197,3 +197,19 @@ def test_a_sparse_gradient_stays_sparse():
 def test_a_tensors_bound_method():
     weight = torch.randn(4, 4, requires_grad=True)
     torch.testing.assert_close(fxstruct.region(weight.matmul)(weight), weight @ weight)
+
+
+def test_a_loss_that_is_only_logged_holds_no_old_weights():
+    def highest(model):
+        x, log, optimizer = torch.randn(8, 256), [], torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def steps():
+            for _ in range(10):
+                log.append(model(x).mean())
+                model(x).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+
+        return peak_bytes(steps)
+
+    model, plain = twins(nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)))
+    assert highest(fxstruct.region(model)) <= 1.2 * highest(plain)

@@ -89,10 +89,10 @@ def any_live() -> bool:
     return bool(_live)
 
 
-def _before_change(storage: torch.UntypedStorage, change: writes.Change) -> None:
-    is_copied = change is not writes.Change.EXPOSURE or storage.nbytes() <= COPY_ALLOWANCE
-    for reference in _live.valuerefs() if is_copied and change is not writes.Change.MOVE else ():
-        if (source := reference()) is not None and source._alias.untyped_storage() is storage:
+def _before_change(storages: list[torch.UntypedStorage], change: writes.Change) -> None:
+    copied = {id(s) for s in storages if change is not writes.Change.EXPOSURE or s.nbytes() <= COPY_ALLOWANCE}
+    for reference in _live.valuerefs() if change is not writes.Change.MOVE else ():
+        if (source := reference()) is not None and id(source._alias.untyped_storage()) in copied:
             source.copy()
 
 
