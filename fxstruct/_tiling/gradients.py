@@ -117,11 +117,13 @@ def tile_gradients(
     expected = (output for output, spec in zip(outputs, loop.outputs, strict=True) if spec.requires_grad)
     roots = [pair for pair in zip(expected, cotangents, strict=True) if pair[0].requires_grad]
     wanted = [leaf for leaf in leaves if leaf.requires_grad] + edges
-    found: Iterator[Tensor | None] = iter(
-        torch.autograd.grad([r for r, _ in roots], wanted, [c for _, c in roots], allow_unused=True)
-        if roots
-        else [None] * len(wanted)
-    )
+    # A device's own thread may free this tile's gradients only after the next tile has begun.
+    with torch.autograd.set_multithreading_enabled(False):
+        found: Iterator[Tensor | None] = iter(
+            torch.autograd.grad([r for r, _ in roots], wanted, [c for _, c in roots], allow_unused=True)
+            if roots
+            else [None] * len(wanted)
+        )
     return TileGradients(
         outputs=[output.detach() for output in outputs] if loop.has_early_gradients else [],
         direct=[next(found) if leaf.requires_grad else None for leaf in leaves],
