@@ -40,7 +40,7 @@ MODELS = {
 def first_steps(name, entry):
     """Prints the wall and the processor seconds of three steps."""
     model, batch = MODELS[name]()
-    backend = fxstruct.backend(budget=0.5) if entry == "fxstruct" else "inductor"
+    backend = fxstruct.backend(budget=0.6) if entry == "fxstruct" else "inductor"
     wall, processor = time.perf_counter(), time.process_time()
     step = meter.training_step(model, torch.compile(model, backend=backend), batch)
     for _ in range(3):

@@ -1,6 +1,5 @@
 """Patches of torch live beside those of other libraries."""
 
-import gc
 import types
 
 import torch
@@ -62,7 +61,7 @@ def test_an_earlier_patch_that_was_undone_does_not_come_back():
         assert calls_of(owner, calls) == ["ours", "torch"]
 
 
-def test_a_function_is_intercepted_once_and_passes_another_librarys_patch():
+def test_a_function_is_intercepted_once_and_passes_another_librarys_patch(monkeypatch):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -76,7 +75,9 @@ def test_a_function_is_intercepted_once_and_passes_another_librarys_patch():
         calls.append("theirs")
         return ours.__get__(None, cls)(*args)
 
-    gc.collect()  # an earlier test's deferred tensor would hold the patch
+    # A patch of its own, since a deferred tensor of an earlier test may hold the usual one.
+    fresh = patches.SharedPatch(torch_autograd.owner_of_apply, "apply", patches._intercepted)
+    monkeypatch.setattr(patches, "_APPLY", fresh)
     owner, calls = torch_autograd.owner_of_apply(), []
     before = vars(owner).get("apply")
     with patches.intercepting_functions(intercept):
