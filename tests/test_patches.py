@@ -107,3 +107,24 @@ def test_an_override_serves_every_instance_and_leaves_the_class_as_it_was():
         Base.scaled = lambda self, x: 4 * x
         assert Derived().scaled(1) == 5
     assert "scaled" not in vars(Derived)
+
+
+def test_compiling_does_not_bring_back_an_override_that_was_covered():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    def override(cls, method, args, kwargs):
+        return method(*args)
+
+    lower, upper = (
+        patches.overriding(Layer, "forward", each) for each in (override, lambda *a: override(*a))
+    )
+    holder = patches.PatchHolder(lower)
+    with patches.holding(upper):
+        del holder
+        placed, seen, layer = Layer.forward, [], Layer()
+        torch.compile(lambda x: layer(x), backend=lambda graph, _: seen.append(Layer.forward) or graph)(
+            torch.ones(2)
+        )
+    assert seen == [placed]

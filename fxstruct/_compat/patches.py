@@ -123,7 +123,9 @@ def overriding(cls: Any, name: str, override: Override) -> SharedPatch:
     """
 
     def hold_while_compiling() -> None:
-        patch.hold(torch_dynamo.TracingContext.get())  # Dynamo fails if it goes before the guards are made
+        """Dynamo fails if the patch goes before the guards are made, or if a covered one comes back."""
+        if patch.replacement is not None:
+            patch.hold(torch_dynamo.TracingContext.get())
 
     torch.compiler.assume_constant_result(hold_while_compiling)
 
