@@ -159,6 +159,8 @@ def _intercepted(_: object) -> object:
     below = next(table["apply"] for table in tables if "apply" in table)  # not yet bound to a class
 
     def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # through an alias that was made under this patch
+            return cls.apply(*args, **kwargs)
         apply = below.__get__(None, cls)
         for observe in _observers:
             observe(cls, (*args, *kwargs.values()))

@@ -14,7 +14,7 @@ from fxstruct._context import context
 from fxstruct._errors import Error, ReplayError
 from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.held import Held
-from fxstruct._tape.memory import COPIED_VECTOR_BYTES, is_parameter, owner_of
+from fxstruct._tape.memory import COPIED_VECTOR_BYTES, is_parameter, is_small, owner_of
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
@@ -103,7 +103,8 @@ class _TiledLoop(torch.autograd.Function):
         trained = (spec for spec in loop.inputs if spec.requires_grad)
         found = [_cast(total, spec) for total, spec in zip(results[len(outputs) :], trained, strict=False)]
         # Backward reads all inputs again, and the plain model may have let the caller change some.
-        ctx.held = {i: (t, _held(t)) for i, t in enumerate(inputs) if not early and _is_state(t)}
+        state = {i: tensor for i, tensor in enumerate(inputs) if not early and _is_state(tensor)}
+        ctx.held = {i: (tensor, _held(tensor, i in loop.unsaved)) for i, tensor in state.items()}
         ctx.save_for_backward(*(None if i in ctx.held else t for i, t in enumerate(inputs)), *found)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -220,8 +221,8 @@ def _is_state(tensor: Tensor) -> bool:
     return buffer is None or not buffer.is_activation
 
 
-def _held(tensor: Tensor) -> Held:
+def _held(tensor: Tensor, is_unsaved: bool) -> Held:
     held = Held(tensor, geometry_of(tensor), is_copy=False, is_state=True)
-    if tensor.nbytes <= COPIED_VECTOR_BYTES:  # as a recording copies it
+    if is_small(tensor) or (is_unsaved and tensor.nbytes <= COPIED_VECTOR_BYTES):  # as a recording copies it
         held.take_copy()
     return held

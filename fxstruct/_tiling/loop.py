@@ -50,6 +50,7 @@ class Loop:
     has_early_gradients: bool
     widest_bytes: Size  # of any value in the body, were it whole
     saved_bytes: Size = dataclasses.field(default=0, repr=False)  # for its backward, likewise
+    unsaved: frozenset[int] = dataclasses.field(default=frozenset(), repr=False)  # inputs, by the plain model
     # One forward of all tiles: the arithmetic of its products, and the bytes that its other steps move.
     flops: Size = dataclasses.field(default=0, repr=False)
     moved_bytes: Size = dataclasses.field(default=0, repr=False)

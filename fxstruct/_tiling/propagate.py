@@ -226,7 +226,7 @@ class _Draft:
         early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         trained = [term for term in self.outputs if term.requires_grad]
         early &= len(trained) == 1 and trained[0].rank == 0 and trained[0].example.is_floating_point()
-        path = gradient_path(self.outputs)
+        path, saved = gradient_path(self.outputs), _saved(computed)
         return Loop(
             body=writer.program([written[wanted] for wanted in self.outputs.items()]),
             length=self.length,
@@ -234,23 +234,22 @@ class _Draft:
             outputs=tuple(_spec(*wanted, path) for wanted in self.outputs.items()),
             has_early_gradients=early,
             widest_bytes=_bytes(widest),
-            saved_bytes=sum(map(_bytes, _saved(computed))),
+            saved_bytes=sum(_bytes(term) for term in saved.intersection(computed) if not term.is_view),
+            unsaved=frozenset(index for index, (term, _) in enumerate(inputs) if term not in saved),
             flops=sum(2 * math.prod(t.shape) * left.shape[-1] for t, left in left_factors.items()),
             moved_bytes=sum(_bytes(t) for term in others for t in (term, *term.operands)),
         )
 
 
 def _saved(computed: Sequence[Term]) -> set[Term]:
-    """Those of a tile's terms that autograd is likely to save: the operands of all that is not linear."""
+    """What autograd is likely to save for a tile's terms: the operands of all that is not linear."""
     found = set()
     for term in computed:
         is_scaling = term.name in ("mul", "div") and len(term.operands) == 1
         if term.requires_grad and not (term.is_view or is_scaling or term.name in _LINEAR):
             for operand in term.operands:
-                while operand.is_view:
-                    operand = operand.operands[0]
-                found.add(operand)
-    return found.intersection(computed)
+                found.update(ancestry([operand], lambda viewed: not viewed.is_view))
+    return found
 
 
 def _bytes(term: Term) -> Size:

@@ -114,12 +114,16 @@ def playbook_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Playbook:
         sections[entry.section].append(op_plan)
     steady, scaling = traced.memory(plan.dropped, plan.absences())
     names, found = SectionNames(), {}
-    # A section's level is what is in use as the next one's first operator begins.
+    # A section's level is what is in use as the next one's first operator begins, and its own input, which
+    # its caller holds until it has returned.
     following = [*traced.positions, traced.boundary - 1]
     for number, end in enumerate(itertools.accumulate(map(len, sections))):
         at, first = following[end], graph.ops[following[end]]
         own = sum(graph.sizes[buffer] for buffer in first.writes)
-        level = int(steady[at]) - first.workspace, int(scaling[at] * scale) - own
+        entries = trace.entries[end - len(sections[number]) : end]
+        inputs = {b for e in entries for b in e.reads}.difference(kept, *(e.writes for e in entries))
+        held = sum(graph.sizes[buffer] for buffer in inputs if trace.released.get(buffer, end + 1) <= end)
+        level = int(steady[at]) - first.workspace, int(scaling[at] * scale) - own + held
         found[names.next(trace.sections[number])] = Section(number, sections[number], *level)
     largest = max((size for size, block in zip(saved, trace.sections, strict=True) if block), default=0)
     return Playbook(found, largest, prefetches, steady, scaling * scale)
