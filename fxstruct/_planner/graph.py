@@ -31,6 +31,7 @@ class Op(NamedTuple):
     workspace: int = 0
     in_place: bool = False  # may write over an input of the same size that dies here
     origin: Origin = Origin("")
+    reuses: bool = False  # in a replay, likewise over an input that the same replay has made
 
 
 class TileOption(NamedTuple):
@@ -104,13 +105,16 @@ class Lifetimes:
         self.birth: list[int] = []
         self.death: list[int] = []
         buffers, birth, death, latest = self.buffer, self.birth, self.death, [0] * len(graph.sizes)
-        in_place = []
+        in_place, replay_start = [], 0
         for step, index in enumerate(schedule):
             op = graph.ops[index]
             for buffer in op.reads:
                 death[latest[buffer]] = step
-            if op.in_place:
-                in_place.append((step, len(buffers), [latest[buffer] for buffer in op.reads]))
+            if index >= graph.boundary:
+                replay_start = len(buffers)
+            if op.in_place or (op.reuses and step > graph.boundary):
+                reads = [latest[b] for b in op.reads if op.in_place or latest[b] >= replay_start]
+                in_place.append((step, len(buffers), reads))
             for buffer in op.writes:
                 latest[buffer] = len(buffers)
                 buffers.append(buffer)

@@ -13,6 +13,7 @@ MATMULS = DENSE_MATMULS | {"addbmm", "mv", "addmv", "_scaled_mm", "_grouped_mm"}
 ROW_WISE_CALLS = frozenset({"matmul", "linear", "mm", "gemm_4bit", "to", "clone", "contiguous"})
 CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})  # they run no kernel
+REUSING = ("add", "mul")  # a replay has these write over either operand, if nothing else needs it
 PURE_HIGHER_ORDER = frozenset({"flex_attention", "triton_kernel_wrapper_functional"})
 # Functions that are decomposed before a region sees them, and what `keep=` calls their operators.
 COMPOSITES = {

@@ -51,6 +51,7 @@ class MemoryBudget:
         self.optimizers_in_backward = 0  # the step in which each first ran also allocated its state
         self._optimizers: weakref.WeakSet[Optimizer] | None = None  # that have stepped
         self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._workspaces: set[Hashable] = set()
         self._has_stepped = False
         self._record = 0
         self._device: torch.device | None = None
@@ -64,7 +65,7 @@ class MemoryBudget:
 
     def for_call(self, device: torch.device, weights: Weights) -> StepBudget:
         """What is left now. It refuses nothing, as suits a call with no gradients."""
-        device_memory.take_workspaces(device, has_backward=False)
+        device_memory.take_workspaces(device, False, self._workspaces)
         if self.total is None and not self.fills_device:
             return StepBudget(self.budget)
         total, resident = self.total or device_memory.usable_bytes(device), self._resident(device, weights)
@@ -74,7 +75,7 @@ class MemoryBudget:
 
     def for_step(self, device: torch.device, weights: Weights, trained: Weights | None = None) -> StepBudget:
         """The same for a step that gives dense gradients to `trained`. Raises if nothing would be left."""
-        device_memory.take_workspaces(device, has_backward=True)
+        device_memory.take_workspaces(device, True, self._workspaces)
         found, self._device = self.for_call(device, weights), device
         if self._optimizers is None and not self.is_unlimited:
             self._optimizers = weakref.WeakSet()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Iterator
 
 from torch import nn
@@ -123,7 +124,8 @@ class TrainingExecutor:
         if self._plan and self._plan.host_bytes:
             before, runtime.flushes = runtime.flushes, cache_flushes(self._step.device)
             if runtime.flushes > before:
-                return modes.stacked([Surviving(self._runner), *torch_modes.dispatch_modes()])
+                runner = weakref.proxy(self._runner)  # the device's thread lets go of its modes later
+                return modes.stacked([Surviving(runner), *torch_modes.dispatch_modes()])
         return contextlib.nullcontext()
 
     def _needs_recording(self, call: Call) -> bool:

@@ -210,7 +210,8 @@ class StepProfile:
     def _gaps(self, scale: float, offloads: bool) -> int:
         largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
         grown = scale * max(self.trace.sizes, default=0) if largest else 0  # a tile does not grow
-        return fragmented_bytes(int(max(largest * min(scale, SIZE_HEADROOM), grown)), offloads)
+        largest = int(max(largest * min(scale, SIZE_HEADROOM), grown))
+        return largest and fragmented_bytes(largest, self.trace.renewed_bytes, offloads)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:
         """For a profiling step of `size`. One that may not fit also defers whatever a first step would."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes, torch_ops, torch_storage
 from fxstruct._errors import ReplayError
+from fxstruct._regions.operators import REUSING
 from fxstruct._structure import tensors_in
 from fxstruct._tape import modes
 from fxstruct._tape.executor import Surviving
@@ -19,6 +20,8 @@ from fxstruct._tape.held import Held, drop_defensive_copies, undone
 from fxstruct._tape.memory import is_offloaded
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import Operation, Slot, TapeSegment, Value, View, referent, value_of
+
+_IN_PLACE = {id(getattr(torch.ops.aten, name).Tensor): getattr(Tensor, f"{name}_") for name in REUSING}
 
 
 def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
@@ -77,8 +80,10 @@ class _Replay:
             for operation in sorted(products, key=operator.attrgetter("order")):
                 is_near = on_demand and operation.order > latest_boundary  # what it saved is soon asked for
                 if operation.flags in usual and not operation.written:
-                    kwargs = operation.kwargs and _fill(operation.kwargs, ready, {})
-                    results = operation.run(*_fill(operation.args, ready, {}), **kwargs)
+                    run, args = operation.run, _fill(operation.args, ready, {})
+                    if (place := self._spent(operation, products[operation][0], uses)) is not None:
+                        run, args = _IN_PLACE[id(operation.operator)], [args.pop(place), *args]
+                    results = run(*args, **operation.kwargs and _fill(operation.kwargs, ready, {}))
                     results = (results,) if type(results) is Tensor else tensors_in(results)
                 else:
                     results = self._call_as_in_forward(operation)
@@ -99,11 +104,21 @@ class _Replay:
                         self.borrowed.add(value)
                 if is_near:
                     self._deliver_siblings(operation, results)
-                results = data = None
+                results = data = args = None
                 for value in operation.reads:
                     uses[value] -= 1
                     if not uses[value]:
                         del ready[value]
+
+    def _spent(self, operation: Operation, result: Value, uses: dict[Value, int]) -> int | None:
+        """Return the place of an operand that a sum or a product can write its result over."""
+        for place, operand in enumerate(operation.args if id(operation.operator) in _IN_PLACE else ()):
+            if type(operand) in (Value, View) and operand.geometry == result.geometry:
+                value = value_of(operand)
+                is_all = value.geometry[0].numel() == result.geometry[0].numel()
+                if is_all and uses[value] == 1 and value not in self.borrowed and not operation.kwargs:
+                    return place
+        return None
 
     def _plan(self, wanted: Iterable[Value]) -> tuple[dict[Operation, list[Value]], dict[Value, int]]:
         """The operations that lead to `wanted`, with the results needed of each, and each value's readers."""

@@ -174,7 +174,8 @@ layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
 model = fxstruct.limit(torch.nn.TransformerEncoder(layer, 4).cuda(), "48MiB")
 for _ in range(2):
     model(torch.empty(8, 128, 128, device="cuda")).sum().backward()
-print(fxstruct.plan_of(model).measured_peak_bytes, fxstruct._runtime.device_memory.fragmented_bytes(1, False))
+gaps = fxstruct._runtime.device_memory.fragmented_bytes(1, 0, False)
+print(fxstruct.plan_of(model).measured_peak_bytes, gaps)
 """
 
 

@@ -89,6 +89,7 @@ class OperatorTrace:
     wasted: dict[Start, WholeChain] = dataclasses.field(default_factory=dict)  # deferred, and made whole
     tiled: TiledBlocks = dataclasses.field(default_factory=TiledBlocks)
     chains: list[dict[Start, WholeChain]] = dataclasses.field(default_factory=list)  # made whole, by call
+    renewed_bytes: int = 0  # of the weights that forward has allocated anew, as a cast does
     returns_deferred: bool = False
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
@@ -152,6 +153,8 @@ class OperatorTracer:
     def end_step(self) -> None:
         self.trace.outlasting.update(buffer for buffer, _ in list(self._tensors))
         self._tensors.clear()
+        renewed = self.trace.constant.intersection(buffer for buffer, _ in list(self._live.values()))
+        self.trace.renewed_bytes = sum(self.trace.sizes[buffer] for buffer in renewed)
 
     @contextlib.contextmanager
     def requesting(self, key: SaveKey, buffer: int | None, position: int) -> Iterator[None]:

@@ -18,6 +18,7 @@ from fxstruct._planner.model.memory_trace import Trace
 from fxstruct._planner.model.operator_trace import OperatorTrace, SaveKey
 from fxstruct._planner.search import replayed
 from fxstruct._planner.transfers import idle_spans
+from fxstruct._regions.operators import REUSING
 
 _TILE_GROWTHS = (1, 2, 4, 8)  # times the profiled tiles: the sizes that the planner chooses among
 _GRADIENTS = Origin("gradients, and what else backward holds")
@@ -89,7 +90,8 @@ class TracedStep:
             scratch = self._memory.scratch(start, entry.end) if self._memory.is_exact else entry.nbytes
             in_place = len(entry.overwrites) == len(entry.writes) == 1
             self.positions.append(len(ops))
-            ops.append(Op(entry.reads, entry.writes, entry.seconds, repeats, scratch, in_place, origin))
+            op = Op(entry.reads, entry.writes, entry.seconds, repeats, scratch, in_place, origin)
+            ops.append(op._replace(reuses=entry.name in REUSING and bool(entry.writes)))
             if count in held_until:
                 ops.append(Op(tuple(held_until[count]), (), origin=origin))
             start = entry.end
