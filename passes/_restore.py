@@ -77,9 +77,8 @@ class RestoreTree(nn.Module):
             leaves = flatten(returned)[0]  # it may be of a type that the registry does not know
         if len(leaves) != self.tree.num_leaves:
             raise StructureError(
-                f"The graph returns {len(leaves)} tensors, "
-                f"but the TreeSpec has {self.tree.num_leaves} leaves. "
-                "Give restore_outputs the spec of an output of the model that was traced."
+                f"The graph returns {len(leaves)} tensors, but the TreeSpec has {self.tree.num_leaves} "
+                "leaves. Give restore_outputs the spec of an output of the model that was traced."
             )
         return self.tree.unflatten(leaves)
 
@@ -97,8 +96,7 @@ def rebuild(spec: Spec, returned: object) -> object:
         tensors = [by_path[path] for path in spec.paths]  # names say more than order does
     if len(tensors) != count:
         raise StructureError(
-            f"The graph returns {len(tensors)} distinct tensors, "
-            f"but the {spec.nodes[0].cls.__name__} to rebuild "
-            f"holds {count}. Give restore_outputs an output of the model that was traced."
+            f"The graph returns {len(tensors)} distinct tensors, but the {spec.nodes[0].cls.__name__} to "
+            f"rebuild holds {count}. Give restore_outputs an output of the model that was traced."
         )
     return unflatten(tensors, spec)

@@ -15,7 +15,7 @@ from tests.test_docs import ROOT
 
 # Lowest first. A folder or module imports only from earlier layers, and every one must be listed.
 LAYERS = (
-    "_config _context",
+    "_config _context _walking",
     "_errors _sizes",
     "_budget _compat",
     "_structure _regions",

@@ -34,3 +34,7 @@ def test_a_fused_kernel_reads_a_buffer_after_it_is_written_in_place():
 def test_programs_with_ordinary_habits_match_the_plain_model(entry):
     count = 4 if entry == "tiled blocks" else 25
     assert {habits.check(seed, entry) for seed in range(count)} == {"same"}
+
+
+def test_a_teacher_in_a_tiled_block_may_be_updated_before_backward():
+    assert habits.check(9590) == "same"

@@ -17,16 +17,16 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.race import results
-from benchmarks.race.jobs import JOBS, LONG, MACHINES, USUAL
+from benchmarks.race.jobs import JOBS, LONG, LONGEST, MACHINES, USUAL
 from benchmarks.race.running import run_job
 
-SETS = {"usual": list(USUAL), "machines": list(MACHINES), "long": list(LONG)}
+SETS = {"usual": list(USUAL), "machines": list(MACHINES), "long": list(LONG), "longest": list(LONGEST)}
 
 
 def run_apart(name, options):
     """In a process of its own, since the simulated card and the allocator's settings are read only once."""
     environment = {"NULL_CAPABILITY": JOBS[name].card.capability}
-    if name in LONG:  # as people who train on such lengths do
+    if name in LONG | LONGEST:  # as people who train on such lengths do
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     process = multiprocessing.get_context("spawn").Process(target=run_job, args=(name, options))
     with mock.patch.dict(os.environ, environment):

@@ -65,6 +65,10 @@ LONG = {
     "lora_500k_h100": Job("8B LoRA, 500K, H100", LLAMA_8B, True, 1, 500_000, H100),
     "lora_700k_h100": Job("8B LoRA, 700K, H100", LLAMA_8B, True, 1, 700_000, H100),
 }
+LONGEST = {  # these fit only with compiled blocks
+    "lora_110k_4090": Job("8B LoRA, 110K, RTX 4090", LLAMA_8B, True, 1, 110_000, RTX4090),
+    "lora_850k_h100": Job("8B LoRA, 850K, H100", LLAMA_8B, True, 1, 850_000, H100),
+}
 MACHINES = {
     name: Job(f"8B LoRA, {rows * length // 1024}K, {card}", LLAMA_8B, True, rows, length, CARDS[card])
     for name, rows, length, card in [
@@ -74,7 +78,7 @@ MACHINES = {
         ("lora_8k_3090", 2, 4096, "RTX 3090"),
     ]
 }
-JOBS = USUAL | MACHINES | LONG
+JOBS = USUAL | MACHINES | LONG | LONGEST
 # By the modelled clock, the fastest recipe that fits. --search looks for it again.
 PEERS = {
     "lora_4k_4090": Recipe(0.75, "products", True),

@@ -96,8 +96,8 @@ def check_forward(module: nn.Module, name: str, verb: str) -> None:
     has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
     if isinstance(module, torch.jit.ScriptModule) or not has_forward:
         raise OptionError(
-            f"{name}, a {type(module).__name__}, has no Python forward to {verb}. "
-            f"{verb.title()} the modules inside or around it."
+            f"{name}, a {type(module).__name__}, has no Python forward to {verb}. {verb.title()} the modules "
+            "inside or around it."
         )
     if getattr(module, "cls_to_become", None) is not None:
         raise OptionError(f"{name} is a lazy module. Run it once before {verb}ing it.")

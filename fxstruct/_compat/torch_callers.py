@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from types import FrameType
 
 import torch
 from torch import nn
@@ -17,19 +18,20 @@ GRAD_FN_READERS = (
     "torch._subclasses.",
     "fxstruct.",
 )
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(torch_dynamo.eval_frame)
 
 
 def outermost_caller(*, or_compiled: bool = True) -> object | None:
     """The outermost module being called on this thread, or the context of a compiled function around it."""
-    callers = [(torch.nn.modules.module.__file__, "_wrapped_call_impl")]
-    if or_compiled:
-        callers.append((torch_dynamo.eval_frame.__file__, "compile_wrapper"))
-    frames = [
-        f
-        for f, _ in traceback.walk_stack(sys._getframe())
-        if (f.f_code.co_filename, f.f_code.co_name) in callers
-    ]
-    return frames[-1].f_locals.get("self") if frames else None
+    found = None
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is _MODULE_CALL or (or_compiled and enters_compiled_code(frame)):
+            found = frame
+    return found and found.f_locals.get("self")
 
 
 def dynamo_is_watching() -> bool:

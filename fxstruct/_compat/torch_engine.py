@@ -76,11 +76,6 @@ def saved_by(node: Any) -> list[object]:
     return [slot.data for slot in slots]
 
 
-def is_weight(value: object) -> bool:
-    base = value._base if isinstance(value, Tensor) else None
-    return isinstance(value, torch.nn.Parameter) or isinstance(base, torch.nn.Parameter)
-
-
 def compiled_nodes(outputs: Sequence[Any]) -> set[Any]:
     """The autograd node of the compiled call that returned `outputs`, or views of them."""
     tensors = (t for output in outputs if isinstance(output, Tensor) for t in (output, output._base))

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +33,19 @@ _COMMUNICATION = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dte
 
 
 entry_point: Callable[[Operator], Callable[..., Any]] = operator.attrgetter("_op")  # spares a Python frame
+
+
+def name_of(op: Any) -> str:
+    """That of an operator without its overload, of a function, or of a method."""
+    packet = getattr(op, "overloadpacket", op)
+    return str(getattr(packet, "__name__", packet))
+
+
+def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, or their defaults, by their names in the operator's schema."""
+    declared = schema(op).arguments if is_operator(op) else ()
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def is_composite(op: Operator) -> bool:

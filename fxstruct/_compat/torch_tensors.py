@@ -40,6 +40,17 @@ hook_tables: Callable[[Tensor], tuple[dict[int, object] | None, ...]] = operator
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
+def owner_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_parameter(value: object) -> bool:
+    """Whether it is one, or a view of one."""
+    return isinstance(value, torch.nn.Parameter) or isinstance(
+        getattr(value, "_base", None), torch.nn.Parameter
+    )
+
+
 def defines_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not _NO_DISPATCH
 

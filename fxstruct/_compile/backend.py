@@ -26,7 +26,7 @@ from fxstruct._runtime.limiter import Limiter
 from fxstruct._runtime.rehearsal import rehearsed
 from fxstruct._runtime.step import Plans, note_use
 from fxstruct._runtime.tiling import whole_tensors
-from fxstruct._structure.storages import reachable
+from fxstruct._structure.storages import history_of
 from fxstruct._tiling.deferred.mode import only_deferring
 from fxstruct._trace.ambient import restored_on_failure
 
@@ -223,5 +223,4 @@ def _continues(limiter: Limiter, args: Sequence[object]) -> bool:
     """Whether `args` were computed from a call of the limiter's current step."""
     if (step := limiter.runtime.open_step()) is None or limiter.runtime.budget.is_unlimited:
         return False
-    history = reachable([arg.grad_fn for arg in args if isinstance(arg, Tensor)])
-    return any(map(step.has_returned, history))
+    return any(map(step.has_returned, history_of(arg for arg in args if isinstance(arg, Tensor))))

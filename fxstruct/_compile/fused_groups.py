@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_inductor, torch_ops
+from fxstruct._compat.torch_ops import name_of
 from fxstruct._compile.fused_forward import FUSED, Kernel, fused_forward
 from fxstruct._regions.operators import NEVER_FUSED, PURE_HIGHER_ORDER, Repeats, how_it_repeats
 from fxstruct._structure import tensors_in
+from fxstruct._walking import reached
 
 
 class Role(enum.Enum):
@@ -27,18 +29,13 @@ class Role(enum.Enum):
     LIBRARY = enum.auto()  # a kernel whose operands must be in memory
 
 
-def op_name(node: fx.Node) -> str:
-    packet = getattr(node.target, "overloadpacket", node.target)
-    return str(getattr(packet, "__name__", packet))
-
-
 def tensors_of(node: fx.Node) -> list[Tensor]:
     return tensors_in(node.meta.get("val"))
 
 
 def may_vary(node: fx.Node) -> bool:
     """Whether the next call with the same arguments may give another result."""
-    op = node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
+    op = node.args[0] if name_of(node.target).startswith("auto_functionalized") else node.target
     return isinstance(op, torch_ops.OpOverload) and how_it_repeats(op) is not Repeats.ALWAYS
 
 
@@ -54,7 +51,7 @@ def has_effects(node: fx.Node) -> bool:
             or torch_ops.has_effects(node.target)
             or not torch_ops.schema(node.target).returns
         )
-    return op_name(node) == "with_effects"
+    return name_of(node.target) == "with_effects"
 
 
 def roles_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, Role]:
@@ -75,12 +72,12 @@ def _role(node: fx.Node, roles: dict[fx.Node, Role]) -> Role:
         return Role.SCALAR
     if not isinstance(target, torch_ops.OpOverload):
         return Role.LIBRARY
-    if target.is_view or op_name(node) == "_unsafe_view":
+    if target.is_view or name_of(node.target) == "_unsafe_view":
         return Role.VIEW
     lowering = torch_inductor.inductor_lowering
     if target in lowering.fallbacks or target not in lowering.lowerings:
         return Role.LIBRARY
-    return Role.LIBRARY if op_name(node) in NEVER_FUSED else Role.FUSING
+    return Role.LIBRARY if name_of(node.target) in NEVER_FUSED else Role.FUSING
 
 
 def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Any:
@@ -120,9 +117,14 @@ class _Splitter:
         role = self._roles[node]
         if role is Role.PART:
             return node.args[0] in self._pending
-        is_kernel = role is Role.FUSING or op_name(node) in PURE_HIGHER_ORDER
+        is_kernel = role is Role.FUSING or name_of(node.target) in PURE_HIGHER_ORDER
         is_pure = not (has_effects(node) or may_vary(node) or node.meta.get("unbacked_bindings"))
-        return is_kernel and is_pure and op_name(node) != "inductor_seeds" and self._reads_only_integers(node)
+        return (
+            is_kernel
+            and is_pure
+            and name_of(node.target) != "inductor_seeds"
+            and self._reads_only_integers(node)
+        )
 
     def _reads_only_integers(self, node: fx.Node) -> bool:
         values = (source.meta.get("val") for source in node.all_input_nodes)
@@ -147,12 +149,8 @@ class _Splitter:
 
     def _emit_groups(self, wanted: Sequence[fx.Node]) -> None:
         """Compute `wanted`, with a group for each connected set of the nodes that lead to them."""
-        needed: set[fx.Node] = set()
-        stack = list(wanted)
-        while stack:
-            if (node := stack.pop()) in self._pending and node not in needed:
-                needed.add(node)
-                stack += self._sources(node)
+        needed = reached(wanted, lambda node: self._sources(node) if node in self._pending else ())
+        needed.intersection_update(self._pending)
         groups: dict[fx.Node, list[fx.Node]] = {}  # by each member
         for node in self._pending if needed else ():
             sources = [source for source in self._sources(node) if source in self._pending]

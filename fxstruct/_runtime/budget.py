@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -51,7 +52,6 @@ class MemoryBudget:
         self.optimizers_in_backward = 0  # the step in which each first ran also allocated its state
         self._optimizers: weakref.WeakSet[Optimizer] | None = None  # that have stepped
         self._weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._workspaces: set[Hashable] = set()
         self._has_stepped = False
         self._record = 0
         self._device: torch.device | None = None
@@ -65,7 +65,7 @@ class MemoryBudget:
 
     def for_call(self, device: torch.device, weights: Weights) -> StepBudget:
         """What is left now. It refuses nothing, as suits a call with no gradients."""
-        device_memory.take_workspaces(device, False, self._workspaces)
+        device_memory.take_workspaces(device, has_backward=False)
         if self.total is None and not self.fills_device:
             return StepBudget(self.budget)
         total, resident = self.total or device_memory.usable_bytes(device), self._resident(device, weights)
@@ -75,7 +75,9 @@ class MemoryBudget:
 
     def for_step(self, device: torch.device, weights: Weights, trained: Weights | None = None) -> StepBudget:
         """The same for a step that gives dense gradients to `trained`. Raises if nothing would be left."""
-        device_memory.take_workspaces(device, True, self._workspaces)
+        device_memory.take_workspaces(device, has_backward=True)
+        if self._device is None and (self.total or self.fills_device):
+            gc.collect()  # a step that failed before the limit was set has left its tensors in cycles
         found, self._device = self.for_call(device, weights), device
         if self._optimizers is None and not self.is_unlimited:
             self._optimizers = weakref.WeakSet()

@@ -1,9 +1,7 @@
 """What an accelerator's allocator says of itself, and how much of the device tensors can have."""
 
 import functools
-import gc
 import threading
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -82,28 +80,24 @@ def release_cached_segments() -> None:
         torch.cuda.empty_cache()
 
 
-def take_workspaces(device: torch.device, has_backward: bool, taken: set[Hashable]) -> None:
-    """Have cuBLAS allocate now what it keeps for each thread and stream, so that no step counts it.
+def take_workspaces(device: torch.device, has_backward: bool) -> None:
+    """Have cuBLAS allocate now what it keeps for each thread and stream, so that no step counts it."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        _take_workspaces(torch.cuda.current_stream(device), threading.get_ident(), has_backward)
 
-    Its backward also frees what a failed one has left in autograd's queue.
-    """
-    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
-        return
-    if (key := (torch.cuda.current_stream(device), threading.get_ident(), has_backward)) in taken:
-        return
-    taken.add(key)
 
+@functools.cache
+def _take_workspaces(stream: torch.cuda.Stream, thread: int, has_backward: bool) -> None:
     def multiply(*_: object) -> None:
         torch.addmm(square[0], square, square).mm(square)  # through cuBLASLt, and then cuBLAS
 
     _has_expandable_segments.cache_clear()
     with torch_modes.no_modes(), torch.inference_mode(False):  # which also turns gradients on
-        square = torch.zeros(16, 16, device=device)
+        square = torch.zeros(16, 16, device=stream.device)
         multiply()
         if has_backward:  # autograd has a thread of its own
             (result := square.detach().requires_grad_().neg()).register_hook(multiply)
             result.backward(square)
-            gc.collect()
 
 
 @functools.cache

@@ -86,10 +86,9 @@ class _Builder:
             return tensor
         if torch_tensors.defines_dispatch(node.cls):
             raise StructureError(
-                f"{self.spec.row_paths[row]} is a {node.cls.__name__}, "
-                "which holds its data in other tensors, "
-                f"and a {type(tensor).__name__} cannot be turned into one. "
-                f"Compute it from a {node.cls.__name__}."
+                f"{self.spec.row_paths[row]} is a {node.cls.__name__}, which holds its data in other "
+                f"tensors, and a {type(tensor).__name__} cannot be turned into one. Compute it from a "
+                f"{node.cls.__name__}."
             )
         present = attributes_of(tensor)
         wanted = zip(node.names, node.children, strict=True)
@@ -161,15 +160,15 @@ class _Builder:
             return codec.unflatten(items, node.context)
         except Exception as error:
             raise StructureError(
-                f"{self.spec.row_paths[row]} is a {node.cls.__name__}, "
-                f"and its registered unflatten failed: {error}"
+                f"{self.spec.row_paths[row]} is a {node.cls.__name__}, and its registered unflatten failed: "
+                f"{error}"
             ) from error
 
     def _inside_itself(self, row: int) -> StructureError:
         return StructureError(
-            f"{self.spec.row_paths[row]} is a {self.spec.nodes[row].cls.__name__} whose children refer "
-            "back to "
-            "it, and a registered type cannot be rebuilt inside itself. Leave the back reference out of them."
+            f"{self.spec.row_paths[row]} is a {self.spec.nodes[row].cls.__name__} whose children refer back "
+            "to it, and a registered type cannot be rebuilt inside itself. Leave the back reference out of "
+            "them."
         )
 
 

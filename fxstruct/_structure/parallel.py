@@ -99,9 +99,8 @@ def _gather(outputs: Sequence[object], device: Device, dim: int, examples: list[
                 continue
             if all(count in part.shape for part, count in zip(parts, examples, strict=True)):
                 raise StructureError(
-                    f"{spec.paths[index]} has shape {list(parts[0].shape)} for {examples[0]} examples, "
-                    "so its "
-                    f"batch is not in dimension {dim}. Move it there with movedim before you return it."
+                    f"{spec.paths[index]} has shape {list(parts[0].shape)} for {examples[0]} examples, so "
+                    f"its batch is not in dimension {dim}. Move it there with movedim before you return it."
                 )
         with _named_failure(spec, index, f"cannot be joined along dimension {dim}", "The shards of ", parts):
             joined.append(_join([_moved(part, device, copy=False) for part in parts], dim))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
+from fxstruct._walking import reached
+
 
 class Kind(Enum):
     ATOM = "atom"  # an immutable value; it is the context
@@ -82,22 +84,11 @@ class Spec:
         for row in self.finished:
             for child in self.nodes[row].children:
                 parents[child].append(row)
-        return reached(self.tensor_rows if rows is None else rows, parents)
+        return reached(self.tensor_rows if rows is None else rows, parents.__getitem__)
 
     def below(self, rows: Iterable[int]) -> set[int]:
         """`rows`, and every row that they lead to."""
-        return reached(rows, [node.children for node in self.nodes])
-
-
-def reached(starts: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        for row in edges[pending.pop()]:
-            if row not in found:
-                found.add(row)
-                pending.append(row)
-    return found
+        return reached(rows, lambda row: self.nodes[row].children)
 
 
 LONGEST_PATH = 160  # characters, so that the paths of a long chain of objects take linear time and room

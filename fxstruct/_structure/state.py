@@ -1,7 +1,7 @@
 """Everything that running a model can change, captured so that it can be put back."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -171,23 +171,8 @@ def _stand_in(tensor: Tensor) -> tuple[Tensor, Tensor]:
             result = leaf = torch_tensors.make_subclass(type(tensor), tensor.data, tensor.requires_grad)
         else:
             leaf = tensor.data.requires_grad_()
-            result = _computed(leaf, lambda: torch_tensors.make_subclass(type(tensor), tensor.data))
+            result = subclass.tied(leaf, lambda: torch_tensors.make_subclass(type(tensor), tensor.data))
     for name, value in subclass.attributes(tensor).items():
         if not subclass.is_wrapper(tensor) or not hasattr(result, name):
             set_attribute(result, name, value)
     return result, leaf
-
-
-class _Computed(torch.autograd.Function):
-    """The identity, with a result that is neither a leaf nor a view, and so may be written to."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor, alias: Any) -> Any:
-        return alias()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-_computed: Callable[[Tensor, Callable[[], Tensor]], Tensor] = _Computed.apply

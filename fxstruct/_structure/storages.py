@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from fxstruct._compat import torch_dynamo, torch_engine, torch_modes, torch_tensors
+from fxstruct._compat.torch_tensors import is_parameter
 from fxstruct._structure import subclass, tensors_in
+from fxstruct._walking import reached
 
 
 def storages_on(device: torch.device, values: Iterable[object]) -> list[torch.UntypedStorage]:
@@ -80,21 +82,18 @@ def bytes_on(device: torch.device, values: Iterable[object]) -> int:
     return sum(storage.nbytes() for storage in storages_on(device, values))
 
 
-def reachable(roots: list[Node | None]) -> Iterator[Node]:
-    seen: set[Node] = set()
-    while roots:
-        if (node := roots.pop()) is not None and node not in seen:
-            seen.add(node)
-            roots += (source for source, _ in node.next_functions)
-            yield node
+def history_of(tensors: Iterable[Tensor]) -> set[Node]:
+    """The autograd nodes that `tensors` were computed by."""
+    roots = filter(None, (tensor.grad_fn for tensor in tensors))
+    return reached(roots, lambda node: (source for source, _ in node.next_functions if source is not None))
 
 
 def activations_behind(device: torch.device, tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     """The storages of those `tensors` that were computed, and of what their history has saved."""
     computed = [tensor for tensor in tensors if not tensor.is_leaf]
-    nodes = list(reachable([tensor.grad_fn for tensor in computed]))
+    nodes = history_of(computed)
     leaves = storages_on(device, map(torch_engine.leaf_of, nodes))
     saved = [value for node in nodes for value in torch_engine.saved_by(node)]
-    weights = storages_on(device, filter(torch_engine.is_weight, saved))
+    weights = storages_on(device, filter(is_parameter, saved))
     older = {id(storage) for storage in (*leaves, *weights)}
     return [storage for storage in storages_on(device, [*computed, *saved]) if id(storage) not in older]

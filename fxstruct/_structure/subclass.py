@@ -4,12 +4,13 @@ An *overlay* (a `__torch_function__` subclass, or any tensor with attributes) ho
 A *wrapper* (a `__torch_dispatch__` subclass) holds its data in other tensors.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fxstruct._compat import torch_pytree, torch_tensors
+from fxstruct._compat import patches, torch_pytree, torch_tensors
 from fxstruct._structure.objects import attributes_of, is_atom, set_attribute
 
 _BOOKKEEPING = ("_dynamo", "_has_dynamo", "_specialize_on", "_fxstruct")
@@ -148,3 +149,18 @@ class Carrier(Tensor):
             return args[0].held
         args, kwargs = torch_pytree.tree_map_only(cls, lambda carrier: carrier.held, (args, kwargs or {}))
         return op(*args, **kwargs)
+
+
+class _Tied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, alias: Callable[[], Tensor]) -> Tensor:
+        return alias()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def tied(source: Tensor, alias: Callable[[], Tensor]) -> Tensor:
+    """Return `alias()`, whose gradient goes to `source`. It is no leaf and no view, so it may be written."""
+    return cast(Tensor, patches.apply_unobserved(_Tied, source, alias))

@@ -1,9 +1,9 @@
 """How a tensor lies in its storage."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from fxstruct._structure import subclass
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]  # size, stride, offset, dtype
 
@@ -62,13 +62,6 @@ def copy_storage(tensor: Tensor) -> Tensor:
     return view_storage(bytes_of(tensor.untyped_storage()).clone().untyped_storage(), geometry_of(tensor))
 
 
-class _NeedsGrad(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
-        return box[0].detach()
-
-
 def needing_grad(tensor: Tensor) -> Tensor:
     """Return an alias that needs a gradient and is not a leaf, so that it can still be written in place."""
-    anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return _NeedsGrad.apply(anchor, [tensor])  # type: ignore[no-any-return,no-untyped-call]
+    return subclass.tied(torch.empty(0, device="cpu", requires_grad=True), tensor.detach)

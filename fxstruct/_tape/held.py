@@ -167,8 +167,8 @@ class Held:
             raise self._error("changed", region)
 
     def _error(self, problem: str, region: str) -> ReplayError:
-        base = torch_tensors.view_base(self.tensor)
-        size = self.geometry[0] if base is None else base.shape
+        base = torch_tensors.owner_of(self.tensor)
+        size = self.geometry[0] if base is self.tensor else base.shape
         return ReplayError(
             f"Region {region!r} recomputes from a tensor of shape {list(size)} that has been {problem} since "
             "forward. Change weights and large buffers after backward, or give the region a clone."

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_storage, torch_tensors
+from fxstruct._compat.torch_tensors import is_parameter, owner_of
 from fxstruct._regions.policy import SavePolicy
 from fxstruct._tape import held as holding
 from fxstruct._tape import offload
@@ -37,15 +38,6 @@ from fxstruct._tape.values import (
 # write which no version counter shows is harmless.
 COPIED_BYTES, COPIED_VECTOR_BYTES = 2 * 1024, 64 * 1024
 MAX_PENDING_OFFLOADS = 2  # storages on their way to the host, each of which still takes device memory
-
-
-def owner_of(tensor: Tensor) -> Tensor:
-    base = torch_tensors.view_base(tensor)
-    return tensor if base is None else base
-
-
-def is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(torch_tensors.view_base(tensor), nn.Parameter)
 
 
 class Memory:
@@ -91,7 +83,7 @@ class Memory:
     def meet(self, tensor: Tensor) -> StorageState:
         """Add the buffer of a tensor that no recorded operator has made."""
         storage, owner = tensor.untyped_storage(), owner_of(tensor)
-        if type(owner) is nn.Parameter or is_parameter(tensor):
+        if is_parameter(tensor):
             buffer = self._add(storage, FROM_OUTSIDE, False)
             buffer.is_parameter = True
             return buffer

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_flags, torch_modes
-from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._compat.torch_tensors import is_ordinary, is_parameter
 from fxstruct._errors import ReplayError
 from fxstruct._regions.operators import is_kernel_library
 from fxstruct._regions.policy import SavePolicy, save_everything
@@ -25,7 +25,6 @@ from fxstruct._structure.reachable import Reachable
 from fxstruct._tape.arguments import Arguments, protect_from_backward, version_of, with_storage
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.geometry import needing_grad
-from fxstruct._tape.memory import is_parameter
 from fxstruct._tape.recorder import EncodedCall, Recorder
 from fxstruct._tape.values import FROM_OUTSIDE, Operation, StorageState, clock, referent
 from fxstruct._tape.writes import any_of

@@ -19,7 +19,7 @@ from fxstruct._compat import (
     torch_storage,
     torch_tensors,
 )
-from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._compat.torch_tensors import is_ordinary, is_parameter
 from fxstruct._context import context
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
@@ -29,7 +29,7 @@ from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.executor import surviving
 from fxstruct._tape.geometry import geometry_of
-from fxstruct._tape.memory import Memory, is_parameter, is_small
+from fxstruct._tape.memory import Memory, is_small
 from fxstruct._tape.offload import HostCopy
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import TapeSegment, referent

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import sharding, torch_engine, torch_modes, torch_storage, torch_tensors
-from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._compat.torch_tensors import is_ordinary, owner_of
 from fxstruct._errors import ReplayError
 from fxstruct._structure import subclass
 from fxstruct._tape import replay
 from fxstruct._tape.executor import Executor, surviving
 from fxstruct._tape.geometry import geometry_of, view_beside, view_storage
 from fxstruct._tape.held import Held
-from fxstruct._tape.memory import Memory, owner_of
+from fxstruct._tape.memory import Memory
 from fxstruct._tape.recorder import Recorder
 from fxstruct._tape.values import StorageState, TapeSegment, Value
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxstruct._compat import patches, sharding, torch_dynamo, torch_entries, torch_modes, torch_tensors
 from fxstruct._context import context
+from fxstruct._structure import subclass
 from fxstruct._tape.geometry import geometry_of, span_of
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -33,15 +34,9 @@ listeners: list[Callable[[list[torch.UntypedStorage], Change], None]] = []
 
 def announce(targets: Iterable[Any], change: Change = Change.WRITE) -> None:
     with torch_tensors.no_torch_function():
-        storages = [target.untyped_storage() for target in filter(_has_storage, targets)]
+        storages = [t.untyped_storage() for t in targets if isinstance(t, Tensor) and subclass.has_storage(t)]
         for listen in listeners:
             listen(storages, change)
-
-
-def _has_storage(value: object) -> bool:
-    if not isinstance(value, Tensor) or torch_tensors.defines_dispatch(type(value)):
-        return False
-    return torch_tensors.is_ordinary(value) and not torch_tensors.is_functorch_wrapper(value)
 
 
 def checksum(tensor: Tensor) -> Tensor:

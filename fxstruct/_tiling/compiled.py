@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxstruct._compat import torch_dynamo, torch_engine, torch_fakes, torch_inductor, torch_modes
+from fxstruct._compat import torch_dynamo, torch_fakes, torch_inductor, torch_modes
+from fxstruct._compat.torch_tensors import is_parameter
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.gradients import TileGradients, tile_gradients
 from fxstruct._tiling.log_softmax import fuse_log_softmax_gather
@@ -138,7 +139,7 @@ class CompilingLauncher(EagerLauncher):
 def _splits_a_weight(loop: Loop, inputs: Sequence[Tensor]) -> bool:
     """Such a tile holds the whole batch, so it would be compiled again for every length."""
     pairs = zip(loop.inputs, inputs, strict=True)
-    return any(spec.split and torch_engine.is_weight(tensor) for spec, tensor in pairs)
+    return any(spec.split and is_parameter(tensor) for spec, tensor in pairs)
 
 
 def _for_any_length(loop: Loop) -> tuple[Loop, Sizes]:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import sharding, torch_autograd, torch_fakes, torch_modes, torch_tensors
+from fxstruct._compat.torch_tensors import is_parameter, owner_of
 from fxstruct._context import context
 from fxstruct._errors import Error, ReplayError
 from fxstruct._tape.geometry import geometry_of
 from fxstruct._tape.held import Held
-from fxstruct._tape.memory import COPIED_VECTOR_BYTES, is_parameter, is_small, owner_of
+from fxstruct._tape.memory import COPIED_VECTOR_BYTES, is_small
 from fxstruct._tiling.loop import AmpleTile, Loop, TensorSpec
 from fxstruct._tiling.program import Instruction, Program
 from fxstruct._tiling.splits import Sizes
@@ -65,8 +66,8 @@ def run_program(
             t.requires_grad and not spec.requires_grad for t, spec in zip(tensors, loop.inputs, strict=True)
         ):
             raise Error(
-                "A tensor needs a gradient that did not when its graph was tiled. "
-                "Set requires_grad before tiling, or tile the graph again."
+                "A tensor needs a gradient that did not when its graph was tiled. Set requires_grad before "
+                "tiling, or tile the graph again."
             )
         early = loop.has_early_gradients and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         return _TiledLoop.apply(loop, launcher, sizes, early, *tensors)  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fxstruct._compat import torch_autograd, torch_modes, torch_tensors
+from fxstruct._compat.torch_ops import name_of
 from fxstruct._regions.operators import ROW_WISE_CALLS
 from fxstruct._structure import tensors_in
 
@@ -86,10 +87,9 @@ def _row_wise_nodes(graph: fx.Graph, position: int) -> set[fx.Node]:
     for node in graph.nodes:
         if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
             _, *others = node.all_input_nodes
-            target = getattr(node.target, "overloadpacket", node.target)
             ranks = [getattr(_value(other), "ndim", 0) for other in others]  # a weight, and then vectors
             is_plain = found.isdisjoint(others) and ranks[:1] in ([], [2]) and max(ranks[1:], default=0) < 2
-            if getattr(target, "__name__", target) not in ROW_WISE_CALLS or not is_plain:
+            if name_of(node.target) not in ROW_WISE_CALLS or not is_plain:
                 return set()
             found.add(node)
     return found

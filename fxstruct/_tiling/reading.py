@@ -44,8 +44,7 @@ class NodeCall:
 
     @property
     def name(self) -> str:
-        target = getattr(self.node.target, "overloadpacket", self.node.target)
-        return str(getattr(target, "__name__", target))
+        return torch_ops.name_of(self.node.target)
 
 
 class GraphReading(fx.Interpreter):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_fakes, torch_ops
 from fxstruct._sizes import Size, expression
+from fxstruct._walking import reached
 
 Arguments = dict[str, Any]  # by the names in the operator's schema; lists are tuples
 
@@ -88,12 +89,7 @@ def mapped(arguments: Arguments, function: Callable[[Any], Any]) -> Arguments:
 
 def ancestry(terms: Iterable[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
     """`terms` and all that they are made from, operands first. What `stop` picks is not looked into."""
-    found: set[Term] = set()
-    pending = list(terms)
-    while pending:
-        if (term := pending.pop()) not in found:
-            found.add(term)
-            pending += () if stop(term) else term.operands
+    found = reached(terms, lambda term: () if stop(term) else term.operands)
     return sorted(found, key=lambda term: term.number)
 
 

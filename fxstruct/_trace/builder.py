@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._errors import TraceError
+from fxstruct._errors import TraceError, users_line
 from fxstruct._structure import Kind, Spec, flatten, subclass
 from fxstruct._structure.build import fresh_copy
 from fxstruct._structure.generators import default_generators
@@ -38,11 +38,6 @@ def user_frame() -> tuple[str, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
-
-
-def user_line() -> str:
-    file, line = user_frame()
-    return f"{os.path.basename(file)}:{line}"
 
 
 def refusal(cause: str) -> TraceError:
@@ -154,7 +149,7 @@ class Builder:
         top = enumerate(result) if isinstance(result, (tuple, list)) else ()
         items = {index: item for index, item in top if isinstance(item, Tensor)}
         if check or len(set(map(id, items.values()))) < len(tensors):
-            node = self.add("call_function", nodes.tensors_of, (node, self.constant(spec), user_line()))
+            node = self.add("call_function", nodes.tensors_of, (node, self.constant(spec), users_line()))
             node = note_effect(node) if check else node
             items = dict(enumerate(tensors))
         for index, tensor in items.items():
@@ -205,7 +200,7 @@ class Builder:
             if any(map(self.is_traced, hidden_tensors(leaf))):
                 raise refusal(
                     f"{spec.row_paths[row]} is a {type(leaf).__name__} that captures "
-                    f"a tensor of this one call ({user_line()})"
+                    f"a tensor of this one call ({users_line()})"
                 )
             if isinstance(leaf, types.FunctionType) and not all(map(self._is_constant, captured(leaf))):
                 raise refusal(f"{spec.row_paths[row]} is a function that captures an object of this one call")
@@ -265,8 +260,8 @@ class Builder:
             return self.add("call_method", "clone", (self.constant(tensor.clone()),))  # each call has its own
         elif made:
             raise refusal(
-                f"a {type(tensor).__name__} from this one call arrives "
-                f"by a way that is not a torch call ({user_line()})"
+                f"a {type(tensor).__name__} from this one call arrives by a way that is not a torch call "
+                f"({users_line()})"
             )
         return self.constant(tensor)
 

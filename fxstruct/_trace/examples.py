@@ -24,9 +24,9 @@ def example_inputs(model: Any, args: Any, kwargs: Any, caller: str) -> tuple[tup
         raise OptionError(f"{caller} takes an nn.Module, not a {type(model).__name__}.")
     if type(args) not in (tuple, list) or not isinstance(kwargs or {}, Mapping):
         raise OptionError(
-            f"{caller} takes the example's positional arguments "
-            "as a tuple and its keyword arguments as a dict, "
-            f"as in {caller}(model, (x,)) or {caller}(model, (), batch). It got a {type(args).__name__}."
+            f"{caller} takes the example's positional arguments as a tuple and its keyword arguments as a "
+            f"dict, as in {caller}(model, (x,)) or {caller}(model, (), batch). It got a "
+            f"{type(args).__name__}."
         )
     return tuple(args), dict(kwargs or {})
 

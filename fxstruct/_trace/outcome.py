@@ -146,9 +146,9 @@ def _accumulated(
     ours = set(map(id, leaves.values()))
     if crosses or any(id(torch_engine.leaf_of(edge.node)) not in ours for edge in edges):
         raise Error(
-            "This model calls torch.utils.checkpoint with use_reentrant=True, "
-            "and reads a tensor from outside "
-            "that requires a gradient, so verify could not keep backward inside it. Pass use_reentrant=False."
+            "This model calls torch.utils.checkpoint with use_reentrant=True, and reads a tensor from "
+            "outside that requires a gradient, so verify could not keep backward inside it. Pass "
+            "use_reentrant=False."
         )
     torch.autograd.backward(losses)
     return {name: tensor.grad for name, tensor in leaves.items()}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fxstruct._compat import torch_autograd, torch_modules, torch_tensors, torch_tracing
+from fxstruct._compat import torch_autograd, torch_callers, torch_modules, torch_tensors, torch_tracing
 from fxstruct._errors import TraceError
 from fxstruct._structure import Spec, flatten, unflatten
 from fxstruct._structure.objects import hidden_tensors
@@ -149,11 +149,10 @@ def _trace_purely(
                     )
             except _NeedsBackward:  # the forward itself differentiates
                 saving = True
-            except (
-                TraceError
-            ) as error:  # libraries often have a path for compilers that does not look at data
+            except TraceError as error:
+                # Libraries often have a path for compilers that does not look at data.
                 if as_compiling:
-                    if (layer := _torchs_layer(error)) in leaves or layer not in set(model.modules()):
+                    if (layer := _leaf_for(error)) in leaves or layer not in set(model.modules()):
                         raise
                     leaves.add(layer)
                 as_compiling = True
@@ -184,13 +183,15 @@ def _trace_purely(
     return builder, outputs
 
 
-def _torchs_layer(error: TraceError) -> Any:
-    """The layer of `torch.nn` whose own `forward` was refused, if that is so. It can be one node instead."""
-    layer = None
+def _leaf_for(error: TraceError) -> Any:
+    """The module that can be one node instead: a layer of `torch.nn`, or the caller of compiled code."""
+    layer = caller = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
+        if torch_callers.enters_compiled_code(frame):
+            return caller
         if not (module := frame.f_globals.get("__name__", "")).startswith("fxstruct."):
-            is_torchs = module.startswith("torch.nn.") and frame.f_code.co_name == "forward"
-            layer = frame.f_locals["self"] if is_torchs and "self" in frame.f_locals else None
+            own = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+            layer, caller = own if module.startswith("torch.nn.") else None, caller if own is None else own
     return layer
 
 

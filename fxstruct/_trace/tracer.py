@@ -5,6 +5,7 @@ custom Function is one call. So the graph keeps custom backward formulas, tensor
 """
 
 import contextlib
+import functools
 import itertools
 import linecache
 import operator
@@ -21,11 +22,12 @@ from torch.overrides import TorchFunctionMode
 from fxstruct._compat import torch_autograd, torch_modes, torch_ops, torch_tensors, torch_tracing
 from fxstruct._compat.patches import SharedPatch, holding, intercepting_functions, overriding
 from fxstruct._context import context
+from fxstruct._errors import users_line
 from fxstruct._regions.label import CALLS_KEY, Region, RegionCall
 from fxstruct._structure import flatten, tensors_in
 from fxstruct._tape import calling, modes, operators
 from fxstruct._trace import ambient, nodes
-from fxstruct._trace.builder import Builder, refusal, user_frame, user_line
+from fxstruct._trace.builder import Builder, refusal, user_frame
 from fxstruct._trace.effects import note_effect
 
 _READS_NUMBER = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
@@ -67,7 +69,7 @@ class _Dispatch(torch_modes.QuietMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer = self.tracer
         if not tracer.busy and op.namespace != "profiler" and not _makes_an_object(op, args):
-            raise refusal(f"code outside a custom autograd Function calls {op} directly ({user_line()})")
+            raise refusal(f"code outside a custom autograd Function calls {op} directly ({users_line()})")
         if torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
             masked = any(index.dtype is torch.bool for index in tensors_in(args[1:]))
             tracer.sizes_depend_on_data |= masked or op.overloadpacket is not torch.ops.aten.index
@@ -184,25 +186,27 @@ class Tracer(TorchFunctionMode):
             with torch_tensors.no_torch_function():
                 checked = name in _READS_NUMBER and builder.is_fixed(args[0])
                 if not checked and name in _READS_NUMBER | _READS_DATA:
-                    raise refusal(f"Python reads a tensor's data with {name} ({user_line()}){_reader_hint()}")
+                    raise refusal(
+                        f"Python reads a tensor's data with {name} ({users_line()}){_reader_hint()}"
+                    )
                 checked |= name in _READS_STATE and builder.is_traced(args[0])
                 # The stock checkpoint looks at the node of an empty tensor of its own.
                 if name == "grad_fn" and args[0].grad_fn is not None and args[0].numel():
                     raise refusal(
-                        "Python uses a tensor's autograd node, "
-                        f"as backward hooks on modules do ({user_line()})"
+                        "Python uses a tensor's autograd node, as backward hooks on modules do "
+                        f"({users_line()})"
                     )
                 self._prepare()
                 operands = builder.arguments(form[2], kwargs)
                 if self.sizes_depend_on_data and name in _READS_SIZE and builder.is_traced(args[0]):
-                    builder.act(nodes.expect_size, args[0], args[0].shape, user_line())
+                    builder.act(nodes.expect_size, args[0], args[0].shape, users_line())
             self.has_effect, self.temporaries = False, set()
             result = run(*args, **kwargs)
             with torch_tensors.no_torch_function():
                 self._random_state = torch.get_rng_state()
                 if checked or (name in ("grad", "grad_fn") and form[1] is getattr and result is None):
                     builder.act(
-                        nodes.expect_value, builder.add(form[0], form[1], *operands), result, user_line()
+                        nodes.expect_value, builder.add(form[0], form[1], *operands), result, users_line()
                     )
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
                 if acts or flatten(result)[0]:
@@ -223,14 +227,14 @@ class Tracer(TorchFunctionMode):
     def _prepare(self) -> None:
         """Before a call: refuse what Python has done that a graph cannot, and record changed settings."""
         if torch_modes.functorch_is_active() and not self._in_functorch:
-            raise refusal(f"it calls a torch.func transform ({user_line()})")
+            raise refusal(f"it calls a torch.func transform ({users_line()})")
         if not torch.equal(self._random_state, torch.get_rng_state()):
-            raise refusal(f"it seeds or restores the random generator before {user_line()}")
+            raise refusal(f"it seeds or restores the random generator before {users_line()}")
         calls = list(self._calls)
         hooks = torch_autograd.top_hooks(False)
         if hooks is not None and hooks != self._hooks:
             if not torch_autograd.is_stock_checkpoint_hook(hooks[0]):
-                raise refusal(f"it installs saved-tensor hooks around {user_line()}")
+                raise refusal(f"it installs saved-tensor hooks around {users_line()}")
             calls.append(self._stock_calls.setdefault(hooks[0], RegionCall(Region("checkpoint"))))
         paths = self.builder.paths
         stack = {key: (paths[module], type(module)) for key, module in self.modules if module in paths}
@@ -276,9 +280,20 @@ def _call_leaf(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return own(*args, **kwargs)
     _enter_module(layer := args[0], args)
     form = ("call_module", tracer.builder.attribute_path(layer), args[1:])
-    result = tracer.record("forward", own, args, kwargs, form)
+    is_torchs = type(layer).__module__.startswith("torch.nn.")
+    result = tracer.record(
+        "forward", own if is_torchs else functools.partial(_unwatched, own), args, kwargs, form
+    )
     _leave_module(layer, args, result)
     return result
+
+
+def _unwatched(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Let compiled code run as it was compiled. It may have any effect."""
+    assert context.tracer is not None
+    context.tracer.has_effect = True
+    with torch.compiler.set_stance("default"), torch_modes.only_function_modes([]), modes.stacked([]):
+        return call(*args, **kwargs)
 
 
 _CALL_LEAVES = overriding(nn.Module, "__call__", _call_leaf)
@@ -307,7 +322,7 @@ def _refusing_unseen_functions(original: Any) -> Any:
         if recording() is not None:
             raise refusal(
                 f"it calls {type(ctx).__name__.removesuffix('Backward')} through an alias of its apply, "
-                f"which this release of torch hides ({user_line()}; call .apply on the class instead)"
+                f"which this release of torch hides ({users_line()}; call .apply on the class instead)"
             )
 
     return start

@@ -13,6 +13,7 @@ from torch import nn
 
 import fxstruct
 from fxstruct._planner import search
+from fxstruct._runtime.installed import limiter_of
 from tests.conftest import IS_SIMULATED
 
 GIB = 2**30
@@ -241,3 +242,29 @@ def test_a_backward_on_a_full_card_gives_its_prefetches_back(card):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.cuda.memory_stats()["num_ooms"] > taken[0]
+
+
+def test_what_a_failed_step_left_in_a_cycle_is_not_taken_for_weights():
+    model, garbage = limited(None, total="12GiB"), [batch().repeat(16, 1)]
+    garbage.append(garbage)
+    gc.collect()  # which makes it old, so that only a full collection finds it
+    del garbage
+    assert train(model).resident.weights < 3 * GIB
+
+
+@pytest.mark.filterwarnings("ignore::fxstruct.MemoryUseWarning")
+def test_a_full_card_keeps_room_for_weights_that_each_step_allocates_anew():
+    def reserve(casts):
+        model = limited(None).to(torch.float16 if casts else torch.bfloat16)
+        for block in model if casts else ():
+            block.register_forward_pre_hook(lambda block, args: block.bfloat16() and None)
+            block.register_forward_hook(lambda block, args, output: block.half() and None)
+        train(model, 2)
+        plan = limiter_of(model).runtime.latest.cached_plan
+        return plan.needs - plan.peak
+
+    torch.cuda.set_per_process_memory_fraction(14 / 80)
+    try:
+        assert reserve(casts=True) > reserve(casts=False) + GIB / 4
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

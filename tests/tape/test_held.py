@@ -213,3 +213,13 @@ def test_a_loss_that_is_only_logged_holds_no_old_weights():
 
     model, plain = twins(nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)))
     assert highest(fxstruct.region(model)) <= 1.2 * highest(plain)
+
+
+def test_a_replay_adds_in_place_where_nothing_else_needs_an_operand():
+    def block(x):
+        return (x @ first + x @ second).sum(-1).sin().sum()
+
+    x, (first, second) = torch.randn(4, 256, 8, requires_grad=True), torch.randn(2, 8, 1024)
+    loss = fxstruct.checkpoint(block, x)
+    assert peak_bytes(loss.backward) < 2.5 * 4 * MIB  # the sum is no third tensor of 4 MiB
+    torch.testing.assert_close(x.grad, torch.autograd.grad(block(x), x)[0])

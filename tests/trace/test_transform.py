@@ -189,3 +189,17 @@ def test_torchs_transformer_takes_any_mask_and_keeps_its_regions():
     for mask in (causal, torch.randn(3, 3)):
         torch.testing.assert_close(graph(x, mask), model(x, mask))
     assert "region_layers_1" in graph.code
+
+
+def test_a_module_whose_compiled_callee_cannot_be_traced_is_one_node():
+    graphs = []
+    rowwise = torch.compile(torch.vmap(torch.sin), backend=lambda graph, _: graphs.append(graph) or graph)
+
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return rowwise(super().forward(x))
+
+    model, x = nn.Sequential(Mixing(4, 4), nn.Tanh(), Mixing(4, 4)), torch.randn(3, 4)
+    graph = fxstruct.transform(model, (x,), regions=[Mixing])
+    assert graphs and {"0", "2"} <= {node.target for node in graph.graph.find_nodes(op="call_module")}
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), model[0].weight) for m in (graph, model)))

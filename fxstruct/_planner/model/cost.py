@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxstruct._compat import torch_engine, torch_fakes, torch_ops
+from fxstruct._compat import torch_fakes
+from fxstruct._compat.torch_ops import by_name, name_of
+from fxstruct._compat.torch_tensors import is_parameter
 from fxstruct._planner.actions import Machine
 from fxstruct._regions.operators import (
     ALLOCATIONS,
@@ -91,13 +93,6 @@ def uses_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, or their defaults, by their names in the operator's schema."""
-    declared = torch_ops.schema(op).arguments if torch_ops.is_operator(op) else ()
-    defaults = {argument.name: argument.default_value for argument in declared}
-    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
-
-
 def library_flops(op: Any, given: Mapping[str, Any], result: Tensor) -> int:
     """The work of a kernel library's product, or of attention that has its heads after its positions."""
     if library_kind(op) == "matmul":
@@ -129,10 +124,6 @@ class LoopCost(NamedTuple):
     recomputes: bool  # its backward computes each tile again
 
 
-def name_of(op: Any) -> str:
-    return str(getattr(getattr(op, "overloadpacket", op), "__name__", "function"))
-
-
 def effort_of(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], reads: Sequence[Tensor], results: Sequence[Tensor]
 ) -> Effort:
@@ -153,7 +144,7 @@ def effort_of(
         flops = _attention_flops(op, by_name(op, args, kwargs), reads)
         rate = "attention_flops" if result.element_size() < 4 else rate
     elif isinstance(op, type) and result.dim() > 1:  # a Function: each row is taken to meet each weight
-        weights = sum(t.numel() for t in reads if t.dim() > 1 and torch_engine.is_weight(t))
+        weights = sum(t.numel() for t in reads if t.dim() > 1 and is_parameter(t))
         flops = 2 * math.prod(result.shape[:-1]) * weights
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
     work = work_of(name, "" if flops else getattr(op, "namespace", ""), is_random, result.device)

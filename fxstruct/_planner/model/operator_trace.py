@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_autograd, torch_engine
+from fxstruct._compat.torch_ops import name_of
+from fxstruct._compat.torch_tensors import is_parameter, owner_of
 from fxstruct._config import SMALLEST_OFFLOAD
-from fxstruct._planner.model.cost import Effort, LoopCost, effort_of, loop_cost, name_of
+from fxstruct._planner.model.cost import Effort, LoopCost, effort_of, loop_cost
 from fxstruct._planner.model.memory_trace import now
 from fxstruct._tape.executor import OpCall
-from fxstruct._tape.memory import owner_of
 from fxstruct._tiling.deferred.policy import Start, WholeChain
 
 _PADDING = 16  # columns, under which attention pads a mask
@@ -202,7 +203,7 @@ class OperatorTracer:
         weights = [
             tensor
             for tensor, source in zip(reads, sources, strict=True)
-            if (torch_engine.is_weight(tensor) if source is None else source in trace.constant)
+            if (is_parameter(tensor) if source is None else source in trace.constant)
         ]
         if reads and len(weights) == len(reads):
             trace.constant.update(made)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_tensors
-from fxstruct._planner.model.cost import by_name
+from fxstruct._compat.torch_ops import by_name
 from fxstruct._regions.operators import DENSE_MATMULS, is_attention
 from fxstruct._sizes import bytes_of, rounded_up
 from fxstruct._structure import tensors_in

@@ -239,9 +239,8 @@ def _refuse_tensors_beside(output: object, made: set[int], function: type) -> No
     for index, tensor in enumerate(tensors):
         if id(tensor) not in made and (tensor.is_floating_point() or tensor.is_complex()):
             raise StructureError(
-                f"{function.__name__}.backward receives one gradient for each element of a tuple, "
-                "and so none "
-                f"for {spec.paths[index]}. Make it an element, or return a dataclass."
+                f"{function.__name__}.backward receives one gradient for each element of a tuple, and so "
+                f"none for {spec.paths[index]}. Make it an element, or return a dataclass."
             )
 
 

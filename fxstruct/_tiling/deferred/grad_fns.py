@@ -41,25 +41,8 @@ class _Defer(torch.autograd.Function):
         return None, None, *map(dict(zip(wanted, found, strict=True)).get, expr.sources)
 
 
-class _ValueOf(torch.autograd.Function):
-    """Returns the whole tensor's values, and sends their gradient to the wrapper."""
-
-    @staticmethod
-    def forward(ctx: Any, wrapper: Tensor, box: list[Tensor]) -> Tensor:
-        return box[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
 def attach(wrapper: Tensor, expr: LazyExpression) -> None:
     patches.apply_unobserved(_Defer, [wrapper], expr, *(source.tensor for source in expr.sources.values()))
-
-
-def value_of(wrapper: Tensor, whole: Tensor) -> Tensor:
-    result: Tensor = patches.apply_unobserved(_ValueOf, wrapper, [whole])
-    return result
 
 
 class Bypass:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fxstruct._compat import torch_modes, torch_tensors
+from fxstruct._compat.torch_tensors import is_parameter, owner_of
 from fxstruct._errors import ReplayError
 from fxstruct._tape import writes
 from fxstruct._tape.geometry import copy_span, geometry_of, view_storage
 from fxstruct._tape.held import COPY_ALLOWANCE
-from fxstruct._tape.memory import is_parameter, is_small, owner_of
+from fxstruct._tape.memory import is_small
 
 _live: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()  # but for the copied ones
 

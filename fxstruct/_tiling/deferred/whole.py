@@ -18,12 +18,13 @@ from fxstruct._compat import (
     torch_tensors,
 )
 from fxstruct._errors import users_line
-from fxstruct._structure import tensors_in
+from fxstruct._structure import subclass, tensors_in
 from fxstruct._tiling.deferred import grad_fns
 from fxstruct._tiling.deferred.calls import FrozenCall, OperandSpec
 from fxstruct._tiling.deferred.expression import LazyExpression, evaluate
 from fxstruct._tiling.deferred.policy import WholeChain
 from fxstruct._tiling.terms import Term, gradient_path
+from fxstruct._walking import reached
 
 STATE = "_fxstruct_state"
 
@@ -138,14 +139,11 @@ def _as_in_forward() -> Iterator[None]:
 def _relatives(state: LazyState, states: Sequence[LazyState]) -> list[LazyState]:
     """Return the states that share memory with `state`, or a gradient's path, so that they stay related."""
     paths = {other: gradient_path([other.expr.term]) for other in states}
-    found, pending = {state}, [state]
-    while pending:
-        one = pending.pop()
-        for other in states:
-            on_a_path = one.expr.term in paths[other] or other.expr.term in paths[one]
-            if other not in found and (on_a_path or other.root is one.root):
-                found.add(other)
-                pending.append(other)
+
+    def is_related(one: LazyState, other: LazyState) -> bool:
+        return one.expr.term in paths[other] or other.expr.term in paths[one] or other.root is one.root
+
+    found = reached([state], lambda one: (other for other in states if is_related(one, other)))
     return sorted(found, key=lambda member: member.expr.term.number)
 
 
@@ -184,7 +182,7 @@ def _replace(wrapper: Tensor) -> None:
     whole = state.whole
     assert whole is not None
     if wrapper.grad_fn is not state.node:
-        whole = grad_fns.value_of(wrapper, whole)
+        whole = subclass.tied(wrapper, whole.detach)
     if not torch_tensors.can_swap(whole):  # the gradients of its relatives go around this alias
         whole, state.edge_use = whole[...], grad_fns.Bypass(gradient_path([state.expr.term]))
     is_bypassed, swap = grad_fns.is_bypassed(state.expr.term), torch_tensors.swap_contents
