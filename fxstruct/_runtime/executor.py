@@ -11,7 +11,7 @@ from torch import nn
 
 from fxstruct._compat import sharding, torch_autograd, torch_checkpoint, torch_modes
 from fxstruct._config import SMALL_CALL_SHARE
-from fxstruct._errors import warn_once
+from fxstruct._errors import BudgetError, warn_once
 from fxstruct._planner.model.memory_trace import Trace
 from fxstruct._planner.model.thresholds import Thresholds
 from fxstruct._planner.report.plan import Plan, infeasible
@@ -79,8 +79,15 @@ class TrainingExecutor:
         return trial
 
     def _size(self, call: Call) -> Sizing | None:
-        budget = self._step.aim or self._step.budget
-        return call.size(budget, self._host_bytes) if call.size and budget else None
+        step = self._step
+        if call.size is None or (budget := step.aim or step.budget) is None:
+            return None
+        try:
+            return call.size(budget, self._host_bytes)
+        except BudgetError:
+            if step.aim == step.budget_bytes:
+                raise
+        return call.size("min", self._host_bytes)  # headroom that cannot be left is no reason to refuse
 
     @property
     def needs_trace(self) -> bool:

@@ -1,5 +1,6 @@
 """One measured budget for a compiled step, at many sizes."""
 
+import copy
 import random
 
 import pytest
@@ -71,3 +72,18 @@ def test_a_plain_tensor_may_get_its_gradient_as_a_wrapper_subclass():
         build, lambda model, *_: torch.compile(fxstruct.mark(model, ["block"]), backend="fxstruct")
     )
     assert result.status == "pass", result.detail
+
+
+def test_an_outside_loss_that_outgrows_the_budget_is_reported_and_training_goes_on():
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32)) for _ in range(6))
+    )
+    plain, x = copy.deepcopy(model), torch.randn(2048, 32)
+    model.compile(backend=fxstruct.backend(budget="6MiB", compiler="eager"))
+    with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget of 6.0 MiB"):
+        for used in (10, 1200, 1200, 1200):
+            for each in (plain, model):
+                each.zero_grad()
+                y = each(x)[:used]
+                (y @ y.T).logsumexp(-1).mean().backward()
+    torch.testing.assert_close(model[0][0].weight.grad, plain[0][0].weight.grad)
