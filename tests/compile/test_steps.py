@@ -10,7 +10,7 @@ from torch import nn
 import fxstruct
 from tests.cases import CASES
 from tests.cases.harness import judge
-from tests.helpers import Stack, peak, rows
+from tests.helpers import Call, Stack, peak, rows
 
 MIB = 2**20
 pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
@@ -75,9 +75,10 @@ def test_a_plain_tensor_may_get_its_gradient_as_a_wrapper_subclass():
 
 
 def test_an_outside_loss_that_outgrows_the_budget_is_reported_and_training_goes_on():
-    model = nn.Sequential(
+    layers = nn.Sequential(
         *(nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32)) for _ in range(6))
     )
+    model = Call(layers)
     plain, x = copy.deepcopy(model), torch.randn(2048, 32)
     model.compile(backend=fxstruct.backend(budget="6MiB", compiler="eager"))
     with pytest.warns(fxstruct.MemoryUseWarning, match="over the budget of 6.0 MiB"):
@@ -86,4 +87,4 @@ def test_an_outside_loss_that_outgrows_the_budget_is_reported_and_training_goes_
                 each.zero_grad()
                 y = each(x)[:used]
                 (y @ y.T).logsumexp(-1).mean().backward()
-    torch.testing.assert_close(model[0][0].weight.grad, plain[0][0].weight.grad)
+    torch.testing.assert_close(layers[0][0].weight.grad, plain.function[0][0].weight.grad)
