@@ -75,5 +75,5 @@ def test_a_total_holds_under_an_optimizer_on_the_host(offload_gradients):
             optimizer.zero_grad()
             peaks.append(torch.cuda.max_memory_allocated())
     for weight in model.parameters():  # the optimizer's hooks would keep it, and its pinned memory, for good
-        weight._post_accumulate_grad_hooks.clear()
+        (weight._post_accumulate_grad_hooks or {}).clear()
     assert max(peaks) <= total and peaks[-1] - before >= 1.5 * GIB, peaks

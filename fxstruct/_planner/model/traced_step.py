@@ -91,7 +91,8 @@ class TracedStep:
             in_place = len(entry.overwrites) == len(entry.writes) == 1
             self.positions.append(len(ops))
             op = Op(entry.reads, entry.writes, entry.seconds, repeats, scratch, in_place, origin)
-            ops.append(op._replace(reuses=entry.name in REUSING and bool(entry.writes)))
+            # No budget is refused for what a replay saves so, and no plan of a real step counts on it.
+            ops.append(op._replace(reuses=self._is_dry and entry.name in REUSING and bool(entry.writes)))
             if count in held_until:
                 ops.append(Op(tuple(held_until[count]), (), origin=origin))
             start = entry.end
