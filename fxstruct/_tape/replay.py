@@ -74,14 +74,16 @@ class _Replay:
             latest_boundary = max((value.operation.order for value in met if value.operation), default=-1)
             exports = exports.union(met)
         groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)
-        usual = [] if self.observers or self.rewinds else [torch_flags.current(group) for group in groups]
+        usual = [] if self.rewinds else [torch_flags.current(group) for group in groups]
         self.keys = torch_modes.dispatch_keys()
         with torch_modes.below_autograd():
             for operation in sorted(products, key=operator.attrgetter("order")):
                 is_near = on_demand and operation.order > latest_boundary  # what it saved is soon asked for
-                if operation.flags in usual and not operation.written:
+                is_plain = operation.flags in usual and not operation.written
+                place = self._spent(operation, products[operation][0], uses) if is_plain else None
+                if place is not None or (is_plain and not self.observers):
                     run, args = operation.run, _fill(operation.args, ready, {})
-                    if (place := self._spent(operation, products[operation][0], uses)) is not None:
+                    if place is not None:
                         run, args = _IN_PLACE[id(operation.operator)], [args.pop(place), *args]
                     results = run(*args, **operation.kwargs and _fill(operation.kwargs, ready, {}))
                     results = (results,) if type(results) is Tensor else tensors_in(results)
