@@ -57,12 +57,19 @@ def checkpoint_blocks(model, block):
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
 
 
-def tile_mlps(model, count=MLP_TILES):
-    def tiled(forward, x):
-        return torch.cat([checkpoint(forward, rows, use_reentrant=False) for rows in x.chunk(count, 1)], 1)
+class TiledMLP(torch.nn.Module):
+    def __init__(self, mlp, count):
+        super().__init__()
+        self.mlp, self.count = mlp, count
 
+    def forward(self, x):
+        tiles = x.chunk(self.count, 1)
+        return torch.cat([checkpoint(self.mlp, rows, use_reentrant=False) for rows in tiles], 1)
+
+
+def tile_mlps(model, count=MLP_TILES):
     for layer in model.model.layers:
-        layer.mlp.forward = functools.partial(tiled, layer.mlp.forward)
+        layer.mlp = TiledMLP(layer.mlp, count)
 
 
 def head_and_loss(hidden, weight, targets):
