@@ -1,7 +1,10 @@
 """Plans that offload give the plain model's gradients, and their copies race with nothing."""
 
+import copy
+
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import fxstruct
 from fxstruct._runtime.rates import LinkWatch
@@ -74,6 +77,45 @@ def races_in(entry, copies):
 )
 def test_offloading_gives_the_plain_gradients(entry, copies):
     check_values(entry, copies)
+
+
+@pytest.mark.cuda
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("share", [0.5, 0.15])
+@pytest.mark.parametrize("kernels", ["eager", "liger", "compiled", "backend"])
+def test_copies_that_lag_leave_bfloat16_gradients_as_close_to_float32(kernels, share, copies, monkeypatch):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "use_cache": False}
+    with torch.device("cuda"):
+        exact, ids = llama(8, 16384, **sizes).bfloat16().float(), torch.randint(16384, (8, 2048))
+    model, plain = twins(copy.deepcopy(exact).bfloat16())
+
+    def gradients(run):
+        run.zero_grad()
+        run(input_ids=ids, labels=ids).loss.backward()
+        return [weight.grad for weight in run.parameters()]
+
+    def errors(run):
+        pairs = zip(gradients(run), expected, strict=True)
+        return torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).cpu()
+
+    expected = gradients(exact)
+    budget = int(share * peak(plain, plain, device="cuda", input_ids=ids, labels=ids))
+    if kernels == "liger":
+        liger = pytest.importorskip("liger_kernel.transformers")
+        for name, value in vars(modeling_llama).items():  # Liger patches the module too
+            monkeypatch.setitem(vars(modeling_llama), name, value)
+        for each in (model, plain):
+            liger.apply_liger_kernel_to_llama(model=each)
+    allowed = 2 * errors(plain)
+    if kernels == "backend":
+        model = torch.compile(model, backend="fxstruct", options={"budget": budget, "offload": True})
+    else:
+        fxstruct.limit(model, budget, offload=True, compile=kernels == "compiled")
+    for _ in range(4):
+        copies.clear()
+        assert (errors(model) / allowed).max() <= 1
+    assert len(copies) >= 3, "the last step offloads next to nothing"
+    assert peak(model, model, device="cuda", input_ids=ids, labels=ids) <= budget
 
 
 @pytest.mark.cuda_memory
