@@ -40,8 +40,8 @@ def build(job, dtype):
     return model.to_empty(device="cuda").train()
 
 
-def checkpointed(model, fused_loss=False, mlp_tiles=1):
-    body = stacks.by_hand(model, "eager", every=1, mlp_tiles=mlp_tiles)
+def checkpointed(model, fused_loss=False, tiles=False):
+    body = stacks.by_hand(model, "eager", stacks.Recipe(tiles=tiles))
     if fused_loss:  # in the root's forward, where FSDP has gathered the head
         model.forward = lambda **batch: {"loss": body(**batch).loss}
         return lambda **batch: types.SimpleNamespace(**model(**batch))
@@ -51,7 +51,7 @@ def checkpointed(model, fused_loss=False, mlp_tiles=1):
 STACKS = {
     "every block": checkpointed,
     "every block, fused loss": functools.partial(checkpointed, fused_loss=True),
-    "every block, fused loss, tiled MLP": functools.partial(checkpointed, fused_loss=True, mlp_tiles=16),
+    "every block, fused loss, tiled MLP": functools.partial(checkpointed, fused_loss=True, tiles=True),
     "limit": fxstruct.limit,
     "limit, offload": functools.partial(fxstruct.limit, offload=HOST),
 }
