@@ -106,6 +106,8 @@ def attempt(job, name, stack, is_capped=True, build=build):
     run |= {"stack": name, "warnings": [str(w.message) for w in said if "fxstruct" in str(w.category)]}
     del said
     torch.compiler.reset()
+    # Autograd's thread may still hold a backward that failed, and with it the model, until it runs another.
+    torch.ones((), device="cuda", requires_grad=True).neg().backward()
     gc.collect()
     torch.cuda.empty_cache()
     torch._C._host_emptyCache()
