@@ -54,6 +54,7 @@ class TrainingExecutor:
             )
         self._thresholds = trial.thresholds
         self._profiler = Profiler(step.device, trial.budget, trial.host_bytes, trial.is_plain)
+        self.tiled = self._profiler.trace.tiled
         self._runner = Runner(step, plan, plan.growth(signature.size) if plan else 1, self._profiler)
         is_roomy = plan and not plan.needs_recording and self._runner.has_room_to_spare
         if step.runtime.budget.fills_device and step.runtime.controller.has_changed_size and not is_roomy:

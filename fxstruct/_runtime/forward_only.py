@@ -130,6 +130,7 @@ class ForwardExecutor:
         self._step, self._room, self._copies, self._widest = step, step.aim, copies, widest
         self._deferred = self._declined = 0  # the bytes of the widest result of each sort
         self._whole: WholeChain | None = None  # the widest that was made whole
+        self.tiled = TiledBlocks()
 
     @contextlib.contextmanager
     def following(self, call: Call) -> Iterator[None]:
@@ -160,7 +161,7 @@ class ForwardExecutor:
         blocks = {name: m for name, m in call.blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
         with (
             announcing(encoders, begin_encoder, inside_hooks=True),
-            BlockTiling(Thresholds(0, 0, hidden), launcher, 1, TiledBlocks()).following(
+            BlockTiling(Thresholds(0, 0, hidden), launcher, 1, self.tiled).following(
                 dataclasses.replace(call, blocks=blocks, backend=None), begin_block
             ),
             deferring(wide_bytes(), launcher) as policy,

@@ -19,6 +19,7 @@ from fxstruct._compat import torch_tensors
 from fxstruct._context import context
 from fxstruct._errors import warn, warn_once
 from fxstruct._planner.model.memory_trace import now
+from fxstruct._planner.model.operator_trace import TiledBlocks
 from fxstruct._planner.report.plan import Plan
 from fxstruct._runtime.budget import MemoryBudget, StepBudget
 from fxstruct._runtime.call import Call
@@ -44,6 +45,8 @@ _ENDLESS = 2**62  # bytes: the budget of a backend that has none
 
 class StepExecutor(Protocol):
     """Carries out one step: with gradients or without."""
+
+    tiled: TiledBlocks
 
     @property
     def needs_trace(self) -> bool:
@@ -225,6 +228,8 @@ class Step:
             f"{advice if plan and not plan.is_lowest else 'Use'} a smaller batch, or set "
             "PYTORCH_ALLOC_CONF=expandable_segments:True if much memory is reserved but unallocated."
         )
+        for obstacle in self.executor.tiled.obstacles:
+            error.add_note(f"fxstruct: {obstacle}.")
 
     def _budget_text(self) -> str:
         resident = self.resident.between_steps

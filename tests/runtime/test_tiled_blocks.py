@@ -165,6 +165,17 @@ def test_what_tiles_would_change_stays_whole(cause):
     assert cause in tiled_lines(model) and seen == [(len(x), 4 * WIDTH)] * 2
 
 
+def test_running_out_of_memory_says_why_blocks_stayed_whole():
+    def run_out(gradient):
+        raise torch.OutOfMemoryError
+
+    cause, x = "its custom Functions cannot run in tiles", rows().requires_grad_()
+    x.register_hook(run_out)
+    model = fxstruct.limit(Stack(3, lambda: Layer(OBSTACLES[cause]())), 24 * x.nbytes)
+    with pytest.raises(torch.OutOfMemoryError, match=f"a block is not tiled: {cause}"):
+        model(x).loss.backward()
+
+
 def test_four_bit_weights_with_adapters():
     bnb = pytest.importorskip("bitsandbytes")
 
