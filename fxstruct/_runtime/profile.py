@@ -130,10 +130,12 @@ class StepProfile:
         start, machine = time.perf_counter(), self.machine
         rank, found = self._fastest(scale, budget, machine)
         price = found.seconds / max(1, self.baseline_peak * scale - self.deferred_bytes * scale - found.peak)
+        # Small tiles are slow and free little, so they do not shrink for a reserve that can yield.
+        is_over = rank[0] - (1 - _SMALLER_RESERVES[-1]) * self._gaps(scale, False) > (budget or 0)
         outlook = Outlook(
             int((budget or found.peak) / scale),
             rank[0] == budget,
-            self.traced.peaks_in_loop(found.dropped),
+            is_over and self.traced.peaks_in_loop(found.dropped),
             self._peak,
             price,
             self.traced.untiled_bytes(),

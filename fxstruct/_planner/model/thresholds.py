@@ -75,7 +75,8 @@ class Thresholds(NamedTuple):
         if width := _next_width(trace, budget):
             return self._replace(wide=width * 9 // 10, tile=min(tile, self.tile))
         if trace.tiled.declined >= _config.SMALLEST_TILED_BLOCK:
-            return self._replace(hidden=min(self.hidden, trace.tiled.declined * 9 // 10), block_room=0)
+            blocks = self._replace(hidden=min(self.hidden, trace.tiled.declined * 9 // 10), block_room=0)
+            return self if blocks == self else blocks._replace(tile=tile)  # small tiles were not enough
         return self
 
     def revised(self, trace: OperatorTrace, outlook: Outlook) -> "Thresholds":
