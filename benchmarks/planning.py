@@ -65,7 +65,7 @@ def graph_break():
 
 
 def picture():
-    """The README's picture."""
+    """The manual's picture."""
     model, batch, _ = llama()
     fxstruct.explain(model, (), batch, budget="150MiB").plot("docs/plan.png")
 
