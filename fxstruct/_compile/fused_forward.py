@@ -17,11 +17,17 @@ Kernel = Callable[[list[Any]], Sequence[Tensor]]  # empties its list of argument
 _kernels: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("fxstruct", "FRAGMENT")
-_library.define("fused(int kernel, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-_library.impl(
-    "fused", lambda kernel, tensors, sizes: _kernels[kernel]([*sizes, *tensors]), "CompositeExplicitAutograd"
-)
-FUSED = torch.ops.fxstruct.fused.default
+
+
+def _launch(kernel: int, tensors: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+    return _kernels[kernel]([*sizes, *tensors])
+
+
+# An overload's name tells a recording how the kernel repeats, and what discrete choice it makes.
+for _name in map("_".join, itertools.product(("exact", "inexact"), ("smooth", "rounds", "selects"))):
+    _library.define(f"fused.{_name}(int kernel, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+    _library.impl(f"fused.{_name}", _launch, "CompositeExplicitAutograd")
+FUSED = torch.ops.fxstruct.fused
 
 
 class _NodeName(str):
@@ -99,7 +105,7 @@ def _graph_of(nodes: Sequence[_PlainNode], numbers: Sequence[int]) -> fx.Graph:
         args, kwargs = fx.node.map_aggregate(arguments, lambda a: made[a] if isinstance(a, _NodeName) else a)
         if op == "call_function" and isinstance(target, str):
             target = operator.attrgetter(target)(torch.ops)
-        made[name] = graph.create_node(
-            op, target, (numbers[args[0]], *args[1:]) if target is FUSED else args, kwargs, name
-        )
+        if getattr(target, "overloadpacket", None) is FUSED:
+            args = numbers[args[0]], *args[1:]
+        made[name] = graph.create_node(op, target, args, kwargs, name)
     return graph

@@ -17,6 +17,7 @@ from fxstruct._compat.torch_ops import name_of
 from fxstruct._compile.fused_forward import FUSED, Kernel, fused_forward
 from fxstruct._regions.operators import NEVER_FUSED, PURE_HIGHER_ORDER, Repeats, how_it_repeats
 from fxstruct._structure import tensors_in
+from fxstruct._tape.operators import decides, facts_of
 from fxstruct._walking import reached
 
 
@@ -86,6 +87,24 @@ def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphM
     for node in module.graph.nodes:
         splitter.visit(node)
     return fused_forward(fx.GraphModule(module, splitter.graph), splitter.kernels)
+
+
+def _overload_for(group: fx.Graph) -> Any:
+    """The overload that a recording treats as it would the group's own operators."""
+
+    def downstream(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        real = [node for node in nodes if any(map(torch.is_floating_point, tensors_of(node)))]
+        return reached(real, lambda node: node.users)
+
+    kinds = torch_ops.OpOverload, torch_ops.HigherOrderOperator
+    facts = {node: facts_of(node.target) for node in group.nodes if isinstance(node.target, kinds)}
+    inexact = downstream(node for node in facts if facts[node].nondeterministic)
+    choices = [
+        "selects" if facts[node].selects or node in inexact else "rounds"
+        for node in downstream(group.find_nodes(op="placeholder")) & facts.keys()  # dropout reads only seeds
+        if decides(facts[node], [t for s in node.all_input_nodes for t in tensors_of(s)], tensors_of(node))
+    ]
+    return getattr(FUSED, f"{'inexact' if inexact else 'exact'}_{max(choices, default='smooth')}")
 
 
 class _Splitter:
@@ -183,7 +202,7 @@ class _Splitter:
             del self._pending[node]
         body.output(tuple(map(copy, results)))
         arguments = len(self.kernels), [*map(self._value, tensors)], [*map(self._value, self._sizes)]
-        call = self.graph.call_function(FUSED, arguments)
+        call = self.graph.call_function(_overload_for(body), arguments)
         self.kernels.append(self._compile(fx.GraphModule(self._module, body)))
         for index, node in enumerate(results):
             self._values[node] = self.graph.call_function(operator.getitem, (call, index))

@@ -50,7 +50,7 @@ class Facts:
     flags: str = torch_flags.FOR_ANY
     is_simple: bool = False  # one ordinary result from ordinary operands, and nothing else to know
     selects: bool = False
-    rounds: bool = False
+    rounds: bool | None = None  # with None, the types of its results say
     nondeterministic: bool = False
 
 
@@ -63,7 +63,12 @@ def facts_of(op: Operator) -> Facts:
 
 def _work_out(op: Operator) -> Facts:
     if not isinstance(op, torch_ops.OpOverload):  # a higher-order operator
-        return Facts(op, op, has_effects=True, writes_unseen="mutation" in op.__name__)
+        unseen = "mutation" in op.__name__
+        return Facts(op, op, has_effects=True, writes_unseen=unseen, selects=True, nondeterministic=True)
+    if op.namespace == "fxstruct":  # a fused kernel
+        exactness, choice = op.__name__.removeprefix("fused.").split("_")
+        facts = Facts(op, torch_ops.entry_point(op), repeats=Repeats.ALWAYS, rounds=choice != "smooth")
+        return dataclasses.replace(facts, selects=choice == "selects", nondeterministic=exactness != "exact")
     schema, packet = torch_ops.schema(op), op.overloadpacket
     name, ours = packet.__name__.removesuffix("_"), op.namespace in ("aten", "prims", "prim")
     undeclared = UNDECLARED_WRITES.get(packet.__name__, ())
@@ -103,7 +108,7 @@ def _work_out(op: Operator) -> Facts:
             "Tensor" in str(a.type) and (a.kwarg_only or "List" in str(a.type)) for a in schema.arguments
         ),
         selects=selects(op),
-        rounds=name in _ROUNDINGS,
+        rounds=name in _ROUNDINGS or None,
         nondeterministic=not ours
         or name in _NONDETERMINISTIC
         or torch.Tag.nondeterministic_bitwise in op.tags,
@@ -121,7 +126,8 @@ def written_tensors(facts: Facts, args: Sequence[object], kwargs: dict[str, obje
 
 def decides(facts: Facts, operands: list[Tensor], results: list[Tensor]) -> bool:
     """Whether the call turned real numbers into a discrete choice, which one last bit could flip."""
-    discrete = facts.rounds or not all(t.is_floating_point() or t.is_complex() for t in results)
+    if (discrete := facts.rounds) is None:
+        discrete = not all(t.is_floating_point() or t.is_complex() for t in results)
     # Where pooling's indices flip, the gradient moves between equal elements. They are large, too.
     return (
         discrete

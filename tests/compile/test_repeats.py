@@ -5,9 +5,12 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxstruct
-from tests.helpers import Layer, Stack, backward_ops, rows
+from fxstruct._compile.fused_groups import _overload_for
+from tests.helpers import WIDTH, Call, Layer, Stack, assert_same_training, backward_ops, rows, twins
 
 
 def at_lowest_peak(function):
@@ -85,6 +88,61 @@ def test_discrete_decisions_are_not_made_again():
     run = at_lowest_peak(fxstruct.mark(Stack(3, lambda: Layer(Route()))))
     ops = backward_ops(run(rows(256)).loss)
     assert ops["addmm"] > 0 and ops["topk"] == ops["argmax"] == 0
+
+
+def summed(x):
+    return x.index_add(0, torch.arange(len(x)) // 2, x)
+
+
+GROUPS = [
+    ("exact_smooth", lambda x, count: (x.sin(), count.cumsum(0) > 1)),
+    ("exact_smooth", lambda x, count: (mask := count.float().sin() > 0, x * mask)),
+    ("exact_rounds", lambda x, count: x > 0),
+    ("exact_rounds", lambda x, count: x.round()),
+    ("exact_selects", lambda x, count: x * x.argmax()),
+    ("inexact_smooth", lambda x, count: summed(x)),
+    ("inexact_rounds", lambda x, count: summed(x * (x > 0))),
+    ("inexact_selects", lambda x, count: x * (summed(x) > 0)),
+]
+
+
+@pytest.mark.parametrize(("overload", "group"), GROUPS)
+def test_a_fused_kernel_repeats_and_decides_as_its_operators_do(overload, group):
+    graph = make_fx(group, tracing_mode="fake")(torch.randn(4), torch.arange(4)).graph
+    assert _overload_for(graph) is getattr(torch.ops.fxstruct.fused, overload)
+
+
+class FusedKernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op.namespace == "fxstruct":
+            self.names.add(op.__name__)
+            self.dtypes.update(tensor.dtype for tensor in result)
+        return result
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+
+def test_fused_dropout_is_drawn_again_and_a_fused_argmax_is_not():
+    def layer():
+        return Layer(nn.Dropout(0.3), nn.Linear(4 * WIDTH, 4 * WIDTH), Call(lambda x: x * x.argmax().cos()))
+
+    (model, roomy), x = twins(Stack(4, layer)), rows(512)
+    fxstruct.limit(model, "min", compile=True)
+    fxstruct.limit(roomy, "1GiB", compile=True)
+    for _ in range(3):
+        assert_same_training(model, model, roomy, x)
+    with FusedKernels() as forward:
+        loss = model(x).loss
+    with FusedKernels() as backward:
+        loss.backward()
+    assert "fused.exact_selects" in forward.names - backward.names and torch.bool in backward.dtypes
 
 
 def test_a_sparse_gradient_is_as_large_as_its_entries():
