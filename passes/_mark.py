@@ -203,7 +203,12 @@ def _parts(
         node = nodes[place]
         total += made[place]
         width += made[place] - sum(size for birth, size in freed.get(place, ()) if birth >= start)
-        has_product |= getattr(node.target, "__name__", node.target) in _PRODUCTS
+        if getattr(node.target, "__name__", node.target) in _PRODUCTS:
+            data = (t for source in node.all_input_nodes for t in tensors_of(source))
+            read = sum(
+                torch_fakes.hint(t.numel()) * t.itemsize for t in data if not isinstance(t, nn.Parameter)
+            )
+            has_product = made[place] < CHECKPOINT_GAIN * read  # a cut would make a wide result whole
         in_region = not set(calls_of(node)).isdisjoint(calls_of(nodes[place + 1]))
         is_narrow = has_product and not in_region and 0 < CHECKPOINT_GAIN * width <= total
         if best and total - best.total >= CHECKPOINT_GAIN * best.width:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
 import fxstruct
 from benchmarks.meter import peak_bytes
@@ -57,6 +58,16 @@ def test_inductor_fuses_a_tile_and_keeps_the_budget(device):
     assert not {"aten::tanh", "aten::_log_softmax", "aten::_softmax"} & {
         event.name for event in profile.events()
     }
+
+
+def test_no_block_ends_inside_a_long_chain_on_the_logits(monkeypatch):
+    monkeypatch.setattr("fxstruct._config.SMALLEST_TILED_BLOCK", 1024)  # the result of a tiled one is whole
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "head_dim": 8, "num_hidden_layers": 2}
+    config = hf.Gemma2Config(vocab_size=VOCABULARY, use_cache=False, **sizes)
+    model, plain = twins(hf.Gemma2ForCausalLM(config).bfloat16())
+    (run, plans), inputs = compiled(model, "min", defer=True), tokens(16, LENGTH // 16, VOCABULARY)
+    assert_same_training(model, run, plain, tolerance=2e-2, **inputs)
+    assert peak(model, run, **inputs) <= LOGITS and plans[-1].tiled
 
 
 @pytest.mark.parametrize("padding", [None, 5])
