@@ -10,9 +10,10 @@ import sysconfig
 import threading
 import traceback
 import warnings
-import weakref
 from collections.abc import Hashable, Iterable
 from types import CodeType, FrameType
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxstruct._config import MOST_LISTED
 
@@ -20,7 +21,7 @@ logger = logging.getLogger("fxstruct")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _OURS = os.path.dirname(__file__) + os.sep, *(os.path.join(folder, "torch", "") for folder in _INSTALLED)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_traced_lines = weakref.WeakKeyDictionary[CodeType, dict[str, str]]()
+_traced_lines = WeakIdKeyDictionary()  # by code, which has no hash if Dynamo has put a dict in its constants
 
 
 class Error(RuntimeError):

@@ -223,3 +223,14 @@ def test_a_graph_that_is_only_a_head_defers_its_output():
     found, expected = (outcome(head, lambda x, f=f: F.cross_entropy(f(x), labels), [x]) for f in (run, head))
     torch.testing.assert_close(found, expected)
     assert plans[-1].deferred
+
+
+def test_an_output_is_made_whole_under_code_that_has_no_hash():
+    head, x = torch.nn.Linear(16, VOCABULARY), torch.randn(LENGTH, 16)
+    run, _ = compiled(lambda x: head(x), LOGITS // 2)
+
+    def read():
+        return run(x).clone().numpy(force=True)
+
+    read.__code__ = read.__code__.replace(co_consts=(*read.__code__.co_consts, {}))  # as Dynamo's may have
+    torch.testing.assert_close(torch.from_numpy(read()), head(x))
