@@ -155,3 +155,12 @@ def test_slow_work_shows_progress(on_terminal, monkeypatch, capsys, caplog):
         on_terminal,
         not on_terminal,
     ]
+
+
+def test_a_small_integer_that_stays_real_is_written_once():
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            assert int(torch.zeros((), dtype=torch.long).add_(3)) == 3
+            return super().forward(x).sum()
+
+    assert fxstruct.explain(Counting(8, 8), (torch.randn(4, 8),)).peak_bytes

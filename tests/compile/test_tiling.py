@@ -234,3 +234,15 @@ def test_an_output_is_made_whole_under_code_that_has_no_hash():
 
     read.__code__ = read.__code__.replace(co_consts=(*read.__code__.co_consts, {}))  # as Dynamo's may have
     torch.testing.assert_close(torch.from_numpy(read()), head(x))
+
+
+def test_a_dropout_that_is_first_met_on_fakes_scales_as_the_plain_one():
+    head, x = torch.nn.Linear(16, VOCABULARY), torch.randn(LENGTH, 16)
+
+    def loss(x):
+        return F.dropout(head(x), 0.37).square().mean()  # a rate that no other test has used
+
+    run, plans = compiled(loss, LOGITS)
+    found, expected = ((torch.manual_seed(0), outcome(head, f, [x]))[1] for f in (run, loss))
+    torch.testing.assert_close(found, expected)
+    assert plans[-1].tiled

@@ -21,6 +21,7 @@ from fxstruct._compat import (
     torch_fakes,
     torch_modes,
     torch_ops,
+    torch_pytree,
     torch_tensors,
 )
 from fxstruct._context import context
@@ -175,6 +176,8 @@ class _FakeStep(torch_modes.QuietMode):
     def _stays_real(self, op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         try:
             with torch_modes.no_modes(), self._fake_mode:
+                # Given real scalars, the mode would run the operator, and a write would happen twice.
+                args, kwargs = torch_pytree.tree_map_only(Tensor, torch.empty_like, (args, kwargs))
                 results = tensors_in(op(*args, **kwargs), only_sequences=True)
         except torch_fakes.data_dependent_errors():
             return True

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxstruct._compat import torch_ops, torch_tensors
+from fxstruct._compat import torch_modes, torch_ops, torch_tensors
 from fxstruct._regions.label import Region
 from fxstruct._regions.policy import split_choices
 from fxstruct._tape import calling
@@ -68,7 +68,8 @@ def _dropout(call: Call, input: Tensor, p: float = 0.5, training: bool = True, i
 
 @functools.cache
 def _rounded_scale(p: float, dtype: torch.dtype) -> float:
-    return torch.ones((), dtype=dtype, device="cpu").div_(1 - p).item()
+    with torch_modes.no_modes():  # every later step gets this number
+        return torch.ones((), dtype=dtype, device="cpu").div(1 - p).item()
 
 
 def _drop(values: Tensor, mask: Tensor, scale: float, inplace: bool) -> Tensor:
