@@ -276,7 +276,12 @@ def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
 
 def _call_leaf(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A layer that is not traced into is one node."""
-    if (tracer := recording()) is None or args[0] not in tracer.leaves:
+    # Dynamo may trace this inside a leaf, and cannot guard on the context.
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or (tracer := recording()) is None
+        or args[0] not in tracer.leaves
+    ):
         return own(*args, **kwargs)
     _enter_module(layer := args[0], args)
     form = ("call_module", tracer.builder.attribute_path(layer), args[1:])
