@@ -112,6 +112,12 @@ def recording_gradients() -> torch.inference_mode:
     return torch.inference_mode(False)
 
 
+# A guard of torch's that ends late brings these back as they were when it began.
+_GUARDED_KEYS = (
+    "Python PythonTLSSnapshot ADInplaceOrView AutogradFunctionality AutogradOther AutogradNestedTensor"
+)
+
+
 class RestoredOnInterrupt:
     """Puts the thread's modes and hooks back after a Ctrl-C, which can land inside any cleanup.
 
@@ -121,6 +127,7 @@ class RestoredOnInterrupt:
     def __enter__(self) -> None:
         self._modes = _this.dispatch_modes(), _this.function_modes()
         self._hooks, self._has_grad = torch_autograd.top_hooks(True), torch.is_grad_enabled()
+        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
         if kind is None or issubclass(kind, Exception):
@@ -135,3 +142,6 @@ class RestoredOnInterrupt:
         while torch_autograd.top_hooks(True) not in (None, self._hooks):
             torch_autograd.pop_hooks()
         torch.set_grad_enabled(self._has_grad)
+        for key in (getattr(torch._C.DispatchKey, name) for name in _GUARDED_KEYS.split()):
+            torch._C._dispatch_tls_set_dispatch_key_included(key, self._keys[0].has(key))
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, self._keys[1].has(key))

@@ -294,6 +294,7 @@ def test_an_interrupt_at_any_moment_of_a_call_leaves_nothing_behind(moments=60):
         assert not torch_modes.dispatch_modes() + torch_modes.function_modes(), moment
         assert torch_autograd.top_hooks(True) is None and torch.is_grad_enabled(), moment
         assert patched() == before, moment
+        assert model.weight.neg().grad_fn and not torch._C._dispatch_tls_is_dispatch_key_included("Python")
     torch.testing.assert_close(torch.autograd.grad(model(x), model.weight), expected, rtol=1e-3, atol=1e-4)
 
 
