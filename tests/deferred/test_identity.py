@@ -278,8 +278,10 @@ def interrupted(step, moment):
     return count
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_at_any_moment_of_a_call_leaves_nothing_behind(moments=60):
+def test_an_interrupt_at_any_moment_of_a_call_leaves_nothing_behind(monkeypatch, moments=60):
+    # Python drops one that lands in a callback. pytest would keep its frames, and so the step's graph.
+    monkeypatch.setattr(sys, "unraisablehook", lambda dropped: None)
+
     class Loss(nn.Linear):
         def forward(self, x):
             return super().forward(x).logsumexp(-1).sum()
