@@ -94,8 +94,8 @@ PEERS = {
     ("lora_16k_a100_node", "eager"): Recipe(1, "attention"),
     "lora_4k_4090_x4": Recipe(1, "narrow"),
     "lora_8k_3090": Recipe(1, "narrow", True),
+    **dict.fromkeys(LONG | LONGEST, Recipe(1, "", True, True)),
     "lora_48k_4090": Recipe(1, "attention", True, True),
-    **dict.fromkeys(("lora_80k_4090", "lora_500k_h100", "lora_700k_h100"), Recipe(1, "", True, True)),
 }
 VOCABULARY = 128256
 
