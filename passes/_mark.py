@@ -198,7 +198,7 @@ def _parts(
 ) -> Iterator[Sequence[fx.Node]]:
     """Each part holds a product, so that fusion would have ended there, and ends where its width is least."""
     start = place = first
-    total, width, has_product, best = 0, 0, False, None
+    total, width, may_end, best = 0, 0, False, None
     while place < last:
         node = nodes[place]
         total += made[place]
@@ -208,13 +208,13 @@ def _parts(
             read = sum(
                 torch_fakes.hint(t.numel()) * t.itemsize for t in data if not isinstance(t, nn.Parameter)
             )
-            has_product = made[place] < CHECKPOINT_GAIN * read  # a cut would make a wide result whole
+            may_end = made[place] < CHECKPOINT_GAIN * read  # a cut would make a wide result whole
         in_region = not set(calls_of(node)).isdisjoint(calls_of(nodes[place + 1]))
-        is_narrow = has_product and not in_region and 0 < CHECKPOINT_GAIN * width <= total
+        is_narrow = may_end and not in_region and 0 < CHECKPOINT_GAIN * width <= total
         if best and total - best.total >= CHECKPOINT_GAIN * best.width:
             yield nodes[start : best.end]
             start = place = best.end
-            total, width, has_product, best = 0, 0, False, None
+            total, width, may_end, best = 0, 0, False, None
             continue
         if is_narrow and (best is None or width < best.width):
             best = _Cut(place + 1, width, total)

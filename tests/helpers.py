@@ -92,6 +92,22 @@ def peak(model, run, *args, device="cpu", **kwargs):
     return peak_bytes(one_step, device)
 
 
+def errors_against(exact, ids):
+    """Return what gives a language model's relative error in each gradient, with `exact`'s as the truth."""
+
+    def gradients(model):
+        model.zero_grad()
+        (model(input_ids=ids, labels=ids).loss * 256).backward()  # scaled, as float16 needs
+        return [weight.grad for weight in model.parameters()]
+
+    def errors(model):
+        pairs = zip(gradients(model), expected, strict=True)
+        return torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).cpu()
+
+    expected = gradients(exact)
+    return errors
+
+
 def assert_same_training(model, run, plain, *args, tolerance=1e-4, **kwargs):
     """One step of `run`, which trains `model`, has the effects of one step of `plain`."""
     model.zero_grad()

@@ -30,7 +30,6 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
-view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 # The hooks that run on a tensor's gradient, and those that run once it has been accumulated.
 hook_tables: Callable[[Tensor], tuple[dict[int, object] | None, ...]] = operator.attrgetter(

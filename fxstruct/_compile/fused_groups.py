@@ -99,12 +99,14 @@ def _overload_for(group: fx.Graph) -> Any:
     kinds = torch_ops.OpOverload, torch_ops.HigherOrderOperator
     facts = {node: facts_of(node.target) for node in group.nodes if isinstance(node.target, kinds)}
     inexact = downstream(node for node in facts if facts[node].nondeterministic)
-    choices = [
-        "selects" if facts[node].selects or node in inexact else "rounds"
+    deciding = [
+        node
         for node in downstream(group.find_nodes(op="placeholder")) & facts.keys()  # dropout reads only seeds
         if decides(facts[node], [t for s in node.all_input_nodes for t in tensors_of(s)], tensors_of(node))
     ]
-    return getattr(FUSED, f"{'inexact' if inexact else 'exact'}_{max(choices, default='smooth')}")
+    selects = any(facts[node].selects or node in inexact for node in deciding)
+    choice = "selects" if selects else "rounds" if deciding else "smooth"
+    return getattr(FUSED, f"{'inexact' if inexact else 'exact'}_{choice}")
 
 
 class _Splitter:

@@ -210,9 +210,10 @@ class StepProfile:
         return self.measured.trace.peak if self.measured.trace else 0
 
     def _gaps(self, scale: float, offloads: bool) -> int:
-        largest = self.measured.trace.largest_allocation if self.measured.trace and self.fills_device else 0
-        grown = scale * max(self.trace.sizes, default=0) if largest else 0  # a tile does not grow
-        largest = int(max(largest * min(scale, SIZE_HEADROOM), grown))
+        if not (self.fills_device and self.measured.trace and self.measured.trace.largest_allocation):
+            return 0
+        measured = self.measured.trace.largest_allocation * min(scale, SIZE_HEADROOM)  # a tile does not grow
+        largest = int(max(measured, scale * max(self.trace.sizes, default=0)))
         return largest and fragmented_bytes(largest, self.trace.renewed_bytes, offloads)
 
     def thresholds_for(self, size: Shapes, budget: int | None) -> Thresholds:

@@ -80,7 +80,7 @@ class _AutogradState(NamedTuple):
 
     def restore(self) -> None:
         tensor = self.tensor
-        if self.is_leaf and not tensor.is_leaf and torch_tensors.view_base(tensor) is None:
+        if self.is_leaf and not tensor.is_leaf and torch_tensors.owner_of(tensor) is tensor:
             tensor.detach_()  # a buffer to which a differentiable value was added
         if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
             tensor.requires_grad_(self.requires_grad)

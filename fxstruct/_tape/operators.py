@@ -62,7 +62,7 @@ def facts_of(op: Operator) -> Facts:
 
 
 def _work_out(op: Operator) -> Facts:
-    if not isinstance(op, torch_ops.OpOverload):  # a higher-order operator
+    if not isinstance(op, torch_ops.OpOverload):  # a higher-order operator, whose body may do anything
         unseen = "mutation" in op.__name__
         return Facts(op, op, has_effects=True, writes_unseen=unseen, selects=True, nondeterministic=True)
     if op.namespace == "fxstruct":  # a fused kernel

@@ -10,7 +10,7 @@ import fxstruct
 from fxstruct._runtime.rates import LinkWatch
 from fxstruct._tape import offload, pinned
 from tests.conftest import IS_SIMULATED
-from tests.helpers import assert_same_training, llama, peak, twins
+from tests.helpers import assert_same_training, errors_against, llama, peak, twins
 
 pytestmark = pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 
@@ -88,17 +88,7 @@ def test_copies_that_lag_leave_bfloat16_gradients_as_close_to_float32(kernels, s
     with torch.device("cuda"):
         exact, ids = llama(8, 16384, **sizes).bfloat16().float(), torch.randint(16384, (8, 2048))
     model, plain = twins(copy.deepcopy(exact).bfloat16())
-
-    def gradients(run):
-        run.zero_grad()
-        run(input_ids=ids, labels=ids).loss.backward()
-        return [weight.grad for weight in run.parameters()]
-
-    def errors(run):
-        pairs = zip(gradients(run), expected, strict=True)
-        return torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).cpu()
-
-    expected = gradients(exact)
+    errors = errors_against(exact, ids)
     budget = int(share * peak(plain, plain, device="cuda", input_ids=ids, labels=ids))
     if kernels == "liger":
         liger = pytest.importorskip("liger_kernel.transformers")

@@ -10,7 +10,18 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxstruct
-from tests.helpers import WIDTH, Layer, Stack, assert_same_training, llama, rows, stateful_layer, step, twins
+from tests.helpers import (
+    WIDTH,
+    Layer,
+    Stack,
+    assert_same_training,
+    errors_against,
+    llama,
+    rows,
+    stateful_layer,
+    step,
+    twins,
+)
 from tests.tape.test_kernels import assert_right_and_lean
 
 pytestmark = pytest.mark.cuda
@@ -156,18 +167,7 @@ def test_sixteen_bit_tiles_are_as_close_to_float32_as_the_plain_model(dtype, com
     exact = llama(2, 8192, hidden_size=64, use_cache=False).to(dtype).float().cuda()
     model, plain = twins(copy.deepcopy(exact).to(dtype))
     ids = torch.randint(8192, (4, 256), device="cuda")
-
-    def gradients(model):
-        model.zero_grad()
-        (model(input_ids=ids, labels=ids).loss * 256).backward()  # scaled, as float16 needs
-        return [weight.grad.float() for weight in model.parameters()]
-
-    expected = gradients(exact)
-
-    def errors(model):
-        pairs = zip(gradients(model), expected, strict=True)
-        return torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).cpu()
-
+    errors = errors_against(exact, ids)
     allowed = 2 * errors(plain)
     fxstruct.limit(model, 4 * 8192 * ids.numel(), compile=compile)  # the bytes of the logits in float32
     for _ in range(3):
