@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from fxstruct._budget import parse_bytes
 from fxstruct._compat import torch_fakes, torch_pytree
 from fxstruct._errors import OptionError, TraceError
-from fxstruct._tiling.chains import chains_of
+from fxstruct._tiling.chains import ChainFinder
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.reading import read
 from fxstruct._tiling.rewriting import rewrite
@@ -51,7 +51,7 @@ def tile(
             f"tile runs the graph on fake tensors, and it reads a tensor's data in Python ({error}). "
             "Tile the part of the model that does not."
         ) from error
-    rewrite(reading, chains_of(reading, smallest_bytes), EagerLauncher(tiles))
+    rewrite(reading, ChainFinder(reading, smallest_bytes).find(), EagerLauncher(tiles))
     return graph
 
 

@@ -1,5 +1,6 @@
 """Checking on the user's own model that regions, a limit or the backend change nothing."""
 
+import bisect
 import dataclasses
 import functools
 import warnings
@@ -166,11 +167,8 @@ def _compare_regions(run: Run, plain: Outcome) -> Report:
         return Report((), None, regions)
     if unrepeatable := differences(()):
         return Report(unrepeatable, None, regions)
-    same, different = 0, len(regions)
-    while different - same > 1:
-        middle = (same + different) // 2
-        same, different = (same, middle) if differences(regions[:middle]) else (middle, different)
-    return Report(found, regions[different - 1], regions)
+    first = bisect.bisect(range(1, len(regions)), False, key=lambda count: bool(differences(regions[:count])))
+    return Report(found, regions[first], regions)
 
 
 def _compare_steps(run: Run, plain: Outcome, rehearsal: Rehearsal, blocks: Collection[str]) -> Report:

@@ -4,7 +4,6 @@ Each group is compiled alone and called as one operator, so a recording sees eve
 can keep, recompute or offload its results with no further compile.
 """
 
-import enum
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -21,64 +20,34 @@ from fxstruct._tape.operators import decides, facts_of
 from fxstruct._walking import reached
 
 
-class Role(enum.Enum):
-    INPUT = enum.auto()
-    VIEW = enum.auto()
-    PART = enum.auto()  # one result of a kernel that has several
-    SCALAR = enum.auto()
-    FUSING = enum.auto()  # Inductor generates its kernel, together with its neighbours'
-    LIBRARY = enum.auto()  # a kernel whose operands must be in memory
-
-
 def tensors_of(node: fx.Node) -> list[Tensor]:
     return tensors_in(node.meta.get("val"))
 
 
-def may_vary(node: fx.Node) -> bool:
-    """Whether the next call with the same arguments may give another result."""
-    op = node.args[0] if name_of(node.target).startswith("auto_functionalized") else node.target
-    return isinstance(op, torch_ops.OpOverload) and how_it_repeats(op) is not Repeats.ALWAYS
-
-
-def is_mutation(node: fx.Node) -> bool:
-    return isinstance(node.target, torch_ops.OpOverload) and torch_ops.schema(node.target).is_mutable
-
-
 def has_effects(node: fx.Node) -> bool:
     """Whether the node must run exactly once, and in its place."""
-    if isinstance(node.target, torch_ops.OpOverload):
-        return (
-            is_mutation(node)
-            or torch_ops.has_effects(node.target)
-            or not torch_ops.schema(node.target).returns
-        )
-    return name_of(node.target) == "with_effects"
+    if not isinstance(node.target, torch_ops.OpOverload):
+        return name_of(node.target) == "with_effects"
+    schema = torch_ops.schema(node.target)
+    return schema.is_mutable or not schema.returns or torch_ops.has_effects(node.target)
 
 
-def roles_of(nodes: Iterable[fx.Node]) -> dict[fx.Node, Role]:
-    roles: dict[fx.Node, Role] = {}
-    for node in nodes:
-        roles[node] = _role(node, roles)
-    return roles
+def _is_view(node: fx.Node) -> bool:
+    if node.op == "get_attr":
+        return not tensors_of(node)  # the body of a higher-order operator
+    if node.target is operator.getitem:
+        return (source := node.all_input_nodes[0]).op != "call_function" or _is_view(source)
+    target = node.target
+    return isinstance(target, torch_ops.OpOverload) and (target.is_view or name_of(target) == "_unsafe_view")
 
 
-def _role(node: fx.Node, roles: dict[fx.Node, Role]) -> Role:
-    target: Any = node.target
-    if node.op != "call_function":
-        return Role.INPUT
-    if target is operator.getitem:
-        source = roles[node.all_input_nodes[0]]
-        return Role.VIEW if source in (Role.VIEW, Role.INPUT) else Role.PART
-    if not tensors_of(node) and not isinstance(node.meta.get("val"), (tuple, list)):
-        return Role.SCALAR
-    if not isinstance(target, torch_ops.OpOverload):
-        return Role.LIBRARY
-    if target.is_view or name_of(node.target) == "_unsafe_view":
-        return Role.VIEW
-    lowering = torch_inductor.inductor_lowering
-    if target in lowering.fallbacks or target not in lowering.lowerings:
-        return Role.LIBRARY
-    return Role.LIBRARY if name_of(node.target) in NEVER_FUSED else Role.FUSING
+def _has_generated_kernel(node: fx.Node) -> bool:
+    """Whether Inductor writes its kernel, together with its neighbours', and that always repeats."""
+    op, lowering = node.target, torch_inductor.inductor_lowering
+    if not isinstance(op, torch_ops.OpOverload):
+        return name_of(op) in PURE_HIGHER_ORDER
+    is_lowered = op in lowering.lowerings and op not in lowering.fallbacks and name_of(op) not in NEVER_FUSED
+    return is_lowered and bool(tensors_of(node)) and how_it_repeats(op) is Repeats.ALWAYS
 
 
 def with_fused_groups(module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> Any:
@@ -118,16 +87,17 @@ class _Splitter:
     def __init__(self, module: fx.GraphModule, compile_group: Callable[[fx.GraphModule], Kernel]) -> None:
         self.graph, self.kernels = fx.Graph(), list[Kernel]()
         self._module, self._compile = module, compile_group
-        self._roles = roles_of(module.graph.nodes)
         self._order = {node: number for number, node in enumerate(module.graph.nodes)}
         self._values: dict[fx.Node, fx.Node] = {}  # in the new graph
         self._pending: dict[fx.Node, None] = {}  # fusing nodes that are in no group yet
         self._sizes: list[fx.Node] = []  # the symbols that kernels may depend on
 
     def visit(self, node: fx.Node) -> None:
+        if _is_view(node):
+            return
         if self._fuses(node):
             self._pending[node] = None
-        elif not self._is_view(node):
+        else:
             # What was computed before a write must not see it.
             self._emit_groups(list(self._pending) if has_effects(node) else self._sources(node))
             self._values[node] = self.graph.node_copy(node, self._value)
@@ -135,33 +105,21 @@ class _Splitter:
                 self._sizes.append(node)
 
     def _fuses(self, node: fx.Node) -> bool:
-        role = self._roles[node]
-        if role is Role.PART:
+        if node.target is operator.getitem:  # one result of a kernel that has several
             return node.args[0] in self._pending
-        is_kernel = role is Role.FUSING or name_of(node.target) in PURE_HIGHER_ORDER
-        is_pure = not (has_effects(node) or may_vary(node) or node.meta.get("unbacked_bindings"))
-        return (
-            is_kernel
-            and is_pure
-            and name_of(node.target) != "inductor_seeds"
-            and self._reads_only_integers(node)
-        )
-
-    def _reads_only_integers(self, node: fx.Node) -> bool:
         values = (source.meta.get("val") for source in node.all_input_nodes)
-        return not any(isinstance(value, (torch.SymFloat, torch.SymBool)) for value in values)
-
-    def _is_view(self, node: fx.Node) -> bool:
-        is_body = node.op == "get_attr" and not tensors_of(node)  # of a higher-order operator
-        return is_body or self._roles[node] is Role.VIEW
+        if any(isinstance(value, (torch.SymFloat, torch.SymBool)) for value in values):
+            return False
+        is_pure = not (has_effects(node) or node.meta.get("unbacked_bindings"))
+        return is_pure and _has_generated_kernel(node) and name_of(node.target) != "inductor_seeds"
 
     def _sources(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that `node` reads, looking through views."""
         inputs = node.all_input_nodes
-        return [source for arg in inputs for source in (self._sources(arg) if self._is_view(arg) else [arg])]
+        return [source for arg in inputs for source in (self._sources(arg) if _is_view(arg) else [arg])]
 
     def _readers(self, node: fx.Node) -> list[fx.Node]:
-        return [r for user in node.users for r in (self._readers(user) if self._is_view(user) else [user])]
+        return [r for user in node.users for r in (self._readers(user) if _is_view(user) else [user])]
 
     def _value(self, node: fx.Node) -> fx.Node:
         if node not in self._values:
@@ -177,9 +135,7 @@ class _Splitter:
             sources = [source for source in self._sources(node) if source in self._pending]
             # A reader of the group joins it too, if it waits for nothing else.
             if node in needed or (sources and all(source in groups for source in sources)):
-                merged = list(
-                    {member: None for source in sources for member in groups[source]} | {node: None}
-                )
+                merged = [*dict.fromkeys(member for source in sources for member in groups[source]), node]
                 groups.update(dict.fromkeys(merged, merged))
         for group in {id(group): group for group in groups.values()}.values():
             self._emit_group(sorted(group, key=self._order.__getitem__))

@@ -96,15 +96,3 @@ def selects(op: torch_ops.Operator) -> bool:
     A last bit can flip one, and backward has to follow the choice that forward made, so it is kept.
     """
     return op.namespace == "aten" and op.overloadpacket.__name__ in _SELECTIONS
-
-
-def is_known_to_repeat(
-    op: torch_ops.Operator, operands: list[torch.Tensor], results: list[torch.Tensor]
-) -> bool:
-    """Whether this call may be recomputed whole. The tensors may be fake."""
-    decides = (
-        selects(op)
-        and any(operand.is_floating_point() for operand in operands)
-        and not all(result.is_floating_point() for result in results)
-    )
-    return not decides and how_it_repeats(op) is not Repeats.NEVER

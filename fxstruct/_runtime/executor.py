@@ -112,8 +112,8 @@ class TrainingExecutor:
         self._records = self._needs_recording(call)
         with contextlib.ExitStack() as stack:
             if self._records:
-                guided = recording.guided(RegionCall(self._region), runner, tensors_in(call.arguments))
-                stack.enter_context(runner.running(stack.enter_context(guided)))
+                recorded = recording.recorded(RegionCall(self._region), runner, tensors_in(call.arguments))
+                stack.enter_context(runner.running(stack.enter_context(recorded)))
             if not call.is_traced:  # Dynamo would trace the hooks, and compile again when they change
                 stack.enter_context(self.following(call))
                 stack.enter_context(torch_checkpoint.taking_over())

@@ -65,6 +65,9 @@ class StepExecutor(Protocol):
         """A sentence about the peak, if the executor knows better than the step."""
 
 
+MakeExecutor = Callable[["Step"], StepExecutor]
+
+
 class Runtime:
     """What lasts from one step to the next, for one limited model or one backend."""
 
@@ -84,17 +87,11 @@ class Runtime:
         return step if step and step.monitor.takes_more_calls else None
 
     def new_step(
-        self,
-        call: Call,
-        budget: StepBudget,
-        signature: StepSignature,
-        executor: "Callable[[Step], StepExecutor]",
+        self, call: Call, budget: StepBudget, signature: StepSignature, executor: MakeExecutor
     ) -> "Step":
-        if previous := self._steps.get(threading.current_thread()):
+        if previous := self._steps.get(thread := threading.current_thread()):
             previous.monitor.close()
-        self.latest = self._steps[threading.current_thread()] = step = Step(
-            self, call, budget, signature, executor
-        )
+        self.latest = self._steps[thread] = step = Step(self, call, budget, signature, executor)
         return step
 
 
@@ -107,7 +104,7 @@ class Step:
         call: Call,
         budget: StepBudget,
         signature: StepSignature,
-        executor: "Callable[[Step], StepExecutor]",
+        executor: MakeExecutor,
     ) -> None:
         """Get a plan from the controller, make the executor for it, and start measuring."""
         self.runtime, self.device, self._signature = runtime, call.device, signature

@@ -28,7 +28,7 @@ from fxstruct._planner.model.thresholds import Thresholds
 from fxstruct._runtime.blocks import Forward, compiled, following_blocks, wrapping_calls
 from fxstruct._runtime.call import Call
 from fxstruct._sizes import evaluator, expression
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors, tensors_in
 from fxstruct._tiling.deferred.mode import not_deferring
 from fxstruct._tiling.deferred.tensor import DeferredTensor, may_defer, with_whole_tensors
 from fxstruct._tiling.function import EagerLauncher
@@ -143,7 +143,7 @@ class BlockTiling:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        items, hidden = _batch_of(blocks[0], tensors_in([args, *kwargs.values()], only_sequences=True))
+        items, hidden = _batch_of(blocks[0], listed_tensors(args, *kwargs.values()))
         fewest = max(ENOUGH_ROWS, _ENCODER_ITEMS_PER_BLOCK * len(blocks))
         if hidden >= self._hidden_bytes and items >= fewest:
             call = TiledCall(encoder, forward, hidden, len(blocks))
@@ -169,7 +169,7 @@ class BlockTiling:
         kind = (
             type(call.module),
             call.module.training,
-            *(t.dim() for t in tensors_in(args, only_sequences=True)),
+            *(t.dim() for t in listed_tensors(args)),
         )
         if kind not in self._refused:
             # A block's tile takes no more than its input. An encoder's is all that its step holds.
@@ -261,7 +261,7 @@ def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> _
 
 
 def _largest_float(args: Sequence[object], kwargs: Mapping[str, object]) -> int:
-    tensors = tensors_in([args, *kwargs.values()], only_sequences=True)
+    tensors = listed_tensors(args, *kwargs.values())
     data = (t for t in tensors if _is_dense(t) and t.is_floating_point() and not isinstance(t, nn.Parameter))
     return max((tensor.nbytes for tensor in data), default=0)
 

@@ -143,13 +143,18 @@ def captured(function: types.FunctionType) -> list[object]:
     return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
-def tensors_in(value: object, *, only_sequences: bool = False) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     """Return the tensors inside any nest of containers and objects, in order, with repeats.
 
-    It does not look into tensors, modules or functions. With `only_sequences` it looks into tuples and
-    lists alone. Unlike `flatten`, it never fails, and is cheap enough to call for each operator.
+    It does not look into tensors, modules or functions. Unlike `flatten`, it never fails, and is cheap
+    enough to call for each operator.
     """
-    return [value] if isinstance(value, Tensor) else _search(value, _items if only_sequences else _parts)
+    return [value] if isinstance(value, Tensor) else _search(value, _parts)
+
+
+def listed_tensors(*values: object) -> list[Tensor]:
+    """Like `tensors_in`, but looks only into tuples and lists, as torch does with a call's arguments."""
+    return _search(values, lambda obj: obj if isinstance(obj, (tuple, list)) else ())
 
 
 def hidden_tensors(root: object) -> list[Tensor]:
@@ -168,10 +173,6 @@ def _search(root: object, parts_of: Callable[[Any], Sequence[object]]) -> list[T
             seen[id(obj)] = obj
             pending += reversed(parts_of(obj))
     return found
-
-
-def _items(obj: object) -> Sequence[object]:
-    return obj if isinstance(obj, (tuple, list)) else ()
 
 
 def _parts(obj: object) -> Sequence[object]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fxstruct._compat import torch_storage, torch_tensors
 from fxstruct._errors import ReplayError
-from fxstruct._structure import ATOMS, subclass, tensors_in
+from fxstruct._structure import ATOMS, listed_tensors, subclass
 from fxstruct._tape.geometry import bytes_of, copy_storage, geometry_of, span_bytes, view_storage
 from fxstruct._tape.memory import Memory
 from fxstruct._tape.values import StorageState, Value, referent
@@ -45,7 +45,7 @@ class Arguments:
 
     def __init__(self, memory: Memory, function: type, call: Sequence[object], learns: bool) -> None:
         self._memory, self._function = memory, function
-        self._tensors = with_storage(tensors_in(call, only_sequences=True))
+        self._tensors = with_storage(listed_tensors(call))
         self._buffers = list(map(memory.buffer_of, self._tensors))
         self._versions = list(map(version_of, self._tensors))
         self._watched = tuple(buffer.is_activation and not buffer.escaped for buffer in self._buffers)

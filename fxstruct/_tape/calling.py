@@ -67,10 +67,6 @@ class Observer(Protocol):
     def keep(self, tensor: Tensor) -> None: ...
 
 
-def observed_by(observer: Observer) -> contextlib.AbstractContextManager[None]:
-    return context.setting(observer=observer)
-
-
 @torch_dynamo.never_compiled
 def _call_eagerly(
     region: Region, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -19,7 +19,7 @@ from fxstruct._compat.torch_tensors import is_ordinary, is_parameter
 from fxstruct._errors import ReplayError
 from fxstruct._regions.operators import is_kernel_library
 from fxstruct._regions.policy import SavePolicy, save_everything
-from fxstruct._structure import ATOMS, subclass, tensors_in
+from fxstruct._structure import ATOMS, listed_tensors, subclass
 from fxstruct._structure.generators import HOST_GENERATORS, GeneratorStates, generators_of
 from fxstruct._structure.reachable import Reachable
 from fxstruct._tape.arguments import Arguments, protect_from_backward, version_of, with_storage
@@ -37,7 +37,7 @@ _CHANGES_PYTHON = "changes a Python object."
 
 def node_of(function: type, output: Any) -> Any:
     """The `ctx` of the call that returned `output`, if that call is part of a backward graph."""
-    nodes = (tensor.grad_fn for tensor in tensors_in(output, only_sequences=True))
+    nodes = (tensor.grad_fn for tensor in listed_tensors(output))
     return next((node for node in nodes if torch_autograd.function_of(node) is function), None)
 
 
@@ -97,10 +97,7 @@ class Rerun:
                 contexts.enter_context(torch.autocast(kind, dtype))
             output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
         node = node_of(self.function, output)
-        results = [
-            tensor.detach()
-            for tensor in tensors_in([output, node.saved_tensors if node else ()], only_sequences=True)
-        ]
+        results = [tensor.detach() for tensor in listed_tensors(output, node.saved_tensors if node else ())]
         if self.sample is not None and not self._resembles(
             _sample(results[0]), self.sample, results[0].dtype
         ):
@@ -143,13 +140,13 @@ class TrustedCall:
     ) -> None:
         self.recorder, self.function, self.call = recorder, function, (args, kwargs)
         self.writes: list[StorageState] = []
-        self.tensors = with_storage(tensors_in([args, *kwargs.values()], only_sequences=True))
+        self.tensors = with_storage(listed_tensors(args, *kwargs.values()))
         self.buffers = list(map(recorder.memory.buffer_of, self.tensors))
         self.operation: Operation | None = None
         offer = getattr(function, "_fxstruct_rerun", None)
         if offer and recorder.executor is not None and recorder.policy is None and (rerun := offer(*args)):
             with torch_modes.below_autograd():
-                encoded = EncodedCall(recorder.memory, tensors_in(args, only_sequences=True), {})
+                encoded = EncodedCall(recorder.memory, listed_tensors(args), {})
             if encoded.ordinary and _can_be_given_again(encoded.tensors):
                 flags = torch_flags.current()
                 self.operation = Operation(function, rerun, encoded.args, {}, encoded.values, (), flags)

@@ -24,7 +24,7 @@ from fxstruct._context import context
 from fxstruct._regions import policy
 from fxstruct._regions.label import RegionCall
 from fxstruct._regions.policy import Policy, SavePolicy
-from fxstruct._structure import subclass, tensors_in
+from fxstruct._structure import listed_tensors, subclass
 from fxstruct._tape import held, modes, opaque, saved
 from fxstruct._tape.executor import Executor as Executor
 from fxstruct._tape.executor import surviving
@@ -112,7 +112,7 @@ class Recording(sharding.UnitWatcher):
         with _bookkeeping():
             node = opaque.node_of(function, output) if takes_saved and not ctx else None
             tensors = node.saved_tensors if node else ctx and ctx.to_save
-            before_backward = call.finish(*(tensors_in(t, only_sequences=True) for t in (output, tensors)))
+            before_backward = call.finish(*(listed_tensors(t) for t in (output, tensors)))
             if node:
                 self._hook_saved(node, tensors, before_backward)
                 self._warn_of_attributes(function, node)
@@ -122,7 +122,7 @@ class Recording(sharding.UnitWatcher):
 
     def _warn_of_attributes(self, function: type, node: Any) -> None:
         """A plan measures what a Function keeps on `ctx`. A region has only this to go by."""
-        kept = () if self.recorder.executor else tensors_in([*vars(node).values()], only_sequences=True)
+        kept = () if self.recorder.executor else listed_tensors(*vars(node).values())
         if any(is_ordinary(t) and not is_small(t) and self.memory.buffer_of(t).value for t in kept):
             cause = f"{function.__name__} keeps an activation on ctx. Pass it to ctx.save_for_backward."
             self.memory.segment.warn(cause)
@@ -310,9 +310,10 @@ def _hide_from_dynamo() -> None:
 
 
 @contextlib.contextmanager
-def _new_recording(
-    call: RegionCall, inputs: Sequence[object], executor: Executor | None
+def recorded(
+    call: RegionCall, executor: Executor | None, inputs: Sequence[object] = ()
 ) -> Iterator[Recording]:
+    """Record the body. With an `executor`, each tensor is recomputed only when backward asks for it."""
     _hide_from_dynamo()
     recording, outer = Recording(call, inputs, executor), context.recording
     memory, holder = recording.memory, patches.PatchHolder(*_PATCHES)
@@ -342,7 +343,7 @@ def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()
     """Drop what the body saves for backward, to be recomputed from its operators."""
     outer = context.recording
     if outer is None:
-        with _new_recording(call, inputs, None) as recording:
+        with recorded(call, None, inputs) as recording:
             recording.recorder.policy = keeps
             yield
     elif not outer.has_the_hooks:
@@ -351,13 +352,6 @@ def record(call: RegionCall, keeps: Policy | None, inputs: Sequence[object] = ()
         segment = executor.in_region() if (executor := outer.recorder.executor) else outer.nested(call)
         with outer.keeping(keeps), segment:
             yield
-
-
-def guided(
-    call: RegionCall, executor: Executor, inputs: Sequence[object] = ()
-) -> contextlib.AbstractContextManager[Recording]:
-    """Record the body as `executor` says, and recompute each tensor only when backward asks for it."""
-    return _new_recording(call, inputs, executor)
 
 
 def can_record() -> bool:

@@ -64,10 +64,6 @@ class Obstacle(NamedTuple):
     cause: str
 
 
-def chains_of(reading: GraphReading, smallest_bytes: int) -> list[Chain]:
-    return ChainFinder(reading, smallest_bytes).find()
-
-
 class ChainFinder:
     lengths: Sequence[Size] = ()  # of the axes to tile along, if that is settled
 
@@ -200,7 +196,7 @@ class ChainFinder:
         given = {term for term in reading.locations if term not in made and not self._is_broadcast(term)}
 
         def piece(results: list[Term], after: NodeCall) -> ChainPart:
-            tiled = tile_terms(results, wide, given, early=True, lengths=self.lengths)
+            tiled = tile_terms(results, wide, given, self.lengths)
             for source in tiled.inputs:
                 writer = reading.overwritten_at.get(source)
                 if writer and writer not in calls and writer.position <= after.position:

@@ -1,7 +1,8 @@
 """Tiles that Inductor compiles, each traced once with its backward written out."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -105,23 +106,19 @@ class CompilingLauncher(EagerLauncher):
     def forward(self, loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:
         if _splits_a_weight(loop, inputs):
             return super().forward(loop, inputs, sizes)
-        return self._run(loop, False, inputs, (), sizes)
+        with self._traced(loop, sizes, gradients=False) as (tile, known):
+            return sweep_forward(loop, self.count(loop, sizes), inputs, known, tile.outputs)
 
     def gradients(
         self, loop: Loop, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
     ) -> list[Tensor]:
         if _splits_a_weight(loop, inputs):
             return super().gradients(loop, inputs, cotangents, sizes)
-        return self._run(loop, True, inputs, cotangents, sizes)
+        with self._traced(loop, sizes, gradients=True) as (tile, known):
+            return sweep_gradients(loop, self.count(loop, sizes), inputs, cotangents, known, tile.gradients)
 
-    def _run(
-        self,
-        loop: Loop,
-        gradients: bool,
-        inputs: Sequence[Tensor],
-        cotangents: Sequence[Tensor],
-        sizes: Sizes,
-    ) -> list[Tensor]:
+    @contextlib.contextmanager
+    def _traced(self, loop: Loop, sizes: Sizes, gradients: bool) -> Iterator[tuple[TracedTile, Sizes]]:
         general, lifted = _for_any_length(loop)
         known = {**sizes, **lifted}
         if (key := (general.key, gradients, self.mode)) not in _tiles:
@@ -129,11 +126,7 @@ class CompilingLauncher(EagerLauncher):
             _tiles[key] = TracedTile(fused, gradients, known, self.mode)
         # Dynamo would compile the tile again for each stack of modes, and each set of dispatch keys.
         with torch_modes.no_modes(), torch.no_grad(), torch_modes.below_autograd():
-            if gradients:
-                return sweep_gradients(
-                    loop, self.count(loop, sizes), inputs, cotangents, known, _tiles[key].gradients
-                )
-            return sweep_forward(loop, self.count(loop, sizes), inputs, known, _tiles[key].outputs)
+            yield _tiles[key], known
 
 
 def _splits_a_weight(loop: Loop, inputs: Sequence[Tensor]) -> bool:

@@ -43,25 +43,20 @@ def tile_terms(
     results: Sequence[Term],
     wide: Collection[Term],
     given: Collection[Term] = (),
-    early: bool = True,
     lengths: Collection[Size] = (),
 ) -> Tiled:
     """A program for `results` in which no `wide` term is ever whole. It reads leaves and `given` terms.
 
-    `early` allows early gradients. If there are `lengths`, each loop is along an axis of one of those.
+    If there are `lengths`, each loop is along an axis of one of those.
     """
     if picked := with_rows_picked_first(results, wide, given):
         with contextlib.suppress(Untileable):  # the error must name one of the caller's terms
-            return _tile(*picked, given, early, lengths)
-    return _tile(results, wide, given, early, lengths)
+            return _tile(*picked, given, lengths)
+    return _tile(results, wide, given, lengths)
 
 
 def _tile(
-    results: Sequence[Term],
-    wide: Collection[Term],
-    given: Collection[Term],
-    early: bool,
-    lengths: Collection[Size],
+    results: Sequence[Term], wide: Collection[Term], given: Collection[Term], lengths: Collection[Size]
 ) -> Tiled:
     chain = _Propagation(results, wide, given)
     if lengths:
@@ -84,7 +79,7 @@ def _tile(
             needed.update(term.operands)
             continue
         needed.update(source for source, _ in loops[-1].inputs())
-    return _write(results, chain, loops, early)
+    return _write(results, chain, loops)
 
 
 ROWS_GIVEN_UP = 4  # times fewer rows that a loop may have, in return for running on to the loss
@@ -206,7 +201,7 @@ class _Draft:
             return None
         return _Draft(self.chain, self.length, {term: placement, **self.outputs})
 
-    def loop(self, early: bool) -> Loop:
+    def loop(self) -> Loop:
         writer, inputs, values = ProgramBuilder(), self.inputs(), self.values()
         written: dict[Wanted, Value] = {wanted: Input(index) for index, wanted in enumerate(inputs)}
         for (term, placement), strategy in values.items():
@@ -223,7 +218,7 @@ class _Draft:
         left_factors |= {t: t.operands[0] for t in computed if t.name == "frozen_product"}
         others = [term for term in computed if not term.is_view and term not in left_factors]
         # In float16, gradients underflow unless the loss scale comes first.
-        early &= not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
+        early = not any(term.example.dtype is torch.float16 and term.requires_grad for term in computed)
         trained = [term for term in self.outputs if term.requires_grad]
         early &= len(trained) == 1 and trained[0].rank == 0 and trained[0].example.is_floating_point()
         path, saved = gradient_path(self.outputs), _saved(computed)
@@ -263,7 +258,7 @@ def _spec(term: Term, placement: Placement | None, trained: Collection[Term]) ->
     return TensorSpec(term.shape, example.dtype, example.device, tuple(layout), split, term in trained)
 
 
-def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft], early: bool) -> Tiled:
+def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft]) -> Tiled:
     """Write the program for `results`, with one instruction for each loop."""
     writer, inputs = ProgramBuilder(), list[Term]()
     made_by = {term: draft for draft in drafts for term in draft.outputs}
@@ -278,7 +273,7 @@ def _write(results: Sequence[Term], chain: _Propagation, drafts: Sequence[_Draft
             values[term] = Input(len(inputs))
             inputs.append(term)
         elif draft := made_by.get(term):
-            loop = draft.loop(early)
+            loop = draft.loop()
             given = [  # what the body reads only through `detach` gets no gradient, not even zeros
                 value_of(t if spec.requires_grad else detached(t))
                 for (t, _), spec in zip(draft.inputs(), loop.inputs, strict=True)

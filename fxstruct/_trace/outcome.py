@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fxstruct._compat import torch_autograd, torch_engine, torch_tensors
+from fxstruct._context import context
 from fxstruct._errors import Error
 from fxstruct._regions.label import Region
 from fxstruct._structure import flatten, subclass, unflatten
@@ -43,7 +44,7 @@ class Outcome:
                 _isolate(tensor)
         with contextlib.ExitStack() as stack:
             if active is not None:
-                stack.enter_context(calling.observed_by(self))
+                stack.enter_context(context.setting(observer=self))
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             outputs, self.spec = flatten(model(*args, **kwargs), "output")
             require_order(self.spec)

@@ -132,13 +132,12 @@ class Tracer(TorchFunctionMode):
     def tracing(self) -> Iterator[None]:
         self._hooks = torch_autograd.top_hooks(False)
         with (
-            context.setting(tracer=self),
+            context.setting(tracer=self, observer=self),
             register_module_forward_pre_hook(_enter_module),
             register_module_forward_hook(_leave_module, always_call=True),
             torch.compiler.set_stance("force_eager"),
             holding(_AS_SUBCLASS, _NEW_CONTEXT, *([_CALL_LEAVES] if self.leaves else [])),
             intercepting_functions(self.call_function),
-            calling.observed_by(self),
             modes.stacked([_Dispatch(self), *torch_modes.dispatch_modes()]),
             self,
         ):

@@ -7,7 +7,7 @@ from torch import nn
 
 import fxstruct
 from benchmarks.meter import peak_bytes
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors, tensors_in
 
 
 @dataclasses.dataclass(slots=True)
@@ -20,7 +20,7 @@ def test_tensors_are_found_in_order_in_any_holder():
     value = [a, {"box": Box((b, "text"))}, collections.UserDict(x=types.SimpleNamespace(c=c)), a]
     value += [value, nn.Linear(1, 1), lambda: b]
     assert list(map(id, tensors_in(value))) == list(map(id, [a, b, c, a]))
-    assert list(map(id, tensors_in(value, only_sequences=True))) == [id(a), id(a)]
+    assert list(map(id, listed_tensors(value))) == [id(a), id(a)]
 
 
 def test_depth_is_no_limit():

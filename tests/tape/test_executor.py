@@ -38,7 +38,7 @@ class Keeping:
 
 
 def guided(executor):
-    return recording.guided(RegionCall(Region("model")), executor)
+    return recording.recorded(RegionCall(Region("model")), executor)
 
 
 def replayed(loss, x, function):

@@ -15,7 +15,7 @@ from fxstruct._compat import torch_tensors
 from fxstruct._compat.torch_ops import by_name
 from fxstruct._regions.operators import DENSE_MATMULS, is_attention
 from fxstruct._sizes import bytes_of, rounded_up
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors
 
 _PER_THREAD = 16 * 1024
 _BLOCK = 16  # channels, in oneDNN's widest layout
@@ -37,10 +37,10 @@ _TEMPORARIES = {
 
 def scratch(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> int:
     """Return the bytes that a call holds while it runs, beyond its result."""
-    tensors = tensors_in([args, result], only_sequences=True)
+    tensors = listed_tensors(args, result)
     if op.namespace != "aten" or not all(map(torch_tensors.is_ordinary, tensors)):
         return 0
-    results = tensors_in(result, only_sequences=True)
+    results = listed_tensors(result)
     return _scratch(op.overloadpacket.__name__, by_name(op, args, kwargs), results) if results else 0
 
 

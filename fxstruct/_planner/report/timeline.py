@@ -21,7 +21,7 @@ _ACCURACY = 0.99  # the share of the peak that a formula must reach at each prob
 
 class Use(enum.Enum):
     ACTIVATION = "activation"
-    OUTPUT = "output"
+    OUTPUT = "output"  # this and the last are only in plans up to format 3
     RECOMPUTED = "recomputed"
     TEMPORARY = "temporary"
     GRADIENT = "gradient"

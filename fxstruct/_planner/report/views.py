@@ -10,7 +10,7 @@ import numpy as np
 from fxstruct._budget import format_bytes
 from fxstruct._config import MOST_LISTED
 from fxstruct._errors import Error
-from fxstruct._planner.report.timeline import Timeline, Use
+from fxstruct._planner.report.timeline import Timeline
 from fxstruct._sizes import Dims, evaluator
 
 Curve = tuple[np.ndarray, int]  # bytes at each step, and the step between forward and backward
@@ -58,16 +58,12 @@ def peak_lines(timeline: Timeline, dims: Dims) -> list[str]:
     """The largest tensors at the peak."""
     evaluate, live = evaluator(dims), timeline.at_peak(dims)
     alike = Counter(
-        (evaluate(a.size), a.use, a.origin._replace(module=_group(a.origin.module)))
-        for a in live
-        if a.use is not Use.GRADIENT
+        (evaluate(a.size), a.use, a.origin._replace(module=_group(a.origin.module))) for a in live
     )
     rows = [
         (size * count, f"{count} x {format_bytes(size)}", f"{use.value}: {what}", module, source)
         for (size, use, (what, module, source)), count in alike.items()
     ]
-    if gradients := sum(evaluate(a.size) for a in live if a.use is Use.GRADIENT):
-        rows.append((gradients, format_bytes(gradients), "gradients", "", ""))
     largest = [row[1:] for row in sorted(rows, reverse=True)[:MOST_LISTED]]
     return table([("at the peak", "tensor", "module", "source"), *largest], "><<<")
 

@@ -31,7 +31,7 @@ from fxstruct._planner.model.operator_trace import SaveKey
 from fxstruct._planner.model.scratch import scratch
 from fxstruct._regions import policy
 from fxstruct._regions.label import Region
-from fxstruct._regions.operators import is_known_to_repeat
+from fxstruct._regions.operators import Repeats
 from fxstruct._runtime.call import Call
 from fxstruct._runtime.dry.sizing import Trial
 from fxstruct._runtime.monitor import Measurement
@@ -39,10 +39,11 @@ from fxstruct._runtime.profile import StepProfile
 from fxstruct._runtime.profiler import Profiler
 from fxstruct._runtime.tiling import tiling, whole_tensors
 from fxstruct._sizes import allocated
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors, tensors_in
 from fxstruct._tape import calling, modes, opaque
 from fxstruct._tape.executor import OpCall
 from fxstruct._tape.geometry import Geometry, geometry_of
+from fxstruct._tape.operators import decides, facts_of
 from fxstruct._tiling.deferred import DeferredTensor
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.loop import Loop
@@ -155,20 +156,23 @@ class _FakeStep(torch_modes.QuietMode):
         is_operator = torch_ops.is_operator(op)
         if op.namespace == "prim" or (is_operator and op.is_view):
             return op(*args, **kwargs)
-        reads = tensors_in([args, *kwargs.values()], only_sequences=True)
+        reads = listed_tensors(args, *kwargs.values())
         if not any(map(torch_fakes.is_fake, reads)) and self._stays_real(op, args, kwargs):
             return op(*args, **kwargs)
         out = kwargs.get("out")  # some overloads with one do not run on fakes, and none needs to
         with self._fake_mode:
             result = out if isinstance(out, Tensor) and out.numel() else op(*args, **kwargs)
-        reads, results = _dense(reads), _dense(tensors_in(result, only_sequences=True))
+        reads, results = _dense(reads), _dense(listed_tensors(result))
         old = {read.untyped_storage() for read in reads}
         for storage in {t.untyped_storage() for t in results if t.device.type == self._device.type} - old:
             self._allocations[storage] = _Allocation(allocated(storage.nbytes(), self._device), self.reports)
         _Allocation(scratch(op, args, kwargs, result), self.reports)
         if self._is_tracing:
             written = [tensor for tensor in results if any(tensor is read for read in reads)]
-            repeats = is_operator and is_known_to_repeat(op, reads, results)
+            facts = facts_of(op)
+            repeats = facts.repeats is not Repeats.NEVER and not (
+                facts.selects and decides(facts, reads, results)
+            )
             repeats &= not (self._policy and self._policy(op, args, kwargs, result))
             self._profiler.ran(OpCall(op, args, kwargs, reads, [] if written else results, written, repeats))
         return result
@@ -178,7 +182,7 @@ class _FakeStep(torch_modes.QuietMode):
             with torch_modes.no_modes(), self._fake_mode:
                 # Given real scalars, the mode would run the operator, and a write would happen twice.
                 args, kwargs = torch_pytree.tree_map_only(Tensor, torch.empty_like, (args, kwargs))
-                results = tensors_in(op(*args, **kwargs), only_sequences=True)
+                results = listed_tensors(op(*args, **kwargs))
         except torch_fakes.data_dependent_errors():
             return True
         if torch.Tag.nondeterministic_seeded in op.tags:
@@ -198,7 +202,7 @@ class _FakeStep(torch_modes.QuietMode):
             self._is_tracing = True
         saves, self._unplaced = self._unplaced, []
         reads, results = (
-            [tensor for tensor in tensors_in(given, only_sequences=True) if torch_fakes.is_fake(tensor)]
+            [tensor for tensor in listed_tensors(given) if torch_fakes.is_fake(tensor)]
             for given in (args, [output, [tensor for _, tensor in saves]])
         )
         results = [t for t in results if all(t.untyped_storage() is not r.untyped_storage() for r in reads)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxstruct._compat import sharding, torch_dynamo, torch_modes
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors
 from fxstruct._tape import writes
 from fxstruct._tiling.deferred import sources
 from fxstruct._tiling.deferred.engines import DeferringWatcher
@@ -105,8 +105,8 @@ def _announce_writes(function: Any, args: Sequence[Any], kwargs: dict[str, Any])
     name = getattr(function, "__name__", "")
     if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         if name != "requires_grad_" and (name != "__set__" or function.__self__.__name__ == "data"):
-            writes.announce(tensors_in([*args, *kwargs.values()][:1], only_sequences=True))
+            writes.announce(listed_tensors([*args, *kwargs.values()][:1]))
     elif kwargs.get("out") is not None:
-        writes.announce(tensors_in(kwargs["out"], only_sequences=True))
+        writes.announce(listed_tensors(kwargs["out"]))
     elif kwargs.get("max_norm") is not None:  # a lookup that rescales rows of its weight
         writes.announce(args[1:2])

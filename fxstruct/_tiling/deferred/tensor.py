@@ -17,7 +17,7 @@ from fxstruct._compat import (
     torch_tensors,
 )
 from fxstruct._errors import Error
-from fxstruct._structure import tensors_in
+from fxstruct._structure import listed_tensors, tensors_in
 from fxstruct._tape import writes
 from fxstruct._tiling.deferred import engines, grad_fns, whole
 from fxstruct._tiling.deferred.calls import (
@@ -372,7 +372,7 @@ def _stand_for(wrapper: Tensor, expr: LazyExpression, view: LazyView | None) -> 
 
 
 def _before_entry(name: str, values: Iterable[object]) -> None:
-    for tensor in tensors_in(tuple(values), only_sequences=True):
+    for tensor in listed_tensors(tuple(values)):
         if type(tensor) is DeferredTensor:
             _make_whole_uncompiled(tensor, name)
 
