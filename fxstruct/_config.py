@@ -17,8 +17,8 @@ SMALL_CALL_SHARE = 0.5
 # Shares of the budget. With no profile, results of the first are deferred and a tile may take the second.
 # Results under the third are never deferred.
 WIDE_SHARE, TILE_SHARE, NARROWEST_SHARE = 0.1, 0.25, 0.02
-# Bytes. Larger tiles are left to the planner, and a smaller budget makes no smaller ones.
-LARGEST_FIRST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
+# Bytes. Larger tiles are no faster, and a smaller budget makes no smaller ones.
+LARGEST_TILE, LEAST_TILING_BUDGET = 2 * GIB, 8 * MIB
 # Bytes to tile by, or half the weights if more, until "min" or a share has a number.
 GUESSED_BUDGET = 32 * MIB
 # Rows. An axis this long allows as many tiles as are of use.

@@ -55,7 +55,6 @@ class MemoryPlan:
     seconds: float
     transfers: Sequence[tuple[int, Transfer]] = ()  # in order, each before a step of the schedule
     host_bytes: int = 0
-    tile_growth: int = 1  # times the tiles that were profiled
     dropped: frozenset[int] = frozenset()  # the buffers that a tape replays and does not store
 
     def absences(self) -> dict[int, range]:

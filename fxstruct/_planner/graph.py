@@ -34,17 +34,6 @@ class Op(NamedTuple):
     reuses: bool = False  # in a replay, likewise over an input that the same replay has made
 
 
-class TileOption(NamedTuple):
-    """One size of tiles, with the workspace and the cost that it gives the operator of each loop."""
-
-    growth: int  # times the tiles that were profiled
-    ops: Mapping[int, tuple[int, float]]
-
-    @property
-    def workspace(self) -> int:
-        return max((workspace for workspace, _ in self.ops.values()), default=0)
-
-
 class Tape(NamedTuple):
     """What limits the plans of a step, whose tape replays a dropped buffer when backward reads it."""
 
@@ -70,12 +59,6 @@ class StepGraph:
     sizes: Sequence[int]  # by buffer
     boundary: int  # the operator between forward and backward
     tape: Tape
-
-    def with_tiles(self, option: TileOption) -> "StepGraph":
-        ops = list(self.ops)
-        for index, (workspace, cost) in option.ops.items():
-            ops[index] = ops[index]._replace(workspace=workspace, cost=cost)
-        return dataclasses.replace(self, ops=ops)
 
     def producers(self) -> list[int]:
         found = [0] * len(self.sizes)

@@ -17,49 +17,21 @@ import numpy as np
 
 from fxstruct._planner.actions import Machine, MemoryPlan
 from fxstruct._planner.checkpoints import fewest_boundaries, kept_boundaries, on_demand
-from fxstruct._planner.graph import Lifetimes, StepGraph, TileOption
+from fxstruct._planner.graph import Lifetimes, StepGraph
 from fxstruct._planner.min_cut import SegmentBuffer, SegmentGraph, SegmentOp, trades
 from fxstruct._planner.transfers import offloaded
 
-_TILE_ROOM = 1 / 8  # the share of the limit that tiles are first tried at
-_LOWEST_SLACK = 0.005  # the share of the lowest peak that larger tiles may add to it
 # Plans evaluated on the coarse grid of an eager search, and in filling the room left.
 _SCAN_POINTS, _FILL_ATTEMPTS = 6, 3
 _PICOSECONDS = 1e12
 
 
-def plan(
-    graph: StepGraph, budget: int | None, machine: Machine, tilings: Sequence[TileOption] = ()
-) -> MemoryPlan:
+def plan(graph: StepGraph, budget: int | None, machine: Machine) -> MemoryPlan:
     """Return the fastest plan found that fits `budget`, or else the one with the lowest peak.
 
-    `tilings` go from the smallest tiles to the largest. Effort is counted in steps of the search and not
-    in seconds, so every run and every rank gets the same answer.
+    Effort is counted in steps of the search and not in seconds, so every run gets the same answer.
     """
-    limit, tilings = machine.limit_of(budget or 0), tilings or [TileOption(1, {})]
-    roomy = max((n for n, tiling in enumerate(tilings) if tiling.workspace <= _TILE_ROOM * limit), default=0)
-    tried: dict[int, MemoryPlan] = {}
-    for first in dict.fromkeys((roomy, 0)):
-        found = TapeSearch(graph.with_tiles(tilings[first]), limit, machine).best()
-        tried[first] = found = dataclasses.replace(found, tile_growth=tilings[first].growth)
-        if found.peak <= limit or not limit:
-            return _with_larger_tiles(graph, found, limit, machine, tilings[first:])
-    return min(tried.values(), key=lambda found: found.peak)
-
-
-def _with_larger_tiles(
-    graph: StepGraph, best: MemoryPlan, limit: int, machine: Machine, tilings: Sequence[TileOption]
-) -> MemoryPlan:
-    """Let the tiles grow, from the first of `tilings`, into the room that the plan leaves for them."""
-    limit = limit or int(best.peak * (1 + _LOWEST_SLACK))
-    seconds = graph.with_tiles(tilings[0]).seconds + best.seconds
-    for tiling in tilings[1:]:
-        tiled = graph.with_tiles(tiling)
-        trial = evaluate(tiled, best.dropped, limit, machine)
-        if trial.peak > limit or tiled.seconds + trial.seconds > seconds:
-            break
-        best, seconds = dataclasses.replace(trial, tile_growth=tiling.growth), tiled.seconds + trial.seconds
-    return best
+    return TapeSearch(graph, machine.limit_of(budget or 0), machine).best()
 
 
 class Upgrade(NamedTuple):

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +15,17 @@ from fxstruct import passes
 from fxstruct._compat import torch_inductor
 from fxstruct._planner import search
 from fxstruct._planner.actions import Machine, MemoryPlan
-from fxstruct._planner.graph import StepGraph, TileOption
+from fxstruct._planner.graph import StepGraph
 
 _PACKAGE, _PASSES = Path(__file__).parents[1], Path(passes.__file__).parent  # apart, in a checkout
 
 
-def planned(
-    graph: StepGraph, budget: int | None, machine: Machine, tilings: Sequence[TileOption]
-) -> MemoryPlan:
+def planned(graph: StepGraph, budget: int | None, machine: Machine) -> MemoryPlan:
     """`search.plan`, which is pure, remembered by its arguments."""
-    key = graph, budget, machine, tilings
+    key = graph, budget, machine
     found: MemoryPlan | None = load(key)
     if found is None:
-        store(key, found := search.plan(graph, budget, machine, tilings))
+        store(key, found := search.plan(graph, budget, machine))
     return found
 
 

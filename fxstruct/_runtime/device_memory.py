@@ -16,7 +16,7 @@ _GAP_RESERVE, _EXPANDABLE_GAP_RESERVE = 0.1, 0.03
 _LIBRARY_RESERVE = 256 * 2**20
 # Times a step's largest allocation, also kept free unless segments are expandable. Offloading frees tensors
 # in another order than it made them, which leaves more gaps. Chosen on the null CUDA runtime.
-FRAGMENTS, _OFFLOADING_FRAGMENTS = 2, 3
+_FRAGMENTS, _OFFLOADING_FRAGMENTS = 2, 3
 
 
 class Allocated(NamedTuple):
@@ -70,7 +70,7 @@ def fragmented_bytes(largest_allocation: int, renewed_bytes: int, offloads: bool
 
     A weight that each step allocates anew lands in an activation's segment, which then cannot be freed.
     """
-    blocks = _OFFLOADING_FRAGMENTS if offloads else FRAGMENTS
+    blocks = _OFFLOADING_FRAGMENTS if offloads else _FRAGMENTS
     return 0 if _has_expandable_segments() else blocks * largest_allocation + renewed_bytes // 4
 
 

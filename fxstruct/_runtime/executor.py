@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import weakref
 from collections.abc import Iterator
@@ -155,13 +154,8 @@ class TrainingExecutor:
             call = dataclasses.replace(call, tiles=False)
         self._profiler.expect_blocks(len(call.blocks), keeps_all=self._plan is not None)
         begin = self._runner.begin_section if self._records else None
-        growth, tiles_blocks = (
-            (plan.memory_plan.tile_growth, bool(plan.profile.trace.tiled.inputs)) if plan else (1, True)
-        )
-        with tiling(call, self._thresholds, self._profiler.trace, begin, growth, tiles_blocks) as policy:
-            if policy:
-                small = dataclasses.replace(policy.launcher, tile_bytes=self._thresholds.tile)
-                self._runner.on_shortage = functools.partial(setattr, policy, "launcher", small)
+        tiles_blocks = plan is None or bool(plan.profile.trace.tiled.inputs)
+        with tiling(call, self._thresholds, self._profiler.trace, begin, tiles_blocks) as policy:
             yield
         if policy:
             policy.follow = self._step.monitor.follow  # its backward may meet no other node of the step

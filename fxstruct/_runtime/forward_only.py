@@ -161,7 +161,7 @@ class ForwardExecutor:
         blocks = {name: m for name, m in call.blocks.items() if not isinstance(m, nn.TransformerEncoderLayer)}
         with (
             announcing(encoders, begin_encoder, inside_hooks=True),
-            BlockTiling(Thresholds(0, 0, hidden), launcher, 1, self.tiled).following(
+            BlockTiling(Thresholds(0, 0, hidden), launcher, self.tiled).following(
                 dataclasses.replace(call, blocks=blocks, backend=None), begin_block
             ),
             deferring(wide_bytes(), launcher) as policy,

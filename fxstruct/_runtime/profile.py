@@ -29,7 +29,7 @@ from fxstruct._planner.report.timeline import Allocation, Use
 from fxstruct._runtime import cache
 from fxstruct._runtime.call import Shapes, growth
 from fxstruct._runtime.controller import CachedPlan
-from fxstruct._runtime.device_memory import FRAGMENTS, fragmented_bytes
+from fxstruct._runtime.device_memory import fragmented_bytes
 from fxstruct._runtime.monitor import Measurement
 from fxstruct._runtime.rates import LinkWatch, describe, measured_rates
 from fxstruct._tape.pinned import SLAB
@@ -185,11 +185,9 @@ class StepProfile:
     def _search(self, scale: float, budget: int | None, machine: Machine, reserve: float = 1) -> _Ranked:
         """The best plan that leaves this share of the `reserve` for gaps."""
         model, gaps = self.traced.model(scale), int(reserve * self._gaps(scale, machine.host_bytes > 0))
-        options = self.traced.tile_options(model, 1 + FRAGMENTS if gaps else 1)
-        found = cache.planned(model, budget and max(1, budget - gaps), machine, options)
-        tiles = next(option for option in options if option.growth == found.tile_growth)
+        found = cache.planned(model, budget and max(1, budget - gaps), machine)
         needs = machine.budget_for(found.peak) + gaps
-        return (max(needs, budget or 0), model.with_tiles(tiles).seconds + found.seconds), found
+        return (max(needs, budget or 0), model.seconds + found.seconds), found
 
     @property
     def machine(self) -> Machine:
@@ -283,10 +281,8 @@ class StepPlan(CachedPlan):
 
     @functools.cached_property
     def report(self) -> Plan:
-        profile, growth = self.profile, self.memory_plan.tile_growth
-        model = profile.traced.model(self.scale)
-        tiles = [option for option in profile.traced.tile_options(model, 1) if option.growth <= growth][-1]
-        plan = plan_for(model.with_tiles(tiles), self.memory_plan, profile.device)
+        profile = self.profile
+        plan = plan_for(profile.traced.model(self.scale), self.memory_plan, profile.device)
         baseline = plan.baseline
         origin, whole = Origin("wide results, as estimated"), int(profile.deferred_bytes * self.scale)
         estimate = Allocation(whole, baseline.boundary, baseline.steps - 1, Use.ACTIVATION, origin)
@@ -301,10 +297,7 @@ class StepPlan(CachedPlan):
         again = self.scale * sum(
             entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes
         )
-        loops = [
-            (loop.widest_bytes, f" in {max(loop.fewest_tiles, -(-loop.tiles // growth))} tiles")
-            for loop in filter(None, (entry.loop for entry in trace.entries))
-        ]
+        loops = [(e.loop.widest_bytes, f" in {e.loop.tiles} tiles") for e in trace.entries if e.loop]
         blocks = self._counted(
             [(size, "") for size in trace.tiled.inputs], "{} whole blocks, on inputs of {}"
         )

@@ -59,7 +59,6 @@ class Runner:
         if plan and 0 < growth < 1 and self._slack < math.inf:
             self.room = (self._slack - (plan.needs - plan.peak)) / growth
         self.has_run_out = False  # of memory, and gone on
-        self.on_shortage: Callable[[], None] = lambda: None
         self._let_go_bytes = self._spare_bytes = self._surplus = self._saves = self._differences_left = 0
 
         self._sections, self._names = self._book.sections if self._book else {}, SectionNames()
@@ -120,8 +119,7 @@ class Runner:
             planned = self._latest.steady + int(self._growth * self._latest.scaling)
             drift = profiler.kept_bytes - self._let_go_bytes if level is None else level - planned
             excess = drift + _REPLAY_COPIES * profiler.largest_replay - self._slack
-            if excess > 0 and self._let_go(excess) < excess:
-                self.on_shortage()
+            self._let_go(excess)
 
     def _let_go(self, nbytes: float) -> int:
         self._let_go_bytes += (freed := self._recording.let_go(nbytes))
@@ -194,7 +192,6 @@ class Runner:
     def make_room(self) -> bool:
         self.has_run_out |= self._book is not None
         self.abandon_plan()
-        self.on_shortage()
         self._prefetches.clear()
         given_back = [copy.give_back() for copy in list(self._copies.values())]
         let_go = self._profiler.recording and self._let_go(math.inf)

@@ -74,11 +74,9 @@ class _StaysWhole(Exception):
 class BlockTiling:
     """Tiles the blocks that are too large by `thresholds`, in one call of the model."""
 
-    def __init__(
-        self, thresholds: Thresholds, launcher: EagerLauncher, growth: int, done: TiledBlocks
-    ) -> None:
+    def __init__(self, thresholds: Thresholds, launcher: EagerLauncher, done: TiledBlocks) -> None:
         self._hidden_bytes, self._room = thresholds.hidden, thresholds.block_room
-        self._launcher, self._growth, self._done = launcher, growth, done
+        self._launcher, self._done = launcher, done
         self._stack, self._blocks = contextlib.ExitStack(), 0
         self._refused: dict[Hashable, str] = {}  # Dynamo remembers no failure, so like blocks share one
 
@@ -174,7 +172,7 @@ class BlockTiling:
         if kind not in self._refused:
             # A block's tile takes no more than its input. An encoder's is all that its step holds.
             tile_bytes = (max if call.blocks else min)(self._launcher.tile_bytes or call.hidden, call.hidden)
-            call.launcher = dataclasses.replace(self._launcher, tile_bytes=tile_bytes * self._growth)
+            call.launcher = dataclasses.replace(self._launcher, tile_bytes=tile_bytes)
             call.room = self._room - fewest_boundaries(self._blocks) * call.hidden if may_fit else 0
             args, kwargs = with_whole_tensors(args, kwargs)
             run = compiled(call.forward, type(call.module), _backend, fullgraph=True)

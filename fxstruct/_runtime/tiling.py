@@ -21,26 +21,21 @@ def tiling(
     thresholds: Thresholds,
     trace: OperatorTrace,
     begin: Callable[[str], None] | None,
-    growth: int = 1,
     tiles_blocks: bool = True,
 ) -> Iterator[Policy | None]:
-    """Follow the call's blocks with `begin`, and note in `trace` what is tiled.
-
-    Tiles are `growth` times as large as the thresholds have them.
-    """
-    small, large = (call.launcher(2, thresholds.tile * n, ample_tile(call.device)) for n in (1, growth))
+    """Follow the call's blocks with `begin`, and note in `trace` what is tiled."""
+    launcher = call.launcher(2, thresholds.tile, ample_tile(call.device))
     if call.tiles and tiles_blocks:
-        blocks = BlockTiling(thresholds, small, growth, trace.tiled).following(call, begin)
+        blocks = BlockTiling(thresholds, launcher, trace.tiled).following(call, begin)
     else:
         blocks = following_blocks(call.blocks, begin, call.backend)
     if not call.tiles:
         with blocks:
             yield None
         return
-    with blocks, deferring(thresholds.wide, large, frozenset(thresholds.wasted)) as policy:
+    with blocks, deferring(thresholds.wide, launcher, frozenset(thresholds.wasted)) as policy:
         trace.chains.append(policy.made_whole)  # which goes on filling after the call
         yield policy
-    policy.launcher = small  # no plan models a loop outside the model
     trace.deferred += policy.widths
     trace.declined |= policy.declined
     trace.wasted |= policy.wasted()

@@ -7,7 +7,7 @@ import pytest
 
 from fxstruct._planner import min_cut, search
 from fxstruct._planner.actions import Machine, Offload, Prefetch, Wait
-from fxstruct._planner.graph import Op, StepGraph, Tape, TileOption
+from fxstruct._planner.graph import Op, StepGraph, Tape
 from fxstruct._planner.min_cut import SegmentBuffer, SegmentGraph, SegmentOp
 from fxstruct._planner.search import plan
 
@@ -91,12 +91,6 @@ def test_a_fast_link_replaces_recomputation_and_a_slow_one_costs_nothing():
 def test_a_step_may_have_no_backward():
     found = plan(stack(4, backward=False), 9 * MIB, Machine())
     assert (found.peak, found.seconds) == (8 * MIB, 0)
-
-
-@pytest.mark.parametrize(("budget", "growth"), [(9, 1), (13, 4), (17, 8)])
-def test_tiles_are_as_large_as_the_room_allows(budget, growth):
-    options = [TileOption(times, {2: (times * MIB, 0.8 / times)}) for times in (1, 2, 4, 8)]
-    assert plan(stack(1, False), budget * MIB, Machine(), options).tile_growth == growth
 
 
 def test_like_blocks_are_solved_once_and_few_plans_are_evaluated(monkeypatch):

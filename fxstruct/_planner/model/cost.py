@@ -115,12 +115,11 @@ def work_of(name: str, namespace: str, is_random: bool, device: torch.device) ->
 
 
 class LoopCost(NamedTuple):
-    """What larger tiles would change about a loop."""
+    """How a loop is tiled."""
 
     widest_bytes: int  # of any value in it, were it whole
     tiles: int
     fewest_tiles: int  # fewer would be no faster
-    tile: Effort  # that each tile takes, however few its rows
     recomputes: bool  # its backward computes each tile again
 
 
@@ -175,12 +174,8 @@ def loop_cost(args: Sequence[Any]) -> LoopCost | None:
     """None unless these are the arguments of a loop over tiles."""
     if not args or not isinstance(args[0], Loop):
         return None
-    loop, launcher, sizes, has_early_gradients, *inputs = args
-    whole = [tensor for tensor, spec in zip(inputs, loop.inputs, strict=True) if not spec.split]
-    # Each tile reads the whole inputs in forward and backward, and adds to their float32 gradients.
-    moved = sum(2 * tensor.nbytes + (8 * tensor.numel() if tensor.requires_grad else 0) for tensor in whole)
-    tile = Effort(moved=moved, kernels=3 * len(loop.body.steps))
+    loop, launcher, sizes, has_early_gradients, *_ = args
     widest = torch_fakes.evaluate(loop.widest_bytes, sizes)
     return LoopCost(
-        widest, launcher.count(loop, sizes), launcher.fewest(loop, sizes), tile, not has_early_gradients
+        widest, launcher.count(loop, sizes), launcher.fewest(loop, sizes), not has_early_gradients
     )

@@ -1,4 +1,4 @@
-"""Which results of a step are deferred, which blocks are tiled, and how large their tiles start.
+"""Which results of a step are deferred, which blocks are tiled, and how large their tiles are.
 
 Deferring changes the operators, so other thresholds need another profiling step. The planner's result for
 one profile says whether that is likely to pay.
@@ -44,7 +44,7 @@ class Thresholds(NamedTuple):
     def first(budget: int) -> "Thresholds":
         """For a step of which nothing is known."""
         budget = max(budget, _config.LEAST_TILING_BUDGET)
-        tile = min(int(_config.TILE_SHARE * budget), _config.LARGEST_FIRST_TILE)
+        tile = min(int(_config.TILE_SHARE * budget), _config.LARGEST_TILE)
         hidden = max(budget // _config.BLOCK_COPIES, _config.SMALLEST_TILED_BLOCK)
         return Thresholds(int(_config.WIDE_SHARE * budget), tile, hidden, int(_BLOCK_SHARE * budget))
 

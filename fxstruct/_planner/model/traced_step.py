@@ -12,7 +12,7 @@ from collections.abc import Mapping, Set
 
 import numpy as np
 
-from fxstruct._planner.graph import Op, Origin, StepGraph, Tape, TileOption
+from fxstruct._planner.graph import Op, Origin, StepGraph, Tape
 from fxstruct._planner.model.cost import LoopCost, Rates
 from fxstruct._planner.model.memory_trace import Trace
 from fxstruct._planner.model.operator_trace import OperatorTrace, SaveKey
@@ -20,7 +20,6 @@ from fxstruct._planner.search import replayed
 from fxstruct._planner.transfers import idle_spans
 from fxstruct._regions.operators import REUSING
 
-_TILE_GROWTHS = (1, 2, 4, 8)  # times the profiled tiles: the sizes that the planner chooses among
 _GRADIENTS = Origin("gradients, and what else backward holds")
 _TEMPORARIES = Origin("backward's own")
 _OUTSIDE = Origin("the loss and other code outside the model")
@@ -215,23 +214,3 @@ class TracedStep:
         return max(
             ((loop.tiles - 1) * self._ops[op].workspace for loop, ops in loops for op in ops), default=0
         )
-
-    def tile_options(self, model: StepGraph, copies: int) -> list[TileOption]:
-        """From the profiled tiles to larger ones.
-
-        All of a loop's memory is taken to grow with them, and what it adds counts `copies` times.
-        """
-        loops, options = self._loops(), dict[int, TileOption]()
-        for growth in _TILE_GROWTHS:
-            ops, tiles = {}, 0
-            for loop, indices in loops:
-                count = max(loop.fewest_tiles, -(-loop.tiles // growth))
-                tiles += count
-                for index in indices:
-                    op = model.ops[index]
-                    results = sum(model.sizes[buffer] for buffer in op.writes)
-                    seconds = op.cost + (count * loop.tile.seconds(self.rates) if index == indices[0] else 0)
-                    added = (op.workspace + results) * (loop.tiles - count) // count
-                    ops[index] = op.workspace + copies * added, seconds
-            options.setdefault(tiles, TileOption(growth, ops))
-        return list(options.values())
