@@ -55,9 +55,8 @@ def mark_regions(
         model = _skeleton(graph, nodes)
     blocks = select(model, regions := as_list(regions))
     marks = marks_for({name or type(model).__name__: block for name, block in blocks.items()}, keep)
-    by_path = {
-        path: marks[module] for path, module in model.named_modules(remove_duplicate=False) if module in marks
-    }
+    named = model.named_modules(remove_duplicate=False)
+    by_path = {path: marks[module] for path, module in named if module in marks}
     _label(nodes, by_path)
     called = {by_path[path] for node in nodes for _, path, _ in _modules_of(node) if path in by_path}
     for selector in regions:
@@ -91,9 +90,8 @@ def _label(nodes: Sequence[fx.Node], by_path: Mapping[str, Region]) -> None:
 
 def _modules_of(node: fx.Node) -> list[tuple[str, str, Any]]:
     """The module calls that `node` ran in, outermost first: a key for each, its path and its class."""
-    return [
-        (key, _plain_path(path), cls) for key, (path, cls) in node.meta.get("nn_module_stack", {}).items()
-    ]
+    stack = node.meta.get("nn_module_stack", {})
+    return [(key, _plain_path(path), cls) for key, (path, cls) in stack.items()]
 
 
 @functools.lru_cache(4096)
@@ -204,10 +202,8 @@ def _parts(
         total += made[place]
         width += made[place] - sum(size for birth, size in freed.get(place, ()) if birth >= start)
         if getattr(node.target, "__name__", node.target) in _PRODUCTS:
-            data = (t for source in node.all_input_nodes for t in tensors_of(source))
-            read = sum(
-                torch_fakes.hint(t.numel()) * t.itemsize for t in data if not isinstance(t, nn.Parameter)
-            )
+            data = (t for s in node.all_input_nodes for t in tensors_of(s) if not isinstance(t, nn.Parameter))
+            read = sum(torch_fakes.hint(tensor.numel()) * tensor.itemsize for tensor in data)
             may_end = made[place] < CHECKPOINT_GAIN * read  # a cut would make a wide result whole
         in_region = not set(calls_of(node)).isdisjoint(calls_of(nodes[place + 1]))
         is_narrow = may_end and not in_region and 0 < CHECKPOINT_GAIN * width <= total

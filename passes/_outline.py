@@ -117,9 +117,7 @@ def outline(
         first, last = (node.meta.get("nn_module_stack", {}) for node in (nodes[0], nodes[-1]))
         results.meta["nn_module_stack"] = stack = {key: first[key] for key in first if key in last}
         for index, node in enumerate(outputs):
-            result = outer.create_node(
-                "call_function", operator.getitem, (results, index), name=f"{node.name}_out"
-            )
+            result = outer.call_function(operator.getitem, (results, index), name=f"{node.name}_out")
             result.meta = {**_value_meta(node), "nn_module_stack": stack}
             node.replace_all_uses_with(result, lambda user: user not in members)
     for node in [end, *reversed(nodes), *(body for body in bodies if members.issuperset(body.users))]:
@@ -133,12 +131,8 @@ def _value_meta(node: fx.Node) -> dict[str, Any]:
 def _is_body(node: fx.Node) -> bool:
     """Whether `node` reads the graph of a higher-order operator, which is code and no argument."""
     is_higher_order = any(isinstance(user.target, torch_ops.HigherOrderOperator) for user in node.users)
-    owner = node.graph.owning_module
-    return (
-        is_higher_order
-        and node.op == "get_attr"
-        and isinstance(getattr(owner, str(node.target), None), fx.GraphModule)
-    )
+    value = getattr(node.graph.owning_module, str(node.target), None) if node.op == "get_attr" else None
+    return is_higher_order and isinstance(value, fx.GraphModule)
 
 
 def _layer_as_argument(graph: fx.Graph, node: fx.Node) -> fx.Node:

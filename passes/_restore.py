@@ -90,9 +90,8 @@ def rebuild(spec: Spec, returned: object) -> object:
     if len(tensors) < count:  # one tensor may be returned for two places
         repeated = [leaf for leaf in torch_pytree.tree_leaves(returned) if isinstance(leaf, Tensor)]
         tensors = repeated if len(repeated) == count else tensors
-    elif len(by_path := dict(zip(found.paths, tensors, strict=True))) == count and by_path.keys() == {
-        *spec.paths
-    }:
+    elif len(tensors) == count == len(set(found.paths)) and set(found.paths) == set(spec.paths):
+        by_path = dict(zip(found.paths, tensors, strict=True))
         tensors = [by_path[path] for path in spec.paths]  # names say more than order does
     if len(tensors) != count:
         raise StructureError(

@@ -16,12 +16,11 @@ from fxstruct._compat import torch_modules
 from fxstruct._compile.backend import OPTIONS
 from fxstruct._context import context
 from fxstruct._errors import OptionError, reject_unknown
-from fxstruct._planner.graph import Origin
 from fxstruct._planner.model.thresholds import Thresholds
 from fxstruct._planner.report.plan import Plan
 from fxstruct._planner.report.progress import progress
 from fxstruct._planner.report.resident import OptimizerLike, resident_of
-from fxstruct._planner.report.timeline import Allocation, Use, largest_size
+from fxstruct._planner.report.timeline import largest_size
 from fxstruct._regions.selectors import Selectors, block_names, select
 from fxstruct._runtime.dry.sizing import Sizer, Trial, check_options
 from fxstruct._runtime.dry.twin import DynamicInputs, Twin
@@ -127,8 +126,5 @@ def _lowest(inputs: DynamicInputs, plan: Plan, defer: bool | None, host_bytes: i
     if not lowest.host_bytes:
         return lowest
     wanted = lowest.host_bytes * sympy.prod(symbol / size for symbol, size in dims.items())
-    timeline, origin = lowest.timeline, Origin("what the host has no room for")
-    rest = Allocation(sympy.Max(0, wanted - host_bytes), 0, timeline.steps - 1, Use.ACTIVATION, origin)
-    return dataclasses.replace(
-        lowest, timeline=dataclasses.replace(timeline, allocations=[*timeline.allocations, rest])
-    )
+    timeline = lowest.timeline.holding(sympy.Max(0, wanted - host_bytes), 0, "what the host has no room for")
+    return dataclasses.replace(lowest, timeline=timeline)

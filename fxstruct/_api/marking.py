@@ -149,9 +149,8 @@ class _MarkHolder(PatchHolder):
         if found is not (overriding(cls, "forward", _override(number)).replacement or under):
             _latest[cls] = (number := number + 1), found  # it is new, or another library has replaced it
         self.cls, self.number = cls, number
-        super().__init__(
-            overriding(cls, "forward", _override(number)), *torch_tracing.SEEING_THROUGH_OVERRIDES
-        )
+        patch = overriding(cls, "forward", _override(number))
+        super().__init__(patch, *torch_tracing.SEEING_THROUGH_OVERRIDES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # FX gives each graph a class of its own, which a pickle cannot name.

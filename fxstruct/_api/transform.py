@@ -127,9 +127,8 @@ class Transformed(ModelGraph):
         self._fxstruct_options = options
         self._fxstruct_plan: Plan | None = None
         self._fxstruct_variants: list[_Variant] = []
-        self._fxstruct_limiter = (
-            None if options.budget is None else Limiter(MemoryBudget(options.budget, None))
-        )
+        budget = options.budget
+        self._fxstruct_limiter = None if budget is None else Limiter(MemoryBudget(budget, None))
         self._fxstruct_constants: dict[str, object] = {}
         self._fxstruct_as_traced = edits.listing(self)
         self._fxstruct_modes: set[tuple[bool, ...]] = set()  # in which the graph that it shows is right
@@ -152,9 +151,7 @@ class Transformed(ModelGraph):
     def variant_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         """Return the trace that suits this call, made now if need be, with the user's edits applied."""
         signature, variants = Signature(args, kwargs), self._fxstruct_variants
-        variant = next(
-            (variant for variant in reversed(variants) if variant.traced.stands_for(signature)), None
-        )
+        variant = next((known for known in reversed(variants) if known.traced.stands_for(signature)), None)
         if variant is None:
             with _tracing:
                 variant = self._add_variant(args, kwargs)
@@ -178,9 +175,7 @@ class Transformed(ModelGraph):
         if not variants and not self._is_edited():
             self._fxstruct_modes.clear()
             torch_modules.children_table(self).update(torch_modules.children_table(traced.graph))
-            vars(self).update(
-                traced.constants, _fxstruct_constants=traced.constants, _fxstruct_as_traced=listing
-            )
+            self._show(traced.constants, listing)
             self.graph = traced.graph.graph
         if listing == self._fxstruct_as_traced:
             self._fxstruct_modes.add(self._mode())
@@ -188,6 +183,9 @@ class Transformed(ModelGraph):
         if len(variants) > _MAX_TRACES:
             del variants[1]
         return variant
+
+    def _show(self, constants: dict[str, object], as_traced: edits.Listing) -> None:
+        vars(self).update(constants, _fxstruct_constants=constants, _fxstruct_as_traced=as_traced)
 
     def _mode(self) -> tuple[bool, ...]:
         return tuple(module.training for module in self._source.modules())
@@ -205,12 +203,8 @@ class Transformed(ModelGraph):
 
     def _added_attributes(self) -> dict[str, object]:
         """What the graph reads from this module, and no trace put there."""
-        traced = self._fxstruct_constants
-        return {
-            name: value
-            for name, value in edits.attributes_read(self).items()
-            if value is not traced.get(name)
-        }
+        read, traced = edits.attributes_read(self), self._fxstruct_constants
+        return {name: value for name, value in read.items() if value is not traced.get(name)}
 
     def remove_regions(self) -> None:
         """Later traces have no regions and no budget. An edited graph loses its regions as one more edit."""
@@ -250,10 +244,7 @@ class Transformed(ModelGraph):
     def _duplicate(self, copied: Callable[[Any], Any]) -> "Transformed":
         """It has this graph, edits included, and traces its own model at its first call."""
         twin = Transformed(copied(self._source), copied(self._fxstruct_options))
-        constants = self._fxstruct_constants
-        vars(twin).update(
-            constants, _fxstruct_constants=constants, _fxstruct_as_traced=self._fxstruct_as_traced
-        )
+        twin._show(self._fxstruct_constants, self._fxstruct_as_traced)
         edits.copy_graph(self, twin, copied(self._added_attributes()), copied)
         twin._fxstruct_plan, twin._fxstruct_modes = self._fxstruct_plan, set(self._fxstruct_modes)
         return twin

@@ -184,10 +184,8 @@ def _note_aliased_call(ctx: Any) -> None:
     """From torch 2.14 on, `f = MyFunction.apply` goes past `_APPLY`. Such a call makes its `ctx` first."""
     recording = None if torch_modes.functorch_is_active() else context.recording
     if recording and context.interceptor == recording.call_function:
-        context.aliased_call = (
-            ctx,
-            PatchHolder(overriding(torch_autograd.function_of(ctx), "forward", _aliased)),
-        )
+        patch = overriding(torch_autograd.function_of(ctx), "forward", _aliased)
+        context.aliased_call = ctx, PatchHolder(patch)
 
 
 def _aliased(cls: type, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

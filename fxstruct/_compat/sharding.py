@@ -112,9 +112,8 @@ def _offering_outputs(apply_to_tensors: Callable[..., Any]) -> Callable[..., Any
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         is_for_outputs = "PreBackward" in getattr(getattr(function, "__self__", None), "__name__", "")
-        return apply_to_tensors(
-            functools.partial(hook, function) if is_for_outputs else function, *args, **kwargs
-        )
+        each = functools.partial(hook, function) if is_for_outputs else function
+        return apply_to_tensors(each, *args, **kwargs)
 
     return call
 

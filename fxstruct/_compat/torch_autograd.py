@@ -60,9 +60,8 @@ def is_flat_parameter(tensor: Tensor) -> bool:
 
 def apply_traced(forward: Any, backward: Any, *args: Any, non_differentiable_idx: Any, **options: Any) -> Any:
     """Run a Function that Dynamo has traced. Torch's own operator saves where no hook sees, in a cycle."""
-    return _traced_function(
-        forward, backward, (*non_differentiable_idx,), (*options.get("dirty_idx", ()),)
-    ).apply(*args)
+    constant, dirty = tuple(non_differentiable_idx), tuple(options.get("dirty_idx", ()))
+    return _traced_function(forward, backward, constant, dirty).apply(*args)
 
 
 @functools.cache
@@ -71,12 +70,8 @@ def _traced_function(forward: Any, backward: Any, constant: tuple[int, ...], dir
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
             output, saved = forward(*args)
-            ctx.others = {
-                index: value for index, value in enumerate(saved) if not isinstance(value, torch.Tensor)
-            }
-            ctx.save_for_backward(
-                *(None if index in ctx.others else value for index, value in enumerate(saved))
-            )
+            ctx.others = {i: value for i, value in enumerate(saved) if not isinstance(value, Tensor)}
+            ctx.save_for_backward(*(None if i in ctx.others else value for i, value in enumerate(saved)))
             outputs = output if isinstance(output, (tuple, list)) else [output]
             ctx.mark_dirty(*(outputs[index] for index in dirty))
             ctx.mark_non_differentiable(*(outputs[index] for index in constant))

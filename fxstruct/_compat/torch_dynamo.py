@@ -93,10 +93,8 @@ def run_uncompiled(module: fx.GraphModule, *args: object) -> Any:
 
 def with_random_values_as_traced(module: fx.GraphModule, inputs: Sequence[Any], run: Any) -> Any:
     """Dynamo traces Python's random draws as float32 and passes float64, which Inductor misreads."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    dtypes = {
-        i: inputs[i].dtype for i, node in enumerate(placeholders) if node.name.startswith("random_value_")
-    }
+    names = (node.name for node in module.graph.find_nodes(op="placeholder"))
+    dtypes = {i: inputs[i].dtype for i, name in enumerate(names) if name.startswith("random_value_")}
 
     def call(*args: Any) -> Any:
         return run(*(arg.to(dtypes[i]) if i in dtypes else arg for i, arg in enumerate(args)))

@@ -36,11 +36,10 @@ _this = sys.modules[__name__]
 def as_fakes(context: Any, inputs: Sequence[Any]) -> list[Any]:
     """Dynamo's example inputs as AOTAutograd will see them, with their dynamic dimensions."""
 
+    mode_of = _this.fake_tensors.maybe_get_fake_mode
+
     def fake(value: Any) -> Any:
-        if (
-            not isinstance(value, Tensor)
-            or _this.fake_tensors.maybe_get_fake_mode(value) is context.fake_mode
-        ):
+        if not isinstance(value, Tensor) or mode_of(value) is context.fake_mode:
             return value
         known = context.tensor_to_context.get(value)
         source = known.tensor_source if known else None

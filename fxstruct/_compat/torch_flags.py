@@ -23,11 +23,8 @@ class _Setting(NamedTuple):
 
 
 def _switch(name: str) -> _Setting:
-    setter = getattr(torch._C, f"_set_{name}")
-    return _Setting(
-        getattr(torch._C, f"_get_{name}"),
-        lambda value: setter(*value) if type(value) is tuple else setter(value),
-    )
+    getter, setter = getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")
+    return _Setting(getter, lambda value: setter(*value) if type(value) is tuple else setter(value))
 
 
 def _precision(backend: str, kind: str) -> _Setting:

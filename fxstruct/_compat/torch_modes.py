@@ -35,7 +35,7 @@ __getattr__ = on_first_use(
 _this = sys.modules[__name__]
 
 
-def dispatch_keys() -> tuple[object, object]:
+def dispatch_keys() -> tuple[Any, Any]:
     """The thread's included and excluded keys, for `with_dispatch_keys`."""
     return _this.included_keys(), _this.excluded_keys()
 
@@ -127,7 +127,7 @@ class RestoredOnInterrupt:
     def __enter__(self) -> None:
         self._modes = _this.dispatch_modes(), _this.function_modes()
         self._hooks, self._has_grad = torch_autograd.top_hooks(True), torch.is_grad_enabled()
-        self._keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        self._keys = dispatch_keys()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
         if kind is None or issubclass(kind, Exception):

@@ -56,9 +56,8 @@ def is_taken() -> bool:
 def start() -> None:
     profiler = _this.profiler_c
     memory_only = (False, True, False, False, False)
-    _this.enable(
-        profiler.ProfilerConfig(profiler.ProfilerState.CPU, *memory_only, profiler._ExperimentalConfig())
-    )
+    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *memory_only, profiler._ExperimentalConfig())
+    _this.enable(config)
     _this.record_operators(False)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxstruct._compat.lookup import on_first_use
 
@@ -45,9 +45,7 @@ def owner_of(tensor: Tensor) -> Tensor:
 
 def is_parameter(value: object) -> bool:
     """Whether it is one, or a view of one."""
-    return isinstance(value, torch.nn.Parameter) or isinstance(
-        getattr(value, "_base", None), torch.nn.Parameter
-    )
+    return isinstance(value, nn.Parameter) or isinstance(getattr(value, "_base", None), nn.Parameter)
 
 
 def defines_dispatch(cls: type[Tensor]) -> bool:

@@ -204,9 +204,8 @@ def limiter_for(like: Limiter, args: Sequence[object]) -> Limiter:
     """
     previous, key = context.latest_limiter(), _options_of(like)
     caller = outermost_caller()  # a compiled module raises if its truth is tested
-    own: dict[str, Limiter] = _limiters.setdefault(
-        threading.current_thread() if caller is None else caller, {}
-    )
+    owner = threading.current_thread() if caller is None else caller
+    own: dict[str, Limiter] = _limiters.setdefault(owner, {})
     limiter = own.get(key) or own.setdefault(key, copy.deepcopy(like))
     if previous and previous is not limiter and _options_of(previous) == key and _continues(previous, args):
         return previous

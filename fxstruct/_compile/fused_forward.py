@@ -82,9 +82,8 @@ def _forward_class() -> Any:
         def build(self) -> None:
             numbers = [next(_numbers) for _ in self.kernels]
             _kernels.update(zip(numbers, self.kernels, strict=True))
-            self.module = fx.GraphModule(
-                self.constants, torch_inductor.boxed_copy(_graph_of(self.nodes, numbers))
-            )
+            graph = torch_inductor.boxed_copy(_graph_of(self.nodes, numbers))
+            self.module = fx.GraphModule(self.constants, graph)
 
         def prepare_for_serialization(self) -> None:
             self.kernels = [torch_inductor.BundledCode(kernel) for kernel in self.kernels]

@@ -47,9 +47,8 @@ class Graph:
         self._weights = [i for i, value in enumerate(inputs) if isinstance(value, nn.Parameter)]
         self._dynamic = [i for i, v in enumerate(inputs) if isinstance(v, Tensor) and _has_symbols(v.shape)]
         self._sizes = [] if self._dynamic else [i for i, value in enumerate(inputs) if _has_symbols([value])]
-        outputs = tensors_in(
-            [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-        )
+        results = module.graph.output_node().all_input_nodes
+        outputs = tensors_in([node.meta.get("example_value") for node in results])
         self.has_backward = any(output.requires_grad for output in outputs)
         breaks = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
         self.ends_step = not breaks and any(output.requires_grad and not output.dim() for output in outputs)
@@ -64,9 +63,8 @@ class Graph:
         """Turn an outlined graph, and each of its blocks and regions, into a `Part`."""
         for name, child in list(module.named_children()):
             if isinstance(child, RegionModule):
-                setattr(
-                    module, name, part := self._part(child, None if child.region.is_block else child.region)
-                )
+                part = self._part(child, None if child.region.is_block else child.region)
+                setattr(module, name, part)
                 if child.region.is_block:
                     name = child.region.name
                     self._blocks[f"{name}.{len(self._blocks)}" if name in self._blocks else name] = part

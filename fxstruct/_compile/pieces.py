@@ -30,9 +30,8 @@ from fxstruct.passes._outline import OwnForward, inline, outline
 _EAGER = "fxstruct.eager"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPERATORS = ("add", "sub", "mul", "matmul", "eq", "ne", "lt", "le", "gt", "ge", "getitem")
-_METHODS = {getattr(operator, n): getattr(Tensor, n, Tensor.__getitem__) for n in _OPERATORS} | {
-    operator.truediv: Tensor.div
-}
+_METHODS = {getattr(operator, name): getattr(Tensor, name, Tensor.__getitem__) for name in _OPERATORS}
+_METHODS[operator.truediv] = Tensor.div
 
 
 def kind_of(module: fx.GraphModule) -> Hashable:
@@ -116,9 +115,8 @@ class Piece(nn.Module):
             return deferring_errors(compile_block, graph, inputs, mode)
 
         self._as_written = _as_written(module)
-        self._compiled = torch.compile(
-            wrapping(lambda *args: whole(*args), backend), backend=backend, dynamic=is_dynamic
-        )
+        own = wrapping(lambda *args: whole(*args), backend)
+        self._compiled = torch.compile(own, backend=backend, dynamic=is_dynamic)
 
     def __call__(self, *args: Any) -> Any:
         if DeferredTensor in map(type, args) or torch_modes.is_transforming():  # the graph may call vmap
@@ -222,9 +220,8 @@ def _compiles(node: fx.Node) -> bool:
 
 def _allocates(node: fx.Node) -> bool:
     read = {torch_tensors.storage_key(t) for source in node.all_input_nodes for t in tensors_of(source)}
-    return bool(read or node.target is not operator.getitem) and not read.issuperset(
-        map(torch_tensors.storage_key, tensors_of(node))
-    )
+    made = set(map(torch_tensors.storage_key, tensors_of(node)))
+    return bool(read or node.target is not operator.getitem) and not made <= read
 
 
 def _bytes(node: fx.Node) -> Size:

@@ -17,19 +17,13 @@ def scale_after_products(module: fx.GraphModule) -> None:
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
         (source, factor), products = node.args, _readers(node)
-        if (
-            not isinstance(source, fx.Node)
-            or not isinstance(factor, int | float)
-            or not 0 < abs(factor) < 1e9
-        ):
+        is_constant = isinstance(factor, int | float) and 0 < abs(factor) < 1e9
+        if not (isinstance(source, fx.Node) and is_constant):
             continue
         before, after = source.meta["val"], node.meta["val"]
         is_alike = before.dtype == after.dtype in _WIDE_RANGE and str(before.stride()) == str(after.stride())
-        if (
-            is_alike
-            and all(map(_is_product, products))
-            and sum(map(_elements, products)) < _elements(node) / 2
-        ):
+        feeds_products = is_alike and all(map(_is_product, products))
+        if feeds_products and sum(map(_elements, products)) < _elements(node) / 2:
             node.replace_all_uses_with(source)
             graph.erase_node(node)
             views: dict[str, fx.Node] = {}  # Inductor would write `source` once for each of two like views

@@ -54,9 +54,8 @@ def evaluate(graph: StepGraph, dropped: frozenset[int], limit: int, machine: Mac
 class TapeSearch:
     def __init__(self, graph: StepGraph, limit: int, machine: Machine) -> None:
         self._graph, self._tape, self._limit = graph, graph.tape, limit
-        self._evaluate = functools.cache(
-            lambda dropped: evaluate(graph, dropped | graph.tape.always_dropped, limit, machine)
-        )
+        marked = graph.tape.always_dropped
+        self._evaluate = functools.cache(lambda dropped: evaluate(graph, dropped | marked, limit, machine))
         starts = sorted({0, *self._tape.segment_starts, graph.boundary})
         self._segments = list(itertools.starmap(range, itertools.pairwise(starts)))
         self._checkpoints = self._tape.stored.union(*map(self._read_from_outside, self._segments))

@@ -93,9 +93,7 @@ def read_annotations(nodes: Iterable[fx.Node]) -> None:
             name, kept, stored, offload = json.loads(custom[key])
             region = Region(name, KeptOps.from_token(kept) if kept else None, stored, offload=offload)
             set_calls(node, (*calls_of(node), calls.setdefault(key, RegionCall(region))))
-            node.meta["custom"] = {
-                other: value for other, value in node.meta["custom"].items() if other != key
-            }
+            node.meta["custom"] = {k: value for k, value in node.meta["custom"].items() if k != key}
 
 
 def check_offload(offload: object) -> None:
@@ -108,9 +106,8 @@ def check_offload(offload: object) -> None:
 def kept_submodules(blocks: list[nn.Module], selectors: list[Selector]) -> list[nn.Module]:
     found = []
     for selector in selectors:
-        matches = [
-            m for block in blocks for m in matching(block, selector, anywhere=True).values() if m is not block
-        ]
+        inside = ((block, matching(block, selector, anywhere=True).values()) for block in blocks)
+        matches = [module for block, modules in inside for module in modules if module is not block]
         if not matches:
             raise OptionError(f"keep=: {no_match(blocks[0], selector, also=('matmul', 'attention'))}")
         found += matches
@@ -123,6 +120,5 @@ def marks_for(blocks: dict[str, nn.Module], keep: Choices, offload: bool = False
     stored = kept_submodules(list(blocks.values()), submodules)
     marks = {module: Region(type(module).__name__, stored=True) for module in stored}
     warned = Warned()  # shared, so that like blocks warn once between them
-    return marks | {
-        module: Region(name, kept_ops, warned=warned, offload=offload) for name, module in blocks.items()
-    }
+    marks |= {m: Region(name, kept_ops, warned=warned, offload=offload) for name, m in blocks.items()}
+    return marks

@@ -20,11 +20,8 @@ _UNCALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 def as_list(choice: Any) -> list[Any]:
     """One choice or many, as a list."""
-    return (
-        list(choice)
-        if isinstance(choice, Iterable) and not isinstance(choice, (str, nn.Module))
-        else [choice]
-    )
+    is_many = isinstance(choice, Iterable) and not isinstance(choice, (str, nn.Module))
+    return list(choice) if is_many else [choice]
 
 
 def select(model: nn.Module, selectors: Selectors) -> dict[str, nn.Module]:
@@ -55,11 +52,7 @@ def matching(model: nn.Module, selector: Selector, *, anywhere: bool = False) ->
         names = [name for name, module in modules.items() if module is selector]
     elif callable(selector):
         wants_name = _required_arguments(selector) == 2
-        names = [
-            name
-            for name, module in modules.items()
-            if (selector(name, module) if wants_name else selector(module))
-        ]
+        names = [name for name, m in modules.items() if (selector(name, m) if wants_name else selector(m))]
     else:
         raise OptionError(
             f"{selector!r} is not a selector. Use a module class, a name such as 'layers.*', or a predicate."
@@ -106,10 +99,10 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
     def siblings(parent: nn.Module) -> list[nn.Module]:
         children = [child for child in parent.children() if _is_composite(child)]
-        if isinstance(parent, _SEQUENCES):
-            return [
-                child for child in children if repeats[type(child)] > 1 or isinstance(parent, nn.ModuleList)
-            ]
+        if isinstance(parent, nn.ModuleList):
+            return children
+        if isinstance(parent, nn.Sequential):
+            return [child for child in children if repeats[type(child)] > 1]
         alike = Counter(map(type, children))
         return [child for child in children if alike[type(child)] > 1]
 
@@ -118,9 +111,7 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
         sequences = [run for run in (module, *module.children()) if isinstance(run, _SEQUENCES)]
         runs = [(run, siblings(run)) for run in sequences]
         inner = [block for _, blocks in runs for block in blocks]
-        lists_alike = all(
-            isinstance(run, nn.ModuleList) and _are_alike(blocks) for run, blocks in runs if blocks
-        )
+        lists_alike = all(isinstance(run, nn.ModuleList) and _are_alike(own) for run, own in runs if own)
         return (
             len(inner) > 1
             and (_are_alike(inner) or lists_alike)
@@ -175,6 +166,4 @@ def block_names(model: nn.Module, regions: Selectors) -> list[str]:
         if not isinstance(regions, str) or regions != "auto":
             raise
         return []
-    return [
-        name for name, module in chosen.items() if name and not isinstance(module, torch.jit.ScriptModule)
-    ]
+    return [name for name, block in chosen.items() if name and not isinstance(block, torch.jit.ScriptModule)]

@@ -79,9 +79,7 @@ def announcing(
         begin("")
         return output
 
-    wrappers: dict[nn.Module, Wrap] = {
-        block: functools.partial(announced, name) for name, block in blocks.items()
-    }
+    wrappers = {block: functools.partial(announced, name) for name, block in blocks.items()}
     return wrapping_calls(wrappers, inside_hooks)
 
 

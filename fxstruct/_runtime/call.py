@@ -37,10 +37,8 @@ def growth(shapes: Shapes, reference: Shapes, is_quadratic: bool = False) -> flo
     for shape, other in zip(shapes, reference, strict=True):
         if shape and all(other):
             ratio = math.prod(shape) / math.prod(other)
-            per_sample = math.prod(shape[1:]) / math.prod(other[1:])
-            ratios.append(
-                ratio * max(1, per_sample, ratio if shape[1:] == other[1:] else 1) if is_quadratic else ratio
-            )
+            length = ratio if shape[1:] == other[1:] else math.prod(shape[1:]) / math.prod(other[1:])
+            ratios.append(ratio * max(1, length) if is_quadratic else ratio)
         elif shape != other:
             return math.inf
     return max(ratios, default=1.0)

@@ -34,9 +34,8 @@ def allocated(device: torch.device) -> Allocated:
 
 def cache_flushes(device: torch.device) -> int:
     """How often the allocator has found the device full, and has had to empty its cache."""
-    return int(
-        torch.get_device_module(device).memory_stats_as_nested_dict(device).get("num_alloc_retries", 0)
-    )
+    figures = torch.get_device_module(device).memory_stats_as_nested_dict(device)
+    return int(figures.get("num_alloc_retries", 0))
 
 
 def require_gpu(device: torch.device) -> None:

@@ -48,9 +48,8 @@ class TrainingExecutor:
         if plan is None:
             trial = self._trial(first, signature)
         else:
-            trial = Trial(
-                plan.profile.thresholds.at(growth(signature.size, plan.profile.size)), step.aim or math.inf
-            )
+            thresholds = plan.profile.thresholds.at(growth(signature.size, plan.profile.size))
+            trial = Trial(thresholds, step.aim or math.inf)
         self._thresholds = trial.thresholds
         self._profiler = Profiler(step.device, trial.budget, trial.host_bytes, trial.is_plain)
         self.tiled = self._profiler.trace.tiled
@@ -143,9 +142,7 @@ class TrainingExecutor:
         if self._is_partitioned:  # or autograd would hold views of the gathered weights
             return True
         is_tight = plan.needs > SMALL_CALL_SHARE * (self._step.aim or 0) and self._step.budget is not None
-        return (
-            is_tight and not call.is_traced and not set(plan.profile.trace.sections).issuperset(call.blocks)
-        )
+        return is_tight and not call.is_traced and not call.blocks.keys() <= set(plan.profile.trace.sections)
 
     @contextlib.contextmanager
     def following(self, call: Call) -> Iterator[None]:
@@ -168,9 +165,8 @@ class TrainingExecutor:
     def report(self) -> Plan:
         if self._plan is not None:
             return self._plan.report
-        return dataclasses.replace(
-            self._profile().as_profiled().report, is_profiling=self._step.budget is not None
-        )
+        report = self._profile().as_profiled().report
+        return dataclasses.replace(report, is_profiling=self._step.budget is not None)
 
     def result(self, measurement: Measurement) -> Result:
         self._profiler.tracer.end_step()
@@ -185,9 +181,8 @@ class TrainingExecutor:
         allowed = _PLAN_MISS_SHARE * (self._step.aim or self._plan.peak)
         if self._has_missed or self._runner.unplanned_bytes > allowed:
             return PlanMiss()
-        return self._step.overrun(measurement) or Finished(
-            measurement.peak, None, self._plan.overrates(measurement)
-        )
+        is_lighter = self._plan.overrates(measurement)
+        return self._step.overrun(measurement) or Finished(measurement.peak, None, is_lighter)
 
     def _refuse_if_infeasible(self, profile: StepProfile) -> None:
         """Raise if graphs that each fit cannot fit together, even with no other code between them."""

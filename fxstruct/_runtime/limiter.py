@@ -63,9 +63,8 @@ class Limiter:
 
         def resident() -> list[Tensor]:
             whole = parts if model is None else parts_of(model)
-            return (weights if model is None else state_of(whole, "_parameters")) + state_of(
-                whole, "_buffers"
-            )
+            parameters = weights if model is None else state_of(whole, "_parameters")
+            return parameters + state_of(whole, "_buffers")
 
         backend = self.backend if self.backend and self._may_compile(arguments) else None
         compiling = backend, CompilingLauncher if backend else EagerLauncher, is_traced
@@ -110,9 +109,8 @@ class Limiter:
     def _new_step(self, call: Call) -> Step:
         budget, weights = self.runtime.budget, call.weights
         trained = [weight for weight in weights if weight.requires_grad and weight.is_leaf]
-        room = budget.for_step(
-            call.device, call.resident, lambda: _with_dense_gradients(call.module, trained)
-        )
+        dense = functools.partial(_with_dense_gradients, call.module, trained)
+        room = budget.for_step(call.device, call.resident, dense)
         if room.resident.between_steps:  # which gradients and an optimizer's state are about to add to
             self.forward_calls.forget_sizes()
         accumulated = sum(weight.numel() * weight.itemsize for weight in trained if weight.grad is not None)

@@ -8,7 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from fxstruct._planner.model.memory_trace import Trace, now
 from fxstruct._planner.model.scratch import scratch
 from fxstruct._runtime import device_memory
 from fxstruct._structure.storages import StorageLog, bytes_on
+
+if TYPE_CHECKING:
+    from fxstruct._runtime.step import Step
 
 ANOTHER_THREAD = "its backward does not run through backward() or grad() on the thread of its forward"
 # Allocations and releases after a forward, from which its backward is no longer waited for. An output that
@@ -32,25 +35,6 @@ class Measurement(NamedTuple):
     retains_graph: bool
     start_of_backward: float
     accumulates: bool = True  # its backward wrote to `.grad`, as `backward()` does and `grad()` does not
-
-
-class Listener(Protocol):
-    """The step that a monitor reports to."""
-
-    budget_bytes: int | None
-
-    def check(self, measurement: Measurement) -> None:
-        """The step may go on, or this may be its end."""
-
-    def finish(self, measurement: Measurement) -> None:
-        """A backward has ended the step."""
-
-    def around_backward(self, is_part_of_forward: bool) -> contextlib.AbstractContextManager[object]:
-        """A context for a backward that may reach the step."""
-
-    def run_out_of_memory(self, error: torch.OutOfMemoryError) -> None: ...
-
-    def go_unmeasured(self, cause: str) -> None: ...
 
 
 class BackwardHook:
@@ -71,7 +55,7 @@ class MemoryMonitor:
     took no more than `enough` bytes.
     """
 
-    def __init__(self, device: torch.device, step: Listener, needs_trace: bool, enough: float) -> None:
+    def __init__(self, device: torch.device, step: "Step", needs_trace: bool, enough: float) -> None:
         self.device, self.step, self._thread = device, step, _this_thread()
         self.reached = False
         self.is_open = True
@@ -82,10 +66,8 @@ class MemoryMonitor:
         self._others: list[tuple[float, float, set[float]]] = []  # other steps' spans and passes
         self._link: weakref.ref[BackwardHook] | None = None
         logged: list[tuple[float, int]] = []
-        self._logged, self.log = (
-            logged,
-            StorageLog(device, lambda size: logged.append((now(), size)), scratch),
-        )
+        self._logged = logged
+        self.log = StorageLog(device, lambda size: logged.append((now(), size)), scratch)
         self._reported_bytes = self._unseen_bytes = 0
         self._idle_reports = self._logged_when_active = 0  # count what has run since the step last did
         with self._thread.profiler_stopped():
@@ -213,9 +195,8 @@ class MemoryMonitor:
             return Measurement(peak, trace, retains_graph, start_of_backward)
         is_within_budget = 0 < record <= self._start + (self.step.budget_bytes or math.inf)
         if peak is None and self._gets_no_reports and not is_within_budget:
-            self.step.go_unmeasured(
-                f"the allocator of {self.device} reports neither allocations nor its peak"
-            )
+            cause = f"the allocator of {self.device} reports neither allocations nor its peak"
+            self.step.go_unmeasured(cause)
         return Measurement(peak, None, retains_graph, start_of_backward)
 
 

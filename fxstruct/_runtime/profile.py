@@ -17,7 +17,6 @@ from fxstruct._context import context
 from fxstruct._errors import logger
 from fxstruct._planner import search
 from fxstruct._planner.actions import Machine, MemoryPlan
-from fxstruct._planner.graph import Origin
 from fxstruct._planner.model.cost import Rates, assumed_rates, machine_of
 from fxstruct._planner.model.operator_trace import OperatorTrace
 from fxstruct._planner.model.playbook import Playbook, playbook_of
@@ -25,7 +24,6 @@ from fxstruct._planner.model.thresholds import Outlook, Thresholds
 from fxstruct._planner.model.traced_step import TracedStep
 from fxstruct._planner.report.plan import Plan, plan_for
 from fxstruct._planner.report.progress import progress
-from fxstruct._planner.report.timeline import Allocation, Use
 from fxstruct._runtime import cache
 from fxstruct._runtime.call import Shapes, growth
 from fxstruct._runtime.controller import CachedPlan
@@ -42,9 +40,8 @@ _SLOW, _SMALLER_RESERVES = 0.5, (2 / 3, 1 / 3)
 # Two profiles show linear growth if their sizes are this far apart, and their bytes for each item this close.
 _LINEAR_SPAN, _LINEAR_TOLERANCE = 0.8, 1.05
 
-_Ranked = tuple[
-    tuple[int, float], MemoryPlan
-]  # a plan, after the budget that it takes and its step's seconds
+# A plan, after the budget that it takes and its step's seconds.
+_Ranked = tuple[tuple[int, float], MemoryPlan]
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,11 +103,10 @@ class StepProfile:
 
     def plain_plan(self, size: Shapes, budget: int) -> "StepPlan | None":
         steady, scaling = self._plain_memory
-        scale = self.scale_of(size)
+        scale, marked = self.scale_of(size), self.traced.tape.always_dropped
         limit = machine_of(self.device).limit_of(budget - self._gaps(scale, False))
         whole = self.deferred_bytes + (WIDE_COPIES - 1) * max(self.trace.deferred, default=0)
-        loops_cost_time = any(entry.loop and entry.loop.recomputes for entry in self.trace.entries)
-        for defers in (False,) if loops_cost_time else (False, True):
+        for defers in (False,) if self.trace.repeated_seconds else (False, True):
             scaled = scaling if defers else scaling + whole
             largest = float(((limit - steady) / scaled).min())
             if largest >= 1:  # beyond what was measured, any part may grow as fast as the square
@@ -118,9 +114,7 @@ class StepProfile:
             if scale <= largest:
                 known = self._plain.get(defers)
                 if known is None or not scale <= known.scale <= largest:
-                    known = self.dropping(
-                        self.traced.tape.always_dropped, max(scale, min(largest, 1)), budget
-                    )
+                    known = self.dropping(marked, max(scale, min(largest, 1)), budget)
                     known = dataclasses.replace(known, defers=defers, needs_recording=False)
                     self._plain[defers] = known
                 return known
@@ -163,9 +157,8 @@ class StepProfile:
             return None
         host_bytes = max(self.watch.link.pool.size, SLAB)
         while host_bytes < wanted:
-            (needs, seconds), found = self._fastest(
-                scale, budget, self.machine._replace(host_bytes=host_bytes)
-            )
+            machine = self.machine._replace(host_bytes=host_bytes)
+            (needs, seconds), found = self._fastest(scale, budget, machine)
             if needs <= best[0]:
                 plan = self._cached(found, scale, budget)
                 plan.forgone_bytes, plan.lost_seconds = wanted, max(0, seconds - best[1])
@@ -283,10 +276,8 @@ class StepPlan(CachedPlan):
     def report(self) -> Plan:
         profile = self.profile
         plan = plan_for(profile.traced.model(self.scale), self.memory_plan, profile.device)
-        baseline = plan.baseline
-        origin, whole = Origin("wide results, as estimated"), int(profile.deferred_bytes * self.scale)
-        estimate = Allocation(whole, baseline.boundary, baseline.steps - 1, Use.ACTIVATION, origin)
-        baseline = dataclasses.replace(baseline, allocations=[*baseline.allocations, estimate])
+        whole = int(profile.deferred_bytes * self.scale)
+        baseline = plan.baseline.holding(whole, plan.baseline.boundary, "wide results, as estimated")
         plan = dataclasses.replace(
             plan, baseline=baseline, planning_seconds=self.planning_seconds, rates=profile.rates_text
         )
@@ -294,16 +285,12 @@ class StepPlan(CachedPlan):
         if not self.defers:
             obstacles = tuple(trace.tiled.obstacles) if self.needs_recording else ()
             return dataclasses.replace(plan, timeline=baseline if whole else plan.timeline, tiled=obstacles)
-        again = self.scale * sum(
-            entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes
-        )
         loops = [(e.loop.widest_bytes, f" in {e.loop.tiles} tiles") for e in trace.entries if e.loop]
-        blocks = self._counted(
-            [(size, "") for size in trace.tiled.inputs], "{} whole blocks, on inputs of {}"
-        )
+        inputs = [(size, "") for size in trace.tiled.inputs]
+        blocks = self._counted(inputs, "{} whole blocks, on inputs of {}")
         return dataclasses.replace(
             plan,
-            work=plan.work._replace(extra=plan.work.extra + again),
+            work=plan.work._replace(extra=plan.work.extra + self.scale * trace.repeated_seconds),
             tiled=(*(blocks or self._counted(loops)), *trace.tiled.obstacles),
             deferred=self._counted([(size, "") for size in trace.deferred]),
             obstacle=whole_chain and f"{whole_chain}.",

@@ -121,9 +121,7 @@ class Profiler:
             yield
         finally:
             self._regions -= 1
-        self.trace.in_regions |= set(range(first, len(self.trace.sizes))) - {
-            *self.tracer.droppable,
-            *self.tracer.passed_over.values(),
-        }
+        alive = {*self.tracer.droppable, *self.tracer.passed_over.values()}
+        self.trace.in_regions |= set(range(first, len(self.trace.sizes))) - alive
         if self._is_plain and not self._regions:
             self.checkpoint()

@@ -119,6 +119,7 @@ class Step:
             self.watch = runtime.watches.get(self.device)
             self.cached_plan = self._get_plan(_ENDLESS if self.budget is None else room)
             self.executor = executor(self)
+            self._link = self.watch and self.watch.link
             if self.watch:
                 self.watch.prepare(self.cached_plan, controller.plans, self.aim)
         # Until it is measured, the peak is that of the latest step with its plan.
@@ -146,10 +147,7 @@ class Step:
         """Around each call of a limited model, or of a graph."""
         start = now()
         try:
-            with (
-                context.setting(step=self, call=call, link=self.watch and self.watch.link),
-                running(self.monitor),
-            ):
+            with context.setting(step=self, call=call, link=self._link), running(self.monitor):
                 yield
         except BaseException as error:
             self.monitor.close()
@@ -163,8 +161,7 @@ class Step:
     @contextlib.contextmanager
     def around_backward(self, is_part_of_forward: bool) -> Iterator[None]:
         self.runtime.has_second_derivatives |= is_part_of_forward
-        link = self.watch and self.watch.link
-        with context.setting(link=link), self.executor.around_backward(is_part_of_forward):
+        with context.setting(link=self._link), self.executor.around_backward(is_part_of_forward):
             yield
 
     def adopt(self, inputs: Iterable[Tensor]) -> None:
@@ -201,6 +198,7 @@ class Step:
         return None
 
     def finish(self, measurement: Measurement) -> None:
+        """A backward has ended the step."""
         self.measured_peak = measurement.peak or self.measured_peak
         if self.cached_plan:
             self.cached_plan.measured_peak = self.measured_peak
@@ -270,23 +268,18 @@ class Step:
         added = trace.level(min(moment, measurement.start_of_backward)) - outside
         if moment > measurement.start_of_backward and added < peak - (self.budget_bytes or 0):
             retained = " and retains the graph" if measurement.retains_graph else ""
-            return (
-                f"The peak was in backward, which leaves {format_bytes(trace.level(now()))} behind{retained}"
-            )
+            left = format_bytes(trace.level(now()))
+            return f"The peak was in backward, which leaves {left} behind{retained}"
         text = f"Code outside the model, such as a loss or a teacher, added {format_bytes(added)}"
-        untraced = (
-            ". That includes any of its own that was not traced, where only fxstruct.limit can recompute"
-        )
-        return text + untraced if self._is_of_graphs else text
+        untraced = "That includes any of its own that was not traced, where only fxstruct.limit can recompute"
+        return f"{text}. {untraced}" if self._is_of_graphs else text
 
     def _advice(self) -> str:
         if not self.monitor.has_ended:  # it has no backward, so there is nothing to plan
             return "Use a smaller batch, or raise the budget."
-        if self.cached_plan and self.cached_plan.is_lowest:
+        if (plan := self.cached_plan) and plan.is_lowest:
             return "No plan found needs less. Use a smaller batch, or raise the budget."
-        cause = (
-            "took more than those that it was planned from" if self.cached_plan else "was a profiling step"
-        )
+        cause = "took more than those that it was planned from" if plan else "was a profiling step"
         return (
             f"It {cause}, and the next is planned from what it took. If fxstruct.plan_of(model) "
             "stays over, use a smaller batch, or raise the budget."

@@ -85,11 +85,8 @@ class BlockTiling:
         """As `following_blocks`. That is left while an encoder is traced, so that Dynamo sees no patch."""
         blocks, backend, self._blocks = call.blocks, call.backend, len(call.blocks)
         inside = {module for block in blocks.values() for module in block.modules()}
-        modules = {
-            n: m
-            for n, m in call.module.named_modules(prefix=call.path)
-            if m not in inside and m is not call.module
-        }
+        named = call.module.named_modules(prefix=call.path)
+        modules = {name: part for name, part in named if part not in inside and part is not call.module}
 
         def install() -> None:
             self._stack.enter_context(following_blocks(blocks, begin, backend, self._around))
@@ -164,11 +161,7 @@ class BlockTiling:
         if torch_modules.has_hooks_that_dynamo_misses(call.module):
             call.obstacle = "it has backward hooks, or there are hooks on all modules"
             return NotImplemented
-        kind = (
-            type(call.module),
-            call.module.training,
-            *(t.dim() for t in listed_tensors(args)),
-        )
+        kind = type(call.module), call.module.training, *(tensor.dim() for tensor in listed_tensors(args))
         if kind not in self._refused:
             # A block's tile takes no more than its input. An encoder's is all that its step holds.
             tile_bytes = (max if call.blocks else min)(self._launcher.tile_bytes or call.hidden, call.hidden)
@@ -177,11 +170,8 @@ class BlockTiling:
             args, kwargs = with_whole_tensors(args, kwargs)
             run = compiled(call.forward, type(call.module), _backend, fullgraph=True)
             try:
-                with (
-                    context.setting(tiled_call=call),
-                    not_deferring(),
-                    torch_dynamo.keeping_eager_semantics(),
-                ):
+                eager = torch_dynamo.keeping_eager_semantics()
+                with context.setting(tiled_call=call), not_deferring(), eager:
                     return run(*args, **kwargs)
             except _StaysWhole as error:
                 call.obstacle = str(error) or None
@@ -225,10 +215,8 @@ def _tiled_call() -> TiledCall:
 def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> _Found:
     """Tile `graph` in place."""
     name_frozen_products(graph)
-    graphs = (module.graph for module in graph.modules() if isinstance(module, fx.GraphModule))
-    nested = [
-        node for g in graphs for node in g.nodes if isinstance(node.target, torch_ops.HigherOrderOperator)
-    ]
+    nodes = (node for m in graph.modules() if isinstance(m, fx.GraphModule) for node in m.graph.nodes)
+    nested = [node for node in nodes if isinstance(node.target, torch_ops.HigherOrderOperator)]
     for node in nested:
         if node.target is not torch_autograd.traced_function or node.graph is not graph.graph:
             raise _StaysWhole(f"{node.target} needs a compiler, or must run as it was written")
@@ -246,16 +234,12 @@ def _tile(graph: fx.GraphModule, inputs: Sequence[Tensor], call: TiledCall) -> _
     for node in graph.graph.find_nodes(op="call_function", target=torch_autograd.traced_function):
         node.target = torch_autograd.apply_traced
     graph.recompile()
-    sizes = (
-        size for fake in fakes for size in getattr(fake, "shape", [fake]) if isinstance(size, torch.SymInt)
-    )
-    evaluate = evaluator({expression(size): torch_fakes.hint(size) for size in sizes})
+    sizes = (size for fake in fakes for size in getattr(fake, "shape", [fake]))
+    evaluate = evaluator({expression(s): torch_fakes.hint(s) for s in sizes if isinstance(s, torch.SymInt)})
     loops = [loop for piece in found.chains[0].pieces for loop in loops_of(piece.tiled.program)]
-    saved, widest = (
-        sum(evaluate(loop.saved_bytes) for loop in loops),
-        [evaluate(loop.widest_bytes) for loop in loops],
-    )
-    return _Found(obstacle, (saved + found.whole_bytes) / call.hidden, max(widest, default=0) / call.hidden)
+    saved = found.whole_bytes + sum(evaluate(loop.saved_bytes) for loop in loops)
+    widest = max((evaluate(loop.widest_bytes) for loop in loops), default=0)
+    return _Found(obstacle, saved / call.hidden, widest / call.hidden)
 
 
 def _largest_float(args: Sequence[object], kwargs: Mapping[str, object]) -> int:

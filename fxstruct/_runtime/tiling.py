@@ -43,6 +43,5 @@ def tiling(
 
 def whole_tensors(values: Sequence[Any]) -> list[Any]:
     """The outputs of a graph, for a caller that may not be given a deferred tensor."""
-    return [
-        make_whole(v, "the caller, without defer=True,") if type(v) is DeferredTensor else v for v in values
-    ]
+    reader = "the caller, without defer=True,"
+    return [make_whole(value, reader) if type(value) is DeferredTensor else value for value in values]

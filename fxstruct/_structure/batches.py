@@ -103,11 +103,8 @@ def batching_of(value: Any, dim: int) -> Batching | None:
     if isinstance(value, rnn.PackedSequence):
         return _PACKED
     # Such as a TensorDict. It has a batch size of its own, which only its own methods keep right.
-    if hasattr(type(value), "__torch_function__") and len(getattr(value, "batch_size", ())) > max(
-        dim, -dim - 1
-    ):
-        return _DENSE
-    return None
+    rank = len(getattr(value, "batch_size", ())) if hasattr(type(value), "__torch_function__") else 0
+    return _DENSE if -rank <= dim < rank else None
 
 
 _COUNT = re.compile(

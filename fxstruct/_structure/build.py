@@ -62,10 +62,8 @@ class _Builder:
         owner, other = self.built[row], self.built[other_row]
         if owner is _UNBUILT or other is _UNBUILT:
             raise StructureError(f"{self.spec.row_paths[row]} is a tuple that shares its __dict__.")
-        is_the_dictionary = isinstance(other, dict) and self.spec.nodes[other_row].namespace in (
-            None,
-            other_row,
-        )
+        shared = self.spec.nodes[other_row].namespace
+        is_the_dictionary = isinstance(other, dict) and shared in (None, other_row)
         if isinstance(owner, types.SimpleNamespace):  # its `__dict__` cannot be replaced
             self.built[other_row] = vars(owner) if type(other) is dict else other
         else:
@@ -110,9 +108,8 @@ class _Builder:
                 if self.built[row] is _UNBUILT:
                     if self._must_wait(row, len(node.keys)):
                         continue
-                    self.built[row] = self._make(
-                        row, [self.built[c] for c in node.children[: len(node.keys)]]
-                    )
+                    items = node.children[: len(node.keys)]
+                    self.built[row] = self._make(row, [self.built[child] for child in items])
                     ready += self.waiting.pop(row, ())
                 if not self._must_wait(row, len(node.children)):
                     self._fill(row)

@@ -24,9 +24,8 @@ def _flatten_partial(call: "functools.partial[object]") -> tuple[list[object], o
 
 def _unflatten_partial(parts: list[Any], context: tuple[int, tuple[str, ...]]) -> object:
     count, names = context
-    return functools.partial(
-        parts[0], *parts[1 : count + 1], **dict(zip(names, parts[count + 1 :], strict=True))
-    )
+    keywords = dict(zip(names, parts[count + 1 :], strict=True))
+    return functools.partial(parts[0], *parts[1 : count + 1], **keywords)
 
 
 _BUILTIN_METHOD = Codec(
@@ -73,11 +72,8 @@ def register(
 
 def _flatten_closure(function: Any) -> tuple[list[object], object]:
     """The context is the same function with nothing captured."""
-    children = [
-        function.__defaults__,
-        function.__kwdefaults__,
-        *(c.cell_contents for c in function.__closure__ or ()),
-    ]
+    captured = (cell.cell_contents for cell in function.__closure__ or ())
+    children = [function.__defaults__, function.__kwdefaults__, *captured]
     return children, _unflatten_closure([None] * len(children), function)
 
 

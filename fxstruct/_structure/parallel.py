@@ -53,9 +53,8 @@ def _scatter(inputs: object, devices: Sequence[Device], dim: int) -> tuple[list[
     shards: list[list[object]] = [[] for _ in range(count)]
     for index, value in enumerate(values):
         with _named_failure(spec, index, f"cannot be split along dimension {dim}"):
-            for shard, part, device in zip(
-                shards, _split(value, lengths.get(index), dim), devices, strict=False
-            ):
+            parts = _split(value, lengths.get(index), dim)
+            for shard, part, device in zip(shards, parts, devices, strict=False):
                 shard.append(_moved(part, device, copy=count > 1))
     return [unflatten(shard, spec) for shard in shards], min(filter(all, lengths.values()), default=[])
 
@@ -126,6 +125,10 @@ def _batching(value: object, dim: int) -> Batching:
     return batching
 
 
+def _has_dim(tensor: Tensor, dim: int) -> bool:
+    return not tensor.is_nested and -tensor.dim() <= dim < tensor.dim()
+
+
 def _is_scalar(value: object) -> bool:
     return isinstance(value, Tensor) and not value.dim()
 
@@ -168,8 +171,7 @@ def _moved(value: Any, device: Device, *, copy: bool) -> object:
 
 def _refuse_stale_parts(spec: Spec, values: list[Any], dim: int, action: str, sizes: set[int]) -> None:
     """Raise if a part that is passed on unchanged holds the batch or its size."""
-    batched = [v for v in values if isinstance(v, Tensor) and not v.is_nested and -v.dim() <= dim < v.dim()]
-    shapes = [tensor.shape for tensor in batched]
+    shapes = [value.shape for value in values if isinstance(value, Tensor) and _has_dim(value, dim)]
     # A dict of inputs may well carry the size of the whole batch on purpose, to scale a loss.
     for path, value in remembered_sizes(spec, shapes, dim, in_mappings=action == "joining"):
         raise StructureError(
@@ -179,12 +181,8 @@ def _refuse_stale_parts(spec: Spec, values: list[Any], dim: int, action: str, si
     sizes = sizes | {shape[dim] for shape in shapes}
     for row, leaf in spec.opaque().items():
         for tensor in () if isinstance(leaf, nn.Module) else hidden_tensors(leaf):
-            has_batch = not tensor.is_nested and -tensor.dim() <= dim < tensor.dim()
-            if (
-                has_batch
-                and not isinstance(tensor, nn.Parameter)
-                and (not sizes or tensor.shape[dim] in sizes)
-            ):
+            is_data = _has_dim(tensor, dim) and not isinstance(tensor, nn.Parameter)
+            if is_data and (not sizes or tensor.shape[dim] in sizes):
                 raise StructureError(
                     f"{spec.row_paths[row]} is a {type(leaf).__name__} that captures a tensor of the batch's "
                     f"size, which {action} cannot reach. Use a method, a functools.partial or a plain class."
@@ -225,10 +223,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
         output_device: Device | None = None,
         dim: int = 0,
     ) -> None:
-        on_cpu = bool(device_ids) and all(
-            device in ("cpu", -1, torch.device("cpu")) for device in device_ids or ()
-        )
-        if on_cpu:
+        on_cpu = all(device in ("cpu", -1, torch.device("cpu")) for device in device_ids or ())
+        if device_ids and on_cpu:
             nn.Module.__init__(self)
             self.module, self.device_ids, self.dim = module, [], dim
         else:
@@ -241,10 +237,8 @@ class DataParallel(nn.DataParallel[nn.Module]):
         shards, examples = _scatter((inputs, kwargs), ["cpu"] * self._cpu_shards, self.dim)
         buffers = [{name: buffer.clone() for name, buffer in self.module.named_buffers()} for _ in shards[1:]]
         outputs = [self.module(*shards[0][0], **shards[0][1])]
-        outputs += (
-            torch.func.functional_call(self.module, own, *shard)
-            for own, shard in zip(buffers, shards[1:], strict=True)
-        )
+        for own, shard in zip(buffers, shards[1:], strict=True):
+            outputs.append(torch.func.functional_call(self.module, own, *shard))
         return _gather(outputs, "cpu", self.dim, examples)
 
     def scatter(

@@ -50,9 +50,8 @@ class Place:
     def name(self, key: object) -> str:
         if self.kind in ("cell", "state") or not self.path:
             return self.path or str(key)
-        return shortened(
-            self.path + (f"[{key!r}]" if self.kind == "items" and self.module is None else f".{key}")
-        )
+        is_item = self.kind == "items" and self.module is None
+        return shortened(self.path + (f"[{key!r}]" if is_item else f".{key}"))
 
     def changed_keys(self) -> list[Any]:
         now = self.read()
@@ -168,9 +167,8 @@ class Reachable:
             yield from self._visit_class(visit)
         elif isinstance(obj, types.ModuleType):
             if not _is_library(obj.__name__) and not _is_installed(vars(obj).get("__file__") or ""):
-                yield from self._add_members(
-                    Place(path, vars(obj), "globals", {}, None, is_remote), vars(obj)
-                )
+                place = Place(path, vars(obj), "globals", {}, None, is_remote)
+                yield from self._add_members(place, vars(obj))
         elif isinstance(obj, types.FunctionType):
             yield from self._visit_function(visit)
         elif isinstance(obj, (staticmethod, classmethod, property)):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fxstruct._compat import torch_modes, torch_storage, torch_tensors
-from fxstruct._compat.torch_tensors import is_ordinary
+from fxstruct._compat.torch_tensors import is_ordinary, storage_key
 from fxstruct._structure import subclass
 from fxstruct._structure.compare import same_value
 from fxstruct._structure.generators import GeneratorStates, default_generators
@@ -34,11 +34,7 @@ class Snapshot(Reachable):
             self._sparse = [_SparseData(t, t.detach().clone(), torch_tensors.version(t)) for t in sparse]
 
     def changed_arrays(self) -> list[np.ndarray]:
-        return [
-            array
-            for array, values in self.array_copies
-            if not same_value(np.asarray(array), np.asarray(values))
-        ]
+        return [a for a, copy in self.array_copies if not same_value(np.asarray(a), np.asarray(copy))]
 
     def rewind(self) -> None:
         """Put everything back, and stay ready to do so again."""
@@ -107,11 +103,11 @@ class _Data(NamedTuple):
 
     def restore(self) -> None:
         tensor, alias, copy, version = self
-        if subclass.layout_of(tensor) != subclass.layout_of(alias) or not _same_memory(tensor, alias):
+        is_moved = storage_key(tensor) != storage_key(alias)
+        if is_moved or subclass.layout_of(tensor) != subclass.layout_of(alias):
             tensor.data = alias
-        untouched = torch_storage.is_copy_on_write(alias) and torch_tensors.data_address(
-            alias
-        ) == torch_tensors.data_address(copy)
+        address = torch_tensors.data_address
+        untouched = torch_storage.is_copy_on_write(alias) and address(alias) == address(copy)
         if not untouched and not torch.equal(alias, copy):
             distinct = tuple(slice(None) if stride else slice(1) for stride in alias.stride())
             alias[distinct].copy_(copy[distinct])
@@ -136,14 +132,8 @@ class _SparseData(NamedTuple):
         torch_tensors.set_version((tensor,), (version,))
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return torch_tensors.storage_key(first) == torch_tensors.storage_key(second)
-
-
 def _has_data(tensor: Tensor) -> bool:
-    return (
-        is_ordinary(tensor) and not tensor.is_inference() and not torch_tensors.is_functorch_wrapper(tensor)
-    )
+    return is_ordinary(tensor) and not (tensor.is_inference() or torch_tensors.is_functorch_wrapper(tensor))
 
 
 def stand_ins(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -66,12 +66,9 @@ def rewrap(cls: Any, parts: dict[str, Any], context: Any, layout: tuple[Any, ...
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
     """The attributes that the user's code gave `tensor`, without Dynamo's or a wrapper's parts."""
-    found = {
-        name: value for name, value in attributes_of(tensor).items() if not name.startswith(_BOOKKEEPING)
-    }
-    if is_wrapper(tensor):
-        return {name: value for name, value in found.items() if not isinstance(value, Tensor)}
-    return found
+    hidden = Tensor if is_wrapper(tensor) else ()
+    found = attributes_of(tensor).items()
+    return {name: v for name, v in found if not name.startswith(_BOOKKEEPING) and not isinstance(v, hidden)}
 
 
 def has_python_state(tensor: Tensor) -> bool:

@@ -147,9 +147,8 @@ class _Walker:
         if isinstance(obj, types.FunctionType):
             return not (self.closures and objects.has_full_cells(obj) and _holds_tensors(obj))
         # A function written in C has the same type as a method of a list or of a tensor.
-        return isinstance(obj, types.BuiltinFunctionType) and not isinstance(
-            obj.__self__, (Tensor, *CONTAINERS)
-        )
+        is_builtin = isinstance(obj, types.BuiltinFunctionType)
+        return is_builtin and not isinstance(obj.__self__, (Tensor, *CONTAINERS))
 
     def _open_native(self, obj: object) -> _Opened:
         keys, values, state = objects.items_of(obj)
@@ -211,12 +210,8 @@ class _Walker:
     def keep_originals(self) -> None:
         """Hand back the instances that hold no tensor, and with them whatever they hold."""
         spec, holders = self.spec, self.spec.holders()
-        instances = (
-            row
-            for row, node in enumerate(spec.nodes)
-            if row not in holders and not issubclass(node.cls, CONTAINERS)
-        )
-        for row in spec.below(instances):
+        instances = {row for row, node in enumerate(spec.nodes) if not issubclass(node.cls, CONTAINERS)}
+        for row in spec.below(instances - holders):
             spec.nodes[row].original = self.found[row]
 
 
@@ -258,10 +253,8 @@ def _says_nothing_new(obj: object, children: Sequence[object], attributes: dict[
         return False
     keys, values, _ = objects.items_of(obj)
     mirrors = _mirrored_keys(keys, values, attributes)
-    derived = (
-        name not in mirrors and value is not None and is_atom(value) for name, value in attributes.items()
-    )
-    return list(map(id, values)) == list(map(id, children)) and not any(derived)
+    others = (value for name, value in attributes.items() if name not in mirrors and value is not None)
+    return list(map(id, values)) == list(map(id, children)) and not any(map(is_atom, others))
 
 
 _restored: dict[tuple[type, str], bool] = {}

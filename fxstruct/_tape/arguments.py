@@ -127,9 +127,8 @@ class Arguments:
 
     def learn(self, is_opaque: bool) -> None:
         if self._key is not None:
-            _behaviours.setdefault(self._function, {})[self._key] = Behaviour(
-                frozenset(self._writes), is_opaque
-            )
+            behaviour = Behaviour(frozenset(self._writes), is_opaque)
+            _behaviours.setdefault(self._function, {})[self._key] = behaviour
 
 
 def protect_from_backward(only_read: Sequence[weakref.ref[Value]]) -> None:
@@ -142,9 +141,8 @@ def protect_from_backward(only_read: Sequence[weakref.ref[Value]]) -> None:
             if not held.is_copy:
                 held.take_copy()
             else:
-                held.own(
-                    held.tensor if torch_storage.is_only_user(held.tensor) else copy_storage(held.tensor)
-                )
+                is_own = torch_storage.is_only_user(held.tensor)
+                held.own(held.tensor if is_own else copy_storage(held.tensor))
 
 
 def with_storage(tensors: list[Tensor]) -> list[Tensor]:

@@ -49,9 +49,8 @@ def keep(structure: T) -> T:
     if not torch.compiler.is_dynamo_compiling():
         _keep_eagerly(structure)
     elif not torch_checkpoint.is_exporting():
-        for tensor in distinct_tensors(
-            structure, fields_suffice=True
-        ):  # one that is missed is only recomputed
+        # A tensor that is missed is only recomputed.
+        for tensor in distinct_tensors(structure, fields_suffice=True):
             _keep_in_graph(tensor)
     return structure
 
@@ -152,9 +151,8 @@ def _keep_eagerly(structure: Any) -> None:
     tensors, _ = flatten(structure)
     if not tensors and not isinstance(structure, fx.Proxy):
         raise OptionError(f"keep() takes a tensor or a structure of them, not a {type(structure).__name__}.")
-    observer = context.observer
     for tensor in tensors:
-        (observer.keep if observer else keep_recorded)(tensor)
+        (context.observer.keep if context.observer else keep_recorded)(tensor)
 
 
 def keep_recorded(tensor: Tensor) -> None:

@@ -122,9 +122,8 @@ class Memory:
             if buffer.born == FROM_OUTSIDE:
                 self._hold(buffer, value, owner)
             else:  # an alias, so that a profile sees when the model's Python lets go of the tensor
-                self._hold(
-                    buffer, value, view_storage(tensor.untyped_storage(), geometry)
-                ).version_alias = None
+                alias = view_storage(tensor.untyped_storage(), geometry)
+                self._hold(buffer, value, alias).version_alias = None
         held = value.held
         assert held is not None
         if held.version_alias is None and not held.is_copy:
@@ -336,12 +335,10 @@ class Memory:
         is_weight = buffer.is_parameter or (tensor.requires_grad and not computed)
         if not buffer.is_parameter and not torch_autograd.is_flat_parameter(tensor):
             # A later in-place operator could lead from the tensor's grad_fn back to this recording.
-            is_own_alias, tensor = held.version_alias is tensor, tensor.detach()
-            if held.version_alias is not None:
-                held.version_alias = (
-                    tensor if is_own_alias else torch_storage.version_alias(held.version_alias)
-                )
-            held.tensor = tensor
+            alias, held.tensor = held.version_alias, tensor.detach()
+            if alias is not None:
+                held.version_alias = held.tensor if alias is tensor else torch_storage.version_alias(alias)
+            tensor = held.tensor
         if buffer.is_activation and not held.undo and torch_storage.is_only_user(tensor):
             held.own(tensor)
         elif small or (buffer.is_activation and held.version_alias is None and not buffer.saved):

@@ -160,9 +160,7 @@ class HostCopy:
         """A new tensor with the contents."""
         (target, done, stream), self._arriving = self.prefetch(), None
         _on_host.pop(self._serial, None)
-        earlier = [
-            serial for serial, copy in _on_host.items() if serial < self._serial and copy._link is self._link
-        ]
+        earlier = [n for n, copy in _on_host.items() if n < self._serial and copy._link is self._link]
         if (following := _on_host.pop(max(earlier, default=-1), None)) is not None:
             following.prefetch()
         computing = self._link.computing()

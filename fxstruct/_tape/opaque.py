@@ -61,6 +61,15 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.complex64 if tensor.is_complex() else torch.float32, copy=True)
 
 
+def _resembles(result: Tensor, expected: Tensor) -> bool:
+    """Whether a result and a sample differ by no more than the rounding of kernels that sum with atomics."""
+    if (sample := _sample(result)).shape != expected.shape:
+        return False
+    tolerance = max(RERUN_TOLERANCE, 16 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0)
+    scale = expected.nan_to_num(0, 0, 0).abs().mean()
+    return not any_of((sample - expected).abs() > tolerance * (scale + expected.abs()))
+
+
 class Rerun:
     """Calls a Function as forward did. The results are its outputs, then the tensors it saved."""
 
@@ -98,30 +107,18 @@ class Rerun:
             output = self.function.apply(*attach(args), **{name: attach(arg) for name, arg in kwargs.items()})
         node = node_of(self.function, output)
         results = [tensor.detach() for tensor in listed_tensors(output, node.saved_tensors if node else ())]
-        if self.sample is not None and not self._resembles(
-            _sample(results[0]), self.sample, results[0].dtype
-        ):
+        if self.sample is not None and not _resembles(results[0], self.sample):
             raise ReplayError(
                 f"In region {self.region!r}, {self} gave a different result when it was run again, so it "
                 "depends on more than its arguments. Pass its results to fxstruct.keep()."
             )
         return results
 
-    @staticmethod
-    def _resembles(sample: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-        """Whether two samples differ by no more than the rounding of kernels that sum with atomics."""
-        if sample.shape != expected.shape:
-            return False
-        tolerance = max(RERUN_TOLERANCE, 16 * torch.finfo(dtype).eps if dtype.is_floating_point else 0)
-        scale = expected.nan_to_num(0, 0, 0).abs().mean()
-        return not any_of((sample - expected).abs() > tolerance * (scale + expected.abs()))
-
 
 def _is_made_of_kernels(function: type) -> bool:
     """Whether it is a kernel library's or a compiler's, and so behaves alike in like calls."""
-    return is_kernel_library(function.__module__.partition(".")[0]) or torch_autograd.is_compiled_function(
-        function
-    )
+    package = function.__module__.partition(".")[0]
+    return is_kernel_library(package) or torch_autograd.is_compiled_function(function)
 
 
 def is_trusted(function: type) -> bool:
@@ -195,9 +192,8 @@ class FunctionCall:
         self.writes: list[StorageState] = []
         is_pure = _impure_calls.get(function, 0) is None or _is_made_of_kernels(function)
         self.state = None if is_pure else Reachable(forward=function.forward)
-        self.host_randomness = GeneratorStates(
-            {*HOST_GENERATORS.values(), *(self.state.generators if self.state else ())}
-        )
+        own = self.state.generators if self.state else ()
+        self.host_randomness = GeneratorStates({*HOST_GENERATORS.values(), *own})
         generators = generators_of(tensor.device for tensor in tensors)
         name = memory.segment.name
         self.rerun = Rerun(function, tensors, GeneratorStates(generators), name) if generators else None
@@ -215,12 +211,10 @@ class FunctionCall:
             _impure_calls[self.function] = None  # its operators are replayed, and its Python is not
         else:
             if obstacle := self._obstacle(results):
-                if (
-                    obstacle != _CHANGES_PYTHON or _impure_calls[self.function] != 1
-                ):  # a first call may fill a cache
-                    memory.segment.warn(
-                        f"{self.function.__name__} runs a kernel outside the dispatcher and {obstacle}"
-                    )
+                # A first call may fill a cache.
+                if obstacle != _CHANGES_PYTHON or _impure_calls[self.function] != 1:
+                    name = self.function.__name__
+                    memory.segment.warn(f"{name} runs a kernel outside the dispatcher and {obstacle}")
                 self._ask_executor(results, [], repeatable=False)
             else:
                 self._add_operation(results, found)

@@ -115,13 +115,18 @@ def _work_out(op: Operator) -> Facts:
     )
 
 
-def argument(place: tuple[int, str], args: Sequence[object], kwargs: dict[str, object]) -> object:
+def _argument(place: tuple[int, str], args: Sequence[object], kwargs: dict[str, object]) -> object:
     position, name = place
     return args[position] if position < len(args) else kwargs.get(name)
 
 
+def draws(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Whether this call of a random operator draws. Attention does so only for its dropout."""
+    return facts.dropout is None or bool(_argument(facts.dropout, args, kwargs))
+
+
 def written_tensors(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
-    return tensors_in([argument(place, args, kwargs) for place in facts.writes])
+    return tensors_in([_argument(place, args, kwargs) for place in facts.writes])
 
 
 def decides(facts: Facts, operands: list[Tensor], results: list[Tensor]) -> bool:

@@ -100,9 +100,8 @@ def _default_host_bytes() -> int:
     """A share of the memory that this process can still get, divided among the ranks on its host."""
     world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
     said = next(filter(None, map(os.environ.get, _RANK_COUNTS.split())), "")  # Slurm's is like "8(x2),4"
-    ranks = max(
-        map(int, re.findall(r"(?:^|,)(\d+)", said)), default=min(world, torch.accelerator.device_count())
-    )
+    counts = map(int, re.findall(r"(?:^|,)(\d+)", said))
+    ranks = max(counts, default=min(world, torch.accelerator.device_count()))
     return int(_HOST_SHARE * min([psutil.virtual_memory().available, *_room_in_cgroups()]) / max(ranks, 1))
 
 
@@ -117,9 +116,7 @@ def _room_in_cgroups() -> Iterator[int]:
         else:
             continue
         for folder in (Path(f"{root}{path}") for path in (group, *Path(group).parents)):
-            cached = re.findall(
-                r"^(?:total_)?inactive_file (\d+)", _read(folder / "memory.stat"), re.MULTILINE
-            )
+            cached = re.findall(r"(?m)^(?:total_)?inactive_file (\d+)", _read(folder / "memory.stat"))
             used = int(_read(folder / f"memory.{usage}") or 0) - max(map(int, cached), default=0)
             sizes = (_read(folder / f"memory.{name}") for name in limits)
             yield from (max(0, int(size) - used) for size in sizes if size.isdigit())

@@ -19,7 +19,7 @@ from fxstruct._tape import modes
 from fxstruct._tape.executor import Executor, OpCall, surviving
 from fxstruct._tape.held import Write
 from fxstruct._tape.memory import COPIED_BYTES, Memory, is_small
-from fxstruct._tape.operators import KNOWN, Facts, argument, decides, facts_of, written_tensors
+from fxstruct._tape.operators import KNOWN, Facts, decides, draws, facts_of, written_tensors
 from fxstruct._tape.repeating import run_on_trial, run_random
 from fxstruct._tape.values import Operand, Operation, StorageState, Value, View, value_of
 
@@ -39,9 +39,7 @@ class EncodedCall:
         self.values: list[Value] = []
         self.ordinary = True
         self.args = self._encode(memory, args)
-        self.kwargs = (
-            dict(zip(kwargs, self._encode(memory, kwargs.values()), strict=True)) if kwargs else kwargs
-        )
+        self.kwargs = kwargs and dict(zip(kwargs, self._encode(memory, kwargs.values()), strict=True))
 
     def _encode(self, memory: Memory, items: Iterable[Any]) -> list[object]:
         encoded = []
@@ -212,7 +210,7 @@ class Recorder(torch_modes.QuietMode):
 
         run: Callable[..., object] | None = facts.run
         try:
-            if recorded and facts.repeats is Repeats.FROM_SAME_SEED and _draws(facts, args, kwargs):
+            if recorded and facts.repeats is Repeats.FROM_SAME_SEED and draws(facts, args, kwargs):
                 random = functools.partial(run_random, op, args, kwargs, tensors)
                 result, run = random() if written else surviving(self.executor, random, (), {})
             elif recorded and on_trial:
@@ -232,15 +230,12 @@ class Recorder(torch_modes.QuietMode):
         if recorded and run is not None and encoded.ordinary:
             flags = torch_flags.current(facts.flags)
             operation = Operation(op, run, encoded.args, encoded.kwargs, encoded.values, overwritten, flags)
-            if self._is_decision(operation, facts, tensors, results) or _may_change(
-                buffers, tensors, results
-            ):
+            is_decision = self._is_decision(operation, facts, tensors, results)
+            if is_decision or _may_change(buffers, tensors, results):
                 operation = None
         elif facts.repeats is Repeats.NEVER and self.executor is None:
             self._warn_of_unknown(op, results)
-        save_policy = (
-            SavePolicy.RECOMPUTE if self.policy is None else self.policy(op, tuple(args), kwargs, result)
-        )
+        save_policy = self.policy(op, tuple(args), kwargs, result) if self.policy else SavePolicy.RECOMPUTE
         if self.executor is not None:
             # Batch norm writes its stored statistics, and its results are recomputed all the same.
             rewrites = not facts.only_writes or all(known for _, known in targets)
@@ -321,20 +316,11 @@ def _may_change(buffers: Sequence[StorageState], operands: Sequence[Tensor], res
     for buffer, operand in zip(buffers, operands, strict=True):
         if buffer.is_parameter and not torch.is_grad_enabled():
             return any(other.is_activation for other in buffers)
-        is_unsaved = not (
-            buffer.is_activation or buffer.saved or buffer.is_parameter or operand.requires_grad
-        )
-        if (
-            is_unsaved
-            and not is_small(operand)
-            and operand.nbytes > sum(t.nbytes for t in _ordinary(results))
-        ):
+        if buffer.is_activation or buffer.saved or buffer.is_parameter or operand.requires_grad:
+            continue
+        if not is_small(operand) and operand.nbytes > sum(t.nbytes for t in _ordinary(results)):
             return True
     return False
-
-
-def _draws(facts: Facts, args: Sequence[object], kwargs: dict[str, object]) -> bool:
-    return facts.dropout is None or bool(argument(facts.dropout, args, kwargs))
 
 
 def _ordinary(found: object) -> list[Tensor]:

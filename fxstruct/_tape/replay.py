@@ -38,9 +38,7 @@ def restore(segment: TapeSegment, needed: Slot | None = None) -> None:
                 wanted[slot.value] = slot
             elif not again:  # it outlived the region after all
                 slot.stored, slot.value = storage, None
-    exports = {
-        value for reference in segment.exports if (value := reference()) is not None and not value.held
-    }
+    exports = {value for value in map(referent, segment.exports) if value is not None and not value.held}
     observers = [mode for mode in torch_modes.dispatch_modes() if type(mode) not in (Recorder, Surviving)]
     with modes.stacked([]), torch_modes.no_autocast(), torch_modes.no_functorch(), torch.enable_grad():
         if not again:
@@ -68,9 +66,7 @@ class _Replay:
                 self._deliver(value, slot, ready[value])
         latest_boundary = -1
         if boundaries := self.segment.boundaries:
-            met = [
-                value for values in products.values() for value in values if weakref.ref(value) in boundaries
-            ]
+            met = [v for values in products.values() for v in values if weakref.ref(v) in boundaries]
             latest_boundary = max((value.operation.order for value in met if value.operation), default=-1)
             exports = exports.union(met)
         groups = (torch_flags.FOR_ELEMENT_WISE, torch_flags.FOR_PRODUCTS, torch_flags.FOR_ANY)

@@ -25,9 +25,8 @@ def guarded(joint: fx.GraphModule, inputs: object) -> fx.GraphModule:
     """The same, as a pass on a joint graph that is complete."""
     _store_readers_of_written_inputs(joint.graph)
     # An input that is written once forward has returned is among its outputs.
-    written = [
-        getattr(output, "mutated_input", None) for output in joint.graph.output_node().meta.get("desc", ())
-    ]
+    outputs = joint.graph.output_node().meta.get("desc", ())
+    written = [getattr(output, "mutated_input", None) for output in outputs]
     for node in joint.graph.find_nodes(op="placeholder"):
         if node.meta.get("desc") in filter(None, written):
             _store_readers(node)

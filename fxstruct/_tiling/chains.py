@@ -75,12 +75,9 @@ class ChainFinder:
         for term, call in reading.aliased.items():
             self.whole[term] = Obstacle(term, call, f"{call.name} writes to it in place")
         for call in reading.calls:
-            if call.node.op == "output":
-                self.whole |= {term: Obstacle(term, call, "it is returned") for term in call.operands}
-            elif not call.is_movable and not call.is_query:
-                self.whole |= {
-                    t: Obstacle(t, call, f"{call.name} cannot run in tiles") for t in call.operands
-                }
+            if not call.is_movable and not call.is_query:
+                cause = "it is returned" if call.node.op == "output" else f"{call.name} cannot run in tiles"
+                self.whole |= {term: Obstacle(term, call, cause) for term in call.operands}
             for term in call.makes:
                 for operand in term.operands:
                     self.users[operand].append(term)
@@ -146,35 +143,27 @@ class ChainFinder:
     def _narrow_calls(self, wide: Sequence[Term]) -> set[NodeCall]:
         """The calls on narrow values that lead from the chain back into it, or on to a scalar."""
         members, limit = set(wide), max(term.elements for term in wide) // _LOSS_NARROWING
-        reached = list(
-            dict.fromkeys(user for term in wide for user in self.users[term] if user not in members)
-        )
+        reached = [*dict.fromkeys(user for term in wide for user in self.users[term] if user not in members)]
         for term in reached:
             for user in self.users[term] if term.elements <= limit else ():
                 if user.elements <= limit and rules.has_rule(user) and user not in reached:
                     reached.append(user)
         ends = [*wide, *(term for term in reached if term.rank == 0 and term.requires_grad)]
         within = members.union(reached)
-        return {
-            self.maker[term] for term in ancestry(ends, lambda term: term not in within) if term in within
-        }
+        path = ancestry(ends, lambda term: term not in within)
+        return {self.maker[term] for term in path if term in within}
 
     def _chain(self, wide: list[Term], others: Sequence[Chain]) -> Chain | None:
         """Return the chain that tiles `wide`, or None if it overlaps `others` or cannot be tiled."""
         members, taken = set(wide), {call for other in others for call in other.calls}
-        core = {
-            call
-            for call in self.reading.calls
-            if call.is_movable and not members.isdisjoint((*call.makes, *call.operands))
-        }
+        movable = [call for call in self.reading.calls if call.is_movable]
+        core = {call for call in movable if not members.isdisjoint((*call.makes, *call.operands))}
         if not taken.isdisjoint(core):
             return None
         calls = core | self._narrow_calls(wide) - taken
         made = {term for call in calls for term in call.makes}
         # Unpacking a tuple, or a cast that does nothing, makes no term and goes with its operand.
-        calls |= {
-            c for c in self.reading.calls if c.is_movable and not c.makes and made.intersection(c.operands)
-        }
+        calls |= {call for call in movable if not call.makes and made.intersection(call.operands)}
         try:
             pieces = self._pieces(members, calls, made)
         except Untileable as error:

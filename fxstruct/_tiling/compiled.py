@@ -45,9 +45,8 @@ class TracedTile:
             traced = make_fx(lambda known, tensors: phase(known, tensors))(list(sizes.values()), tiles)
         self._module = _flat_module(traced)
         # Padding a product would copy its weight, which no plan counts.
-        self._fused = torch.compile(
-            self._module, options=torch_inductor.settings_for(mode) | {"shape_padding": False}
-        )
+        options = torch_inductor.settings_for(mode) | {"shape_padding": False}
+        self._fused = torch.compile(self._module, options=options)
 
     def _outputs(self, sizes: Sequence[int], tiles: Sequence[Tensor]) -> list[Tensor]:
         return self.loop.body.run(tiles, dict(zip(self._symbols, sizes, strict=True)))

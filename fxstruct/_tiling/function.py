@@ -62,9 +62,7 @@ def run_program(
         if not isinstance(loop := step.op, Loop):
             return step.op(**arguments)
         tensors = arguments["inputs"]
-        if any(
-            t.requires_grad and not spec.requires_grad for t, spec in zip(tensors, loop.inputs, strict=True)
-        ):
+        if any(t.requires_grad and not s.requires_grad for t, s in zip(tensors, loop.inputs, strict=True)):
             raise Error(
                 "A tensor needs a gradient that did not when its graph was tiled. Set requires_grad before "
                 "tiling, or tile the graph again."
@@ -95,9 +93,8 @@ class _TiledLoop(torch.autograd.Function):
         ctx.call = loop, launcher, sizes
         if early:
             (loss,) = (spec for spec in loop.outputs if spec.requires_grad)
-            results = launcher.gradients(
-                loop, inputs, [torch.ones((), dtype=loss.dtype, device=loss.device)], sizes
-            )
+            one = torch.ones((), dtype=loss.dtype, device=loss.device)
+            results = launcher.gradients(loop, inputs, [one], sizes)
         else:
             results = launcher.forward(loop, inputs, sizes)
         outputs = _outputs(loop, results)
@@ -108,9 +105,8 @@ class _TiledLoop(torch.autograd.Function):
         ctx.held = {i: (tensor, _held(tensor, i in loop.unsaved)) for i, tensor in state.items()}
         ctx.save_for_backward(*(None if i in ctx.held else t for i, t in enumerate(inputs)), *found)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(t for t, s in zip(outputs, loop.outputs, strict=True) if not s.requires_grad)
-        )
+        pairs = zip(outputs, loop.outputs, strict=True)
+        ctx.mark_non_differentiable(*(output for output, spec in pairs if not spec.requires_grad))
         return tuple(outputs)
 
     @staticmethod
@@ -121,11 +117,8 @@ class _TiledLoop(torch.autograd.Function):
         if not cotangents:
             return (None,) * (4 + len(inputs))
         used = (replace(s, requires_grad=g is not None) for s, g in zip(loop.outputs, given, strict=True))
-        loop = (
-            loop
-            if len(cotangents) == sum(s.requires_grad for s in loop.outputs)
-            else replace(loop, outputs=(*used,))
-        )
+        if len(cotangents) < sum(spec.requires_grad for spec in loop.outputs):
+            loop = replace(loop, outputs=tuple(used))
         for index, (tensor, held) in ctx.held.items():
             is_differentiated = torch.is_grad_enabled() and tensor.requires_grad
             inputs[index] = tensor if is_differentiated else held.contents("a tiled chain")
@@ -202,13 +195,11 @@ def _whole_gradients(
             else tensor.detach().requires_grad_(spec.requires_grad)
             for tensor, spec in zip(inputs, loop.inputs, strict=True)
         ]
-        outputs = [
-            t for t, s in zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True) if s.requires_grad
-        ]
+        results = zip(run_whole(loop, inputs, sizes), loop.outputs, strict=True)
+        outputs = [output for output, spec in results if spec.requires_grad]
     wanted = [tensor for tensor, spec in zip(inputs, loop.inputs, strict=True) if spec.requires_grad]
-    return iter(
-        torch.autograd.grad(outputs, wanted, cotangents, create_graph=creates_graph, allow_unused=True)
-    )
+    found = torch.autograd.grad(outputs, wanted, cotangents, create_graph=creates_graph, allow_unused=True)
+    return iter(found)
 
 
 def _is_state(tensor: Tensor) -> bool:

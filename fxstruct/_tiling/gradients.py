@@ -96,9 +96,7 @@ def tile_gradients(
     loop: Loop, tiles: Sequence[Tensor], cotangents: Sequence[Tensor], sizes: Sizes
 ) -> TileGradients:
     """Forward and backward of one tile. `cotangents` has an entry for each output that needs a gradient."""
-    leaves = [
-        tile.detach().requires_grad_(p.requires_grad) for tile, p in zip(tiles, loop.inputs, strict=True)
-    ]
+    leaves = [t.detach().requires_grad_(s.requires_grad) for t, s in zip(tiles, loop.inputs, strict=True)]
     uses = factored_uses(loop)
     edges, others = list[Any](), list[Tensor]()
 

@@ -45,9 +45,7 @@ class Lowering(torch_modes.TorchDispatchMode):
         self._floats, self._by_batch = floats or {}, by_batch
         self._has_grad = torch.is_grad_enabled()
         self._given = {id(tensor) for tensor, _ in operands}
-        self._terms = {
-            id(tensor): (tensor, term if self._has_grad else detached(term)) for tensor, term in operands
-        }
+        self._terms = {id(t): (t, term if self._has_grad else detached(term)) for t, term in operands}
         self._decomposing: set[object] = set()
         self.is_exact = True  # whether the terms say all that the call does
         self.written: list[Tensor] = []  # the operands whose memory it changes
@@ -73,10 +71,8 @@ class Lowering(torch_modes.TorchDispatchMode):
 
     def fake_of(self, term: Term) -> Tensor:
         """A new fake that stands for `term` in the call."""
-        example = term.example
-        fake = torch.empty_strided(
-            example.shape, example.stride(), dtype=example.dtype, device=example.device
-        )
+        like = term.example
+        fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
         self._terms[id(fake)] = fake, term
         return fake
 

@@ -50,13 +50,12 @@ def with_rows_picked_first(
 
 def _lead_of(term: Term) -> int:
     """Return by how many leading dimensions `term` picks rows of its operand, or 0 if it picks none."""
+    is_small_part = term.name in _PARTS and 2 * term.elements <= term.operands[0].elements
     if term.name == "index":
         indices = term.get("indices")
         are_integers = all(i is not None and i.example.dtype in (torch.int64, torch.int32) for i in indices)
         lead = len(indices) if are_integers else 0
-    elif term.name == "index_select" or (
-        term.name in _PARTS and 2 * term.elements <= term.operands[0].elements
-    ):
+    elif term.name == "index_select" or is_small_part:
         lead = term.get("dim") % max(1, term.operands[0].rank) + 1
     else:
         return 0
@@ -83,9 +82,8 @@ class _Picking:
     def _run(self) -> Tensor:
         source, *indices = self._lookup.operands
         # The same lookup among row numbers checks the indices, and resolves negative ones.
-        rows = self._call(
-            self._lookup, [self._numbers(source, self._lead), *map(self._lowering.fake_of, indices)]
-        )
+        numbers = self._numbers(source, self._lead)
+        rows = self._call(self._lookup, [numbers, *map(self._lowering.fake_of, indices)])
         picked = self._rows_of(source, rows.reshape(-1), self._lead)
         return self._note(picked.reshape(self._lookup.example.shape))
 

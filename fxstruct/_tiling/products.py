@@ -60,9 +60,8 @@ def name_frozen_products(module: fx.GraphModule) -> None:
         (taker,) = takers
         product, rows = FrozenProduct(graphs, trained[0], dict(node.kwargs)), args.pop(trained[0])
         with graph.inserting_before(node):
-            taker.replace_all_uses_with(
-                graph.call_function(product, (rows, tuple(args))), propagate_meta=True
-            )
+            call = graph.call_function(product, (rows, tuple(args)))
+            taker.replace_all_uses_with(call, propagate_meta=True)
         for old in (*node.users, node, *attributes):
             graph.erase_node(old)
 

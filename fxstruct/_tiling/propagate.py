@@ -141,9 +141,8 @@ class _Propagation:
         return self._strategies[key]
 
     def _is_within_reach(self, term: Term, placement: Placement | None, length: Size) -> bool:
-        return bool(self.strategy(term, placement, length)) or (
-            placement is not SUM and term not in self.wide
-        )
+        may_be_input = placement is not SUM and term not in self.wide
+        return bool(self.strategy(term, placement, length)) or may_be_input
 
     def best_draft(self, term: Term) -> "_Draft | None":
         """Return the best loop for `term`: enough rows, then the fewest bytes read or summed whole."""
@@ -164,9 +163,8 @@ class _Propagation:
         rows = self.lengths[draft.length]
         narrowing = (t for t in self.terms if t not in self.wide and not self.wide.isdisjoint(t.operands))
         shorter = (self.best_draft(term) for term in narrowing if not self.is_input(term))
-        return rows >= ENOUGH_ROWS or all(
-            not d or self.lengths[d.length] <= ROWS_GIVEN_UP * rows for d in shorter
-        )
+        lengths = (self.lengths[other.length] for other in shorter if other)
+        return rows >= ENOUGH_ROWS or all(length <= ROWS_GIVEN_UP * rows for length in lengths)
 
 
 def _reads(term: Term, strategy: rules.Strategy) -> list[Wanted]:

@@ -66,10 +66,7 @@ class GraphReading(fx.Interpreter):
         self._floats: dict[fx.Node, Term] = {}  # each float that may vary, as a tensor with no dimension
 
     def run_node(self, node: fx.Node) -> Any:
-        reads = {
-            source: [self._terms[id(t)] for t in tensors_in(self.env[source])]
-            for source in node.all_input_nodes
-        }
+        reads = {source: self.terms_of(self.env[source]) for source in node.all_input_nodes}
         call = NodeCall(node, len(self.calls), reads, torch.is_grad_enabled())
         self.calls.append(call)
         if isinstance(number := node.meta.get("example_value"), torch.SymFloat):
@@ -135,9 +132,7 @@ class GraphReading(fx.Interpreter):
         call.is_query = not results and (args[1] if node.target is getattr else call.name) in _QUERIES
         if not self._note_writes(call, lowering.written, lowering) or not self._is_torchs(node):
             return
-        made = [
-            term for term in ancestry(results.values(), self._seen.__contains__) if term not in self._seen
-        ]
+        made = [t for t in ancestry(results.values(), self._seen.__contains__) if t not in self._seen]
         is_random = any(term.is_random for term in made)
         unchanged = [t for t in results if id(t) in self._terms and not any(t is w for w in lowering.written)]
         if not results or not lowering.is_exact or is_random or any(results[t] in made for t in unchanged):

@@ -56,10 +56,8 @@ def strategies(term: Term, placement: Placement, splits: Splits) -> Iterator[Str
         yield from _RESIZING[term.name](term, placement)
     for axis in axes_of(term):
         if placement is SUM and axis.result is None:
-            operand, dim = next(
-                pair for pair in zip(term.operands, axis.operands, strict=False) if pair[1] is not None
-            )
-            assert dim is not None
+            pairs = zip(term.operands, axis.operands, strict=False)
+            operand, dim = next((operand, dim) for operand, dim in pairs if dim is not None)
             yield from (_along(axis, split) for split in splits(dim, operand.shape[dim]))
         elif placement is not SUM and axis.result == placement.dim:
             yield _along(axis, placement)
@@ -308,9 +306,8 @@ def _slice(term: Term, split: Split) -> Iterator[Strategy]:
         if not isinstance(size := source.shape[split.dim], int):
             return
         start = max(0, size + start)
-    yield Strategy(
-        [dataclasses.replace(split, offset=split.offset + start)], aten.alias.default, {"self": source}
-    )
+    shifted = dataclasses.replace(split, offset=split.offset + start)
+    yield Strategy([shifted], aten.alias.default, {"self": source})
 
 
 def _table(*rows: tuple[Any, str]) -> dict[str, Any]:
@@ -321,10 +318,8 @@ _AXES: dict[str, Axes] = _table(
     # Beside every operator that torch tags as pointwise.
     (_pointwise, "_to_copy alias clone detach fill full_like ones_like zeros_like masked_fill where"),
     (_pointwise, "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu silu"),
-    (
-        _pointwise,
-        "softplus softshrink threshold _prelu_kernel floor_divide rsub " + " ".join(ELEMENTWISE_LOSSES),
-    ),
+    (_pointwise, "softplus softshrink threshold _prelu_kernel floor_divide rsub"),
+    (_pointwise, " ".join(ELEMENTWISE_LOSSES)),
     (_product("ik,kj->ij"), "mm addmm"),
     (_product("bik,bkj->bij"), "bmm baddbmm"),
     (_product("ik,k->i"), "mv addmv"),

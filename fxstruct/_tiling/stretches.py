@@ -73,9 +73,7 @@ class _StretchFinder(ChainFinder):
     def _reads_an_output(self, chain: Chain | None) -> bool:
         outputs = {term for term in self.reading.calls[-1].operands if term.requires_grad}
         for piece in chain.pieces if chain else ():
-            read = (
-                term for result in piece.results for term in gradient_path([result]) if term is not result
-            )
+            read = (term for result in piece.results for term in gradient_path([result]) - {result})
             if outputs.intersection(piece.results).intersection(read):
                 return True
         return False

@@ -89,10 +89,7 @@ def sweep_gradients(
 
     for tile in _tiles(loop, count, sizes):
         run(tile)
-    return [
-        *outputs,
-        *(total if i in reached else None for i, total in enumerate(totals) if total is not None),
-    ]
+    return outputs + [total if i in reached else None for i, total in enumerate(totals) if total is not None]
 
 
 def run_whole(loop: Loop, inputs: Sequence[Tensor], sizes: Sizes) -> list[Tensor]:

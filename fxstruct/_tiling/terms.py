@@ -44,9 +44,7 @@ class Term:
 
     @property
     def is_random(self) -> bool:
-        return (
-            self.op is not None and torch.Tag.nondeterministic_seeded in self.op.tags and not self.is_batched
-        )
+        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ()) and not self.is_batched
 
     @property
     def rank(self) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import os
+import re
 import sys
 import types
 import weakref
@@ -52,9 +53,8 @@ class Builder:
         self.graph = fx.Graph()
         self.constants: dict[str, Any] = {}
         self.meta: dict[str, Any] = {}  # given to each new node
-        self.paths = {
-            module: path for path, module in reversed(list(model.named_modules(remove_duplicate=False)))
-        }
+        named = list(model.named_modules(remove_duplicate=False))
+        self.paths = {module: path for path, module in reversed(named)}
         self.attributes = {
             id(value): self.attribute_path(place.module, key)
             for place in reversed(state.places)
@@ -78,9 +78,7 @@ class Builder:
     ) -> fx.Node:
         node = self.graph.create_node(op, target, args, kwargs, name)
         node.meta.update(self.meta)
-        drawn = any(
-            word in str(target) for word in ("rand", "normal", "uniform", "bernoulli", "dropout", "empty")
-        )
+        drawn = re.search("rand|normal|uniform|bernoulli|dropout|empty", str(target))
         if op.startswith("call_") and not drawn and self._fixed.issuperset(node.all_input_nodes):
             self._fixed.add(node)
         return node
@@ -205,9 +203,7 @@ class Builder:
             if isinstance(leaf, types.FunctionType) and not all(map(self._is_constant, captured(leaf))):
                 raise refusal(f"{spec.row_paths[row]} is a function that captures an object of this one call")
             spec.nodes[row].context = fresh_copy(leaf, spec, row)  # it may be a view of an input's array
-        return [
-            self.node_of(part) if isinstance(part, Tensor) else self._reference(part) for part in parts
-        ], spec
+        return [self.node_of(p) if isinstance(p, Tensor) else self._reference(p) for p in parts], spec
 
     def _outlives_the_call(self, value: object) -> bool:
         if isinstance(value, Tensor):

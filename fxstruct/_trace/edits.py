@@ -16,9 +16,7 @@ Listing = tuple[object, ...]  # the code of a graph and of the modules that pass
 
 def listing(graph: fx.GraphModule) -> Listing:
     added = _added_children(graph).items()
-    return graph.code, *(
-        (name, listing(child) if isinstance(child, fx.GraphModule) else type(child)) for name, child in added
-    )
+    return graph.code, *((n, listing(m) if isinstance(m, fx.GraphModule) else type(m)) for n, m in added)
 
 
 def _added_children(graph: fx.GraphModule) -> dict[str, nn.Module]:

@@ -99,14 +99,10 @@ def _walk(value: Any, shapes: Any, path: str) -> Iterator[Dynamic]:
 
 
 def _size(declared: Any, default_name: str) -> sympy.Expr | None:
-    if (
-        declared is None
-        or isinstance(declared, int)
-        or getattr(getattr(declared, "type", None), "name", "") == "STATIC"
-    ):
+    is_static = getattr(getattr(declared, "type", None), "name", "") == "STATIC"
+    if declared is None or isinstance(declared, int) or is_static:
         return None
     if hasattr(declared, "root"):  # such as 2 * batch
         return sympy.sympify(declared.fn(sympy.Symbol(declared.root.__name__)))
-    return sympy.Symbol(
-        declared if isinstance(declared, str) else getattr(declared, "__name__", default_name)
-    )
+    name = declared if isinstance(declared, str) else getattr(declared, "__name__", default_name)
+    return sympy.Symbol(name)

@@ -70,10 +70,8 @@ class _Described:
     def fits(self, value: object) -> bool:
         if not isinstance(value, Tensor) or describe(value) != self.description:
             return False
-        now = _attributes(value)
-        return now.keys() == self.attributes.keys() and all(
-            map(unchanged, self.attributes.values(), now.values())
-        )
+        then, now = self.attributes, _attributes(value)
+        return now.keys() == then.keys() and all(map(unchanged, then.values(), now.values()))
 
 
 def _attributes(tensor: Tensor) -> dict[str, object]:

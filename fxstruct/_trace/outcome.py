@@ -35,9 +35,8 @@ class Outcome:
         given, spec = flatten((args, kwargs), "inputs")
         inputs, leaves = stand_ins(given)
         args, kwargs = unflatten(inputs, spec, in_place=True)
-        known = {
-            before.objects[id(t)][0].removeprefix("model."): t for t in before.tensors if _is_readable(t)
-        }
+        readable = filter(_is_readable, before.tensors)
+        known = {before.objects[id(tensor)][0].removeprefix("model."): tensor for tensor in readable}
         known |= dict(model.named_parameters()) | dict(zip(spec.paths, leaves, strict=True))
         with torch_tensors.no_torch_function():
             for tensor in known.values():
@@ -50,9 +49,7 @@ class Outcome:
             require_order(self.spec)
             # A model may also leave a loss on itself, or in its input.
             left = Reachable(model=model, args=args, kwargs=kwargs).tensors
-            left = [
-                t for t in left if id(t) not in before.objects and _is_readable(t) and t.grad_fn is not None
-            ]
+            left = [t for t in left if id(t) not in before.objects and _is_readable(t) and t.grad_fn]
             gradients = _gradients([*outputs, *left], known, first_node)
         self.has_gradients = any(gradient is not None for gradient in gradients.values())
         # Read only now, so that a deferred output is not whole during the step.
@@ -93,11 +90,8 @@ class Outcome:
             least = floor if key[0].startswith(_GRADIENT) else 0
             if gap := _gap(self.values.get(key), other.values.get(key), noise, least):
                 found.append(f"{key[0]} {gap}")
-        return found + [
-            f"the {name} random state differs"
-            for name in self.random
-            if self.random[name] != other.random[name]
-        ]
+        moved = (name for name, state in self.random.items() if state != other.random[name])
+        return found + [f"the {name} random state differs" for name in moved]
 
 
 def _is_readable(tensor: Tensor) -> bool:

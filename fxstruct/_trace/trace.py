@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from fxstruct._compat import torch_autograd, torch_callers, torch_modules, torch_tensors, torch_tracing
 from fxstruct._errors import TraceError
@@ -141,12 +142,9 @@ def _trace_purely(
                     if as_compiling:
                         contexts.enter_context(torch_tracing.claiming_to_compile())
                     if not saving and torch_autograd.hooks_are_allowed():
-                        contexts.enter_context(
-                            torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack)
-                        )
-                    return _trace_once(
-                        model, args, kwargs, Tracer(Builder(model, state), selected, leaves), state
-                    )
+                        contexts.enter_context(saved_tensors_hooks(lambda _: None, _refuse_to_unpack))
+                    tracer = Tracer(Builder(model, state), selected, leaves)
+                    return _trace_once(model, args, kwargs, tracer, state)
             except _NeedsBackward:  # the forward itself differentiates
                 saving = True
             except TraceError as error:
@@ -251,8 +249,5 @@ def _trace_once(
 
 def _input_names(model: nn.Module, args: Any, kwargs: Any) -> list[str]:
     names = [*argument_names(model, len(args)), *kwargs]
-    usable = (name.isidentifier() and not keyword.iskeyword(name) and name != "self" for name in names)
-    return [
-        name if fine else f"input_{index}"
-        for index, (name, fine) in enumerate(zip(names, usable, strict=True))
-    ]
+    usable = {name for name in names if name.isidentifier() and not keyword.iskeyword(name)} - {"self"}
+    return [name if name in usable else f"input_{index}" for index, name in enumerate(names)]

@@ -76,12 +76,8 @@ class _Dispatch(torch_modes.QuietMode):
         with torch_tensors.no_torch_function():
             tracer.has_effect |= _has_effect(op, args, kwargs or {}, tracer.temporaries)
         result = op(*args, **kwargs or {})
-        if (
-            tracer.busy
-            and isinstance(op, torch_ops.OpOverload)
-            and not op.is_view
-            and not torch_ops.schema(op).is_mutable
-        ):
+        is_operator = isinstance(op, torch_ops.OpOverload)
+        if tracer.busy and is_operator and not (op.is_view or torch_ops.schema(op).is_mutable):
             with torch_tensors.no_torch_function():
                 for tensor in tensors_in(result):
                     tracer.builder.note_made(tensor)
@@ -93,9 +89,7 @@ def _has_effect(op: Any, args: Any, kwargs: Any, temporaries: set[int]) -> bool:
     """Whether this operator draws random numbers, or writes to memory from before the torch call."""
     facts = operators.facts_of(op)
     draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    if facts.has_effects or (
-        draws and (not facts.dropout or operators.argument(facts.dropout, args, kwargs))
-    ):
+    if facts.has_effects or (draws and operators.draws(facts, args, kwargs)):
         return True
     return not temporaries.issuperset(map(_memory_of, operators.written_tensors(facts, args, kwargs)))
 
@@ -107,9 +101,8 @@ def _memory_of(tensor: Tensor) -> int:
 def _makes_an_object(op: Any, args: Any) -> bool:
     """Constructors such as `Parameter(...)` run these, and compute nothing."""
     aten = torch.ops.aten
-    return op in (aten.detach.default, aten.lift_fresh.default) or (
-        op is aten.empty.memory_format and list(args[0]) == [0]
-    )
+    is_empty = op is aten.empty.memory_format and list(args[0]) == [0]
+    return is_empty or op in (aten.detach.default, aten.lift_fresh.default)
 
 
 class Tracer(TorchFunctionMode):
@@ -154,9 +147,8 @@ class Tracer(TorchFunctionMode):
             owner = function.__self__
             attribute = getattr(owner, "__name__", None) or owner.fget.__name__
             target = getattr if name == "__get__" else setattr
-            return self.record(
-                attribute, function, args, kwargs, ("call_function", target, (args[0], attribute, *args[1:]))
-            )
+            call = "call_function", target, (args[0], attribute, *args[1:])
+            return self.record(attribute, function, args, kwargs, call)
         if args and isinstance(args[0], Tensor) and getattr(type(args[0]), name, None) is function:
             # The in-place operators are written `a += b` in generated code, which would hide the call.
             plain = name.startswith("__") and not name.startswith("__i") and getattr(operator, name, None)
@@ -171,9 +163,8 @@ class Tracer(TorchFunctionMode):
         """A custom Function is one node."""
         if self.busy:
             return apply(*args, **kwargs)
-        return self.record(
-            "apply", apply, args, kwargs, ("call_function", nodes.apply_function, (function, *args))
-        )
+        form = "call_function", nodes.apply_function, (function, *args)
+        return self.record("apply", apply, args, kwargs, form)
 
     def record(
         self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, form: tuple[str, Any, Any]
@@ -204,16 +195,12 @@ class Tracer(TorchFunctionMode):
             with torch_tensors.no_torch_function():
                 self._random_state = torch.get_rng_state()
                 if checked or (name in ("grad", "grad_fn") and form[1] is getattr and result is None):
-                    builder.act(
-                        nodes.expect_value, builder.add(form[0], form[1], *operands), result, users_line()
-                    )
+                    read = builder.add(form[0], form[1], *operands)
+                    builder.act(nodes.expect_value, read, result, users_line())
                 acts = form[1] is not getattr and (result is None or name in ("apply", "register_hook"))
                 if acts or flatten(result)[0]:
-                    if (
-                        run in torch_tracing.device_constructors()
-                        and isinstance(result, Tensor)
-                        and _has_default_device()
-                    ):
+                    is_constructor = run in torch_tracing.device_constructors()
+                    if is_constructor and isinstance(result, Tensor) and _has_default_device():
                         operands[1]["device"] = result.device
                     node = builder.add(form[0], form[1], *operands)
                     if acts or self.has_effect or (name.endswith("_") and not name.endswith("__")):
@@ -258,9 +245,7 @@ class Tracer(TorchFunctionMode):
 
     def keep(self, tensor: Tensor) -> None:
         if not self.busy:
-            self.record(
-                "keep", lambda tensor: None, (tensor,), {}, ("call_function", calling.keep, (tensor,))
-            )
+            self.record("keep", lambda _: None, (tensor,), {}, ("call_function", calling.keep, (tensor,)))
 
 
 def _enter_module(module: nn.Module, args: Any) -> None:
@@ -276,18 +261,14 @@ def _leave_module(module: nn.Module, args: Any, output: Any) -> None:
 def _call_leaf(_: type, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A layer that is not traced into is one node."""
     # Dynamo may trace this inside a leaf, and cannot guard on the context.
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or (tracer := recording()) is None
-        or args[0] not in tracer.leaves
-    ):
+    tracer = None if torch.compiler.is_dynamo_compiling() else recording()
+    if tracer is None or args[0] not in tracer.leaves:
         return own(*args, **kwargs)
     _enter_module(layer := args[0], args)
     form = ("call_module", tracer.builder.attribute_path(layer), args[1:])
     is_torchs = type(layer).__module__.startswith("torch.nn.")
-    result = tracer.record(
-        "forward", own if is_torchs else functools.partial(_unwatched, own), args, kwargs, form
-    )
+    run = own if is_torchs else functools.partial(_unwatched, own)
+    result = tracer.record("forward", run, args, kwargs, form)
     _leave_module(layer, args, result)
     return result
 
@@ -309,9 +290,8 @@ def _recording_as_subclass(original: Any) -> Any:
     def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Any:
         if (tracer := recording()) is None:
             return original(tensor, cls)
-        return tracer.record(
-            "as_subclass", original, (tensor, cls), {}, ("call_method", "as_subclass", (tensor, cls))
-        )
+        form = "call_method", "as_subclass", (tensor, cls)
+        return tracer.record("as_subclass", original, (tensor, cls), {}, form)
 
     return as_subclass
 

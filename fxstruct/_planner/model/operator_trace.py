@@ -95,6 +95,11 @@ class OperatorTrace:
     is_quadratic: bool = False  # it holds scores for each pair of positions
 
     @property
+    def repeated_seconds(self) -> float:
+        """Of the loops whose backward computes each tile again."""
+        return sum(entry.seconds for entry in self.entries if entry.loop and entry.loop.recomputes)
+
+    @property
     def widest_made_whole(self) -> WholeChain | None:
         return max((chain for chains in self.chains for chain in chains.values()), default=None)
 
@@ -125,9 +130,7 @@ class OperatorTracer:
 
     def pass_over(self) -> None:
         """Leave what is alive out of later checkpoints. A block's input outlives the block's call."""
-        self.passed_over |= {
-            key: buffer for key, (buffer, _) in self._live.items() if buffer in self.droppable
-        }
+        self.passed_over |= {key: b for key, (b, _) in self._live.items() if b in self.droppable}
         self.droppable, self.droppable_bytes = {}, 0
 
     def take_up_again(self) -> None:
@@ -138,9 +141,8 @@ class OperatorTracer:
     def checkpoint(self, offloads: bool) -> None:
         trace = self.trace
         trace.kept.update(self.droppable)
-        trace.offloaded.update(
-            b for b, size in self.droppable.items() if offloads and size >= SMALLEST_OFFLOAD
-        )
+        if offloads:
+            trace.offloaded.update(b for b, size in self.droppable.items() if size >= SMALLEST_OFFLOAD)
         if trace.sections and not trace.sections[-1]:
             trace.segment_starts.add(len(trace.entries))
         self.droppable, self.droppable_bytes = {}, 0

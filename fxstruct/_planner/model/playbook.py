@@ -83,10 +83,8 @@ def playbook_of(traced: TracedStep, plan: MemoryPlan, scale: float) -> Playbook:
     checkpoints = kept & traced.tape.fixed.union(trace.kept, traced.overwritten, *trace.boundaries)
     passing: set[int] = set()  # neither recomputable nor kept, so the record of a reader would hold it
     sections: list[list[OpPlan]] = [[] for _ in trace.sections]
-    saved, spares = (
-        [0] * len(sections),
-        (plan.dropped & trace.saved).difference(traced.overwritten, trace.constant, trace.in_regions),
-    )
+    saved = [0] * len(sections)
+    spares = (plan.dropped & trace.saved).difference(traced.overwritten, trace.constant, trace.in_regions)
     spare_bytes = _spare_bytes(trace.entries, spares, graph.sizes)
     for number, entry in enumerate(trace.entries):
         results = list(zip(entry.places, entry.writes, strict=True))

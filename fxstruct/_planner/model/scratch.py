@@ -75,11 +75,8 @@ def _is_channels_last(tensor: Tensor) -> bool:
 def _repacked(tensors: Iterable[Tensor], channels_last: bool = False) -> int:
     """The copies that a kernel makes of operands that are not in the layout it works in."""
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
-    return sum(
-        bytes_of(tensor)
-        for tensor in tensors
-        if not tensor.is_contiguous(memory_format=layouts.get(tensor.dim(), torch.contiguous_format))
-    )
+    wanted = ((tensor, layouts.get(tensor.dim(), torch.contiguous_format)) for tensor in tensors)
+    return sum(bytes_of(t) for t, layout in wanted if not t.is_contiguous(memory_format=layout))
 
 
 def _padded(size: int, channels: int) -> int:

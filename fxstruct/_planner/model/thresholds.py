@@ -33,9 +33,7 @@ class Thresholds(NamedTuple):
     wide: int  # the bytes from which a result that widens is deferred
     tile: int  # the bytes that one tile may take
     hidden: int  # the bytes of its input from which a whole block is tiled
-    block_room: int = (
-        0  # the bytes up to which such a block is left whole, once its graph shows what it takes
-    )
+    block_room: int = 0  # the bytes up to which such a block stays whole, once its graph shows its needs
     changes: int = 0  # made so far for speed alone
     has_undone: bool = False  # a deferral, by its measured cost, so no estimate brings it back
     wasted: Mapping[Start, WholeChain] = {}  # chains that would only be made whole, and so are not started
@@ -95,10 +93,8 @@ class Thresholds(NamedTuple):
                 return changed._replace(wide=width * 9 // 10, tile=min(tile, self.tile))
         if 0 < (block := max(trace.tiled.inputs, default=0)) * _config.BLOCK_COPIES < budget:
             return changed._replace(hidden=block * 11 // 10)
-        if width := min(trace.deferred, default=0):
-            again = sum(entry.seconds for entry in trace.entries if entry.loop and entry.loop.recomputes)
-            if profiled_peak + whole <= budget and whole * price < again:
-                return changed._replace(wide=width * 11 // 10, tile=tile, has_undone=True)
+        if trace.deferred and profiled_peak + whole <= budget and whole * price < trace.repeated_seconds:
+            return changed._replace(wide=min(trace.deferred) * 11 // 10, tile=tile, has_undone=True)
         return self
 
 

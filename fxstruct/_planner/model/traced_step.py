@@ -129,11 +129,9 @@ class TracedStep:
         graph = self.model(1)
         lives = replayed(graph, frozenset() if self._is_dry else self.tape.profiled)
         memory = lives.memory
-        for buffer, span in (
-            idle_spans(graph, lives).items() if self.trace.offloaded and not self._is_dry else ()
-        ):
-            if buffer in self.trace.offloaded:  # it came back when the node that needed it had begun
-                memory[span.start : span.stop] -= graph.sizes[buffer]
+        spans = idle_spans(graph, lives) if self.trace.offloaded and not self._is_dry else {}
+        for buffer in self.trace.offloaded & spans.keys():  # it came back once its node had begun
+            memory[spans[buffer].start : spans[buffer].stop] -= graph.sizes[buffer]
         for copy, birth in enumerate(() if self._memory.is_exact else lives.birth):
             if birth > self.boundary:
                 memory[birth : lives.death[copy] + 1] -= lives.size[copy]
@@ -155,11 +153,9 @@ class TracedStep:
             index = boundary + 2 + 2 * number
             level = max(0, memory.level(starts[number]) - known[index - 1])
             highest = memory.highest(self._nodes[number][-1].end, starts[number + 1]) - known[index]
-            requests = () if memory.is_exact else self._nodes[number]
+            saved = () if memory.is_exact else {r.buffer for r in self._nodes[number] if r.is_compiled}
             # No log sees into a compiled backward, which is taken to make a gradient for all that it saved.
-            unseen = sum(
-                self._sizes[b] for b in {r.buffer for r in requests if r.is_compiled} if b is not None
-            )
+            unseen = sum(self._sizes[buffer] for buffer in saved if buffer is not None)
             ops[index] = ops[index]._replace(workspace=max(0, highest - level) + unseen)
             (buffer,) = ops[index - 1].writes
             self._sizes[buffer] = level
@@ -172,14 +168,10 @@ class TracedStep:
             sizes = [math.ceil(steady.get(b, 0) * (1 - scale) + size * scale) for b, size in enumerate(sizes)]
             for buffer in self.trace.square if scale > 1 else ():
                 sizes[buffer] = math.ceil(sizes[buffer] * scale)
-            capped = {
-                op for loop, indices in self._loops() if loop.tiles > loop.fewest_tiles for op in indices
-            }
-            growths = (1 if index in capped else max(scale, 1) for index in range(len(ops)))
-            ops = [
-                op._replace(cost=op.cost * scale, workspace=int(op.workspace * growth))
-                for op, growth in zip(ops, growths, strict=True)
-            ]
+            capped = {op for loop, own in self._loops() if loop.tiles > loop.fewest_tiles for op in own}
+            for index, op in enumerate(ops):
+                growth = 1 if index in capped else max(scale, 1)
+                ops[index] = op._replace(cost=op.cost * scale, workspace=int(op.workspace * growth))
         return StepGraph(ops, sizes, self.boundary, self.tape)
 
     def memory(self, dropped: Set[int], absences: Mapping[int, range]) -> tuple[np.ndarray, np.ndarray]:
@@ -210,7 +202,5 @@ class TracedStep:
 
     def untiled_bytes(self) -> int:
         """What the loops that are run twice would add to the profiled peak if each were one tile."""
-        loops = ((loop, ops) for loop, ops in self._loops() if loop.recomputes)
-        return max(
-            ((loop.tiles - 1) * self._ops[op].workspace for loop, ops in loops for op in ops), default=0
-        )
+        loops = ((loop.tiles, op) for loop, ops in self._loops() if loop.recomputes for op in ops)
+        return max(((tiles - 1) * self._ops[op].workspace for tiles, op in loops), default=0)

@@ -129,18 +129,14 @@ class Plan:
     def __str__(self) -> str:
         peak, before = format_bytes(self.peak_bytes), format_bytes(self.baseline_peak_bytes)
         figures = {"measured": self.measured_peak_bytes, "budget": self.budget_bytes}
-        known = "".join(
-            f", {name} {format_bytes(size)}" for name, size in figures.items() if size is not None
-        )
+        known = [f", {name} {format_bytes(size)}" for name, size in figures.items() if size is not None]
         profiling = ["This step kept as little as it could. Later ones use the budget, and are faster."]
+        pinned = [f"{format_bytes(self.host_bytes)} of pinned host memory"]
         lines = [
             *views.labelled("Profiling", profiling if self.is_profiling else []),
-            f"Peak memory  {before} before, {peak} after{known}",
+            f"Peak memory  {before} before, {peak} after{''.join(known)}",
             f"Extra time   about {self.work.extra / max(self.work.base, 1e-12):.0%}",
-            *views.labelled(
-                "Offloaded",
-                [f"{format_bytes(self.host_bytes)} of pinned host memory"] if self.host_bytes else [],
-            ),
+            *views.labelled("Offloaded", pinned if self.host_bytes else []),
             *views.labelled("Rates", [self.rates] if self.rates else []),
             *views.labelled("Tiled", self.tiled),
             *views.labelled("Deferred", self.deferred),

@@ -50,10 +50,8 @@ class Resident(NamedTuple):
         return total - self.between_steps - batch
 
     def __str__(self) -> str:
-        names = ("weights", "gradients", "optimizer state", "the optimizer's step")
-        return ", ".join(
-            f"{name} ({format_bytes(size)})" for name, size in zip(names, self, strict=True) if size
-        )
+        parts = zip(("weights", "gradients", "optimizer state", "the optimizer's step"), self, strict=True)
+        return ", ".join(f"{name} ({format_bytes(size)})" for name, size in parts if size)
 
 
 def resident_of(model: nn.Module, optimizer: OptimizerLike | None, device: torch.device) -> Resident:
@@ -71,11 +69,7 @@ def resident_of(model: nn.Module, optimizer: OptimizerLike | None, device: torch
 def _pieces(tensors: Iterable[Tensor], device: torch.device) -> list[Tensor]:
     """The plain tensors on `device` that these are made of."""
     pieces = (piece for tensor in tensors for piece in subclass.innermost(tensor))
-    return [
-        piece
-        for piece in pieces
-        if piece.layout is torch.strided and (piece.is_meta or piece.device == device)
-    ]
+    return [t for t in pieces if t.layout is torch.strided and (t.is_meta or t.device == device)]
 
 
 def optimizer_bytes(
@@ -90,10 +84,10 @@ def optimizer_bytes(
         levels.append(levels[-1] + (allocated(size, device) if size > 0 else -allocated(-size, device)))
 
     try:
-        on_meta = functools.partial(map, _meta_twin)
-        optimizer = (
-            _with_weights(given, on_meta) if isinstance(given, Optimizer) else given([*on_meta(trained)])
-        )
+        if isinstance(given, Optimizer):
+            optimizer = _with_weights(given, functools.partial(map, _meta_twin))
+        else:
+            optimizer = given([*map(_meta_twin, trained)])
         fused = _as_it_runs_on(device, optimizer)
         with torch.no_grad(), contextlib.closing(_MetaLog(torch.device("meta"), report)) as log:
             log.open()
@@ -108,9 +102,7 @@ def optimizer_bytes(
 
 def first_update_bytes(optimizer: Optimizer, device: torch.device) -> tuple[int, int]:
     """The same for an update that is about to run, which covers the weights on `device` with gradients."""
-    twin = _with_weights(
-        optimizer, lambda given: [w for w in given if w.grad is not None and w.device == device]
-    )
+    twin = _with_weights(optimizer, lambda own: [w for w in own if w.grad is not None and w.device == device])
     return optimizer_bytes(twin, [], device)
 
 

@@ -46,6 +46,11 @@ class Timeline:
         kept = [a._replace(end=self.steps - 1) if a.use is Use.OUTPUT else a for a in self.allocations]
         return dataclasses.replace(self, allocations=kept)
 
+    def holding(self, size: Size, start: int, what: str) -> "Timeline":
+        """The timeline with `size` more bytes from `start` to its end."""
+        more = Allocation(size, start, self.steps - 1, Use.ACTIVATION, Origin(what))
+        return dataclasses.replace(self, allocations=[*self.allocations, more])
+
     def memory(self, dims: Dims) -> np.ndarray:
         evaluate = evaluator(dims)
         change = [0] * (self.steps + 1)
@@ -60,11 +65,7 @@ class Timeline:
 
     def at_peak(self, dims: Dims) -> list[Allocation]:
         step = int(self.memory(dims).argmax())
-        return [
-            allocation
-            for allocation in self.allocations
-            if allocation.start <= step <= allocation.end and allocation.size
-        ]
+        return [a for a in self.allocations if a.start <= step <= a.end and a.size]
 
     def formula_at_peak(self, dims: Dims) -> sympy.Expr:
         return sympy.expand(sympy.Add(*(allocation.size for allocation in self.at_peak(dims))))

@@ -25,9 +25,8 @@ def total_lines(bands: Mapping[str, int], step: int, update: int) -> list[str]:
     rows = [(name, format_bytes(size), "") for name, size in bands.items()]
     if "optimizer state" not in bands:
         rows.append(("optimizer state", "-", "none is counted"))
-    rows.append(
-        ("activations", format_bytes(step), "the step's peak, with its temporaries and new gradients")
-    )
+    remark = "the step's peak, with its temporaries and new gradients"
+    rows.append(("activations", format_bytes(step), remark))
     if update > step:
         rows.append(("optimizer's step", format_bytes(update), "in place of those; fused=True needs none"))
     total = format_bytes(sum(bands.values()) + max(step, update))
@@ -75,12 +74,8 @@ def _group(module: str) -> str:
 
 def table(rows: list[tuple[str, ...]], alignment: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(alignment, widths, strict=True))
+    return [line.format(*row).rstrip() for row in rows]
 
 
 def labelled(label: str, lines: Sequence[str]) -> list[str]:
@@ -105,10 +100,8 @@ def draw(
         label = f"{name}: {format_bytes(size)}"
         axes.axhspan(floor, floor + size / scale, color=color, alpha=0.6, linewidth=0, label=label)
         floor += size / scale
-    for (memory, boundary), name, color in (
-        (before, "nothing recomputed", "#8a8f98"),
-        (after, "this plan", "#1769c2"),
-    ):
+    curves = (before, "nothing recomputed", "#8a8f98"), (after, "this plan", "#1769c2")
+    for (memory, boundary), name, color in curves:
         # Both curves share one axis, although the plan's backward has more kernels.
         backward = np.linspace(1, 3, len(memory) - boundary)[1:]
         progress, height = np.concatenate([np.linspace(0, 1, boundary + 1), backward]), floor + memory / scale

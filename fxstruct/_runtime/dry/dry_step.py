@@ -63,11 +63,8 @@ def dry_step(call: Call, trial: Trial, fake_mode: Any, real_bytes: int = 0) -> S
     call = dataclasses.replace(call, launcher=_FirstTile, backend=None)
     torch_dynamo.hide_from_dynamo(_FakeStep.__torch_dispatch__, _FakeStep.pack)
     with modes.stacked([step]), torch.enable_grad():
-        with (
-            step.tracing(),
-            tiling(call, trial.thresholds, trace, step.begin_section),
-            torch_checkpoint.taking_over(),
-        ):
+        tiled = tiling(call, trial.thresholds, trace, step.begin_section)
+        with step.tracing(), tiled, torch_checkpoint.taking_over():
             outputs = tensors_in(call.module(*call.arguments[0], **call.arguments[1]))
             outputs = outputs if trial.defers_outputs else whole_tensors(outputs)
             trace.returns_deferred = DeferredTensor in map(type, outputs)
@@ -187,10 +184,8 @@ class _FakeStep(torch_modes.QuietMode):
             return True
         if torch.Tag.nondeterministic_seeded in op.tags:
             return False
-        return all(
-            t.nbytes <= self._real_bytes and not t.is_floating_point() if t.dim() else t.is_cpu
-            for t in results
-        )
+        limit = self._real_bytes
+        return all(t.nbytes <= limit and not t.is_floating_point() if t.dim() else t.is_cpu for t in results)
 
     def call_function(self, function: Any, apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not opaque.is_trusted(function):

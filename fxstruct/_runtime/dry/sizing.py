@@ -91,9 +91,8 @@ class Sizer:
 
     def _tighter(self, found: Sizing, room: int) -> Sizing | None:
         traced = found.profile.traced
-        thresholds = found.trial.thresholds.tighter(
-            traced.trace, room, traced.peaks_in_loop(traced.tape.profiled)
-        )
+        peaks_in_loop = traced.peaks_in_loop(traced.tape.profiled)
+        thresholds = found.trial.thresholds.tighter(traced.trace, room, peaks_in_loop)
         if thresholds == found.trial.thresholds:
             return None
         return self._tried(found.trial._replace(thresholds=thresholds), found.budget_bytes)

@@ -40,9 +40,7 @@ class Twin:
         devices = (tensor.device for tensor in (*weights, *self.inputs) if not tensor.is_meta)
         gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
         self.device = next(devices, gpu or torch.device("cpu"))
-        self.model = copy.deepcopy(
-            model, {id(tensor): self._fake(tensor, tensor.shape) for tensor in weights}
-        )
+        self.model = copy.deepcopy(model, {id(w): self._fake(w, w.shape) for w in weights})
         for module in self.model.modules():
             torch_modules.forget_compilation(module)
             installed.remove(module)
@@ -80,9 +78,8 @@ class Twin:
 
     def _input(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A mask or an index keeps its values, stretched to the new sizes, since the model may read them."""
-        has_values = not (
-            tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or torch_fakes.is_fake(tensor)
-        )
+        is_index = not (tensor.is_floating_point() or tensor.is_complex())
+        has_values = is_index and not (tensor.is_meta or torch_fakes.is_fake(tensor))
         if not has_values or math.prod(shape) * tensor.element_size() > _LARGEST_REAL_INDEX:
             return self._fake(tensor, shape)
         for dim, size in enumerate(shape):
@@ -152,6 +149,5 @@ class DynamicInputs:
             pairs = zip(plan.profile.trace.sizes, other, strict=True)
             degree = max((math.log(b / a, 1 + stride[symbol] / size) for a, b in pairs if a and b), default=1)
             axes.append([size + n * stride[symbol] for n in range(max(1, round(degree)) + 1)])
-        return {
-            point: (plan if point == example else at(*point)).report for point in itertools.product(*axes)
-        }
+        grid = itertools.product(*axes)
+        return {point: (plan if point == example else at(*point)).report for point in grid}

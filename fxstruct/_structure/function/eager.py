@@ -37,10 +37,8 @@ class _Layout(NamedTuple):
         if self.spec is None:
             return list(flat[: self.size])
         inner = flat[self.size : self.size + len(self.spec.tensor_rows)]
-        rebuilt = (
-            gradients.structured(inner, self.spec) if shared_out else unflatten(inner, self.spec, bare=True)
-        )
-        return self.merge(flat, rebuilt)
+        rebuild = gradients.structured if shared_out else functools.partial(unflatten, bare=True)
+        return self.merge(flat, rebuild(inner, self.spec))
 
     def flat_gradients(self, given: Sequence[object], source: str, *, add: bool = True) -> list[object]:
         assert self.spec is not None
@@ -118,11 +116,8 @@ class _Saved:
 
         self.layout, inner = _lay_out(values, "saved", whole)
         direct = [value if whole(value) else None for value in values]
-        self.others = {
-            i: value
-            for i, value in enumerate(values)
-            if direct[i] is None and i not in self.layout.structures
-        }
+        plain = (i for i in range(len(values)) if i not in self.layout.structures)
+        self.others = {i: values[i] for i in plain if direct[i] is None}
         flat = [*(values if strict and not inner else direct), *inner]  # torch refuses what is not a tensor
         self.python_state = {
             i: (type(tensor), subclass.attributes(tensor))
@@ -228,9 +223,8 @@ def _forward(function: Any, node: Any, flat: tuple[Any, ...]) -> object:
     is_named = call.is_tuple and type(output) is not tuple
     if is_named and any(node.needs_input_grad):
         _refuse_tensors_beside(output, made, function)
-    call.is_marked = bool(
-        is_named or inner or any(is_tensor(v) and subclass.has_python_state(v) for v in values)
-    )
+    has_state = any(is_tensor(value) and subclass.has_python_state(value) for value in values)
+    call.is_marked = is_named or bool(inner) or has_state
     return (*results, _Returned(output, results)) if call.is_marked else output
 
 
@@ -253,9 +247,8 @@ def _backward(method: str, node: Any, *flat: Tensor | None) -> object:
         return result
     # With one argument, its gradient may come bare, as in torch.
     bare = not isinstance(result, tuple) or (call.inputs.size == 1 and type(result) is not tuple)
-    return *call.inputs.flat_gradients(
-        [result] if bare else result, f"{call.function.__name__}.{method}"
-    ), None
+    source = f"{call.function.__name__}.{method}"
+    return *call.inputs.flat_gradients([result] if bare else result, source), None
 
 
 def _jvp(node: Any, *tangents: Tensor | None) -> object:
@@ -273,10 +266,7 @@ def _jvp(node: Any, *tangents: Tensor | None) -> object:
 def _bridge(function: Any) -> Any:
     """Return the torch Function that runs `function`. It is made once for each class."""
     if "_fxstruct_bridge" not in vars(function):
-        methods: dict[str, Callable[..., object]] = {
-            "forward": lambda node, *flat: _forward(function, node, flat),
-            "jvp": _jvp,
-        }
+        methods: dict[str, Any] = {"forward": lambda node, *flat: _forward(function, node, flat), "jvp": _jvp}
         for name in ("backward", "vjp"):
             if (method := getattr(function, name)) is not getattr(_Torch, name):
                 run = functools.partial(_backward, name)

@@ -34,10 +34,8 @@ def structured(flat: Gradients, spec: Spec) -> object:
     twins = {row: len(spec.nodes) + index for index, row in enumerate(sorted(doubled))}
 
     def moved(row: int, new_row: int, children: list[int]) -> Node:
-        node = spec.nodes[row]
-        return dataclasses.replace(
-            node, children=children, namespace=new_row if node.namespace == row else None
-        )
+        namespace = new_row if spec.nodes[row].namespace == row else None
+        return dataclasses.replace(spec.nodes[row], children=children, namespace=namespace)
 
     nodes = [
         moved(row, row, [twins[c] if (row, i) in repeats else c for i, c in enumerate(node.children)])

@@ -194,10 +194,7 @@ def _is_unfit(term: Term) -> bool:
     if term.op is None:
         return False
     example = term.example
-    frees_a_device = term.name == "_to_copy" and example.device != term.operands[0].example.device
+    is_moved = term.name == "_to_copy" and example.device != term.operands[0].example.device
     reads_the_layout = term.name.startswith("as_strided") or example.is_conj() or example.is_neg()
     has_an_odd_gradient = term.get("sparse") or term.get("sparse_grad") or term.get("scale_grad_by_freq")
-    is_random = torch.Tag.nondeterministic_seeded in term.op.tags
-    return bool(
-        (frees_a_device and term.elements > 1) or reads_the_layout or has_an_odd_gradient or is_random
-    )
+    return bool((is_moved and term.elements > 1) or reads_the_layout or has_an_odd_gradient or term.is_random)

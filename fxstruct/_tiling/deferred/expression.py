@@ -143,10 +143,9 @@ def evaluate(
             elif term.part is None:
                 values[term] = _run(term, values)
             elif term not in values:
+                siblings = [t for t in terms if t.arguments is term.arguments and t not in views]
                 parts = _run(term, values)
-                values |= {
-                    t: parts[t.part] for t in terms if t.arguments is term.arguments and t not in views
-                }
+                values |= {sibling: parts[sibling.part] for sibling in siblings}
                 del parts
             for operand in term.operands:
                 if last_reader[operand] is term and operand not in results:

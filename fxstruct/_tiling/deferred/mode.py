@@ -45,9 +45,8 @@ def not_deferring() -> contextlib.AbstractContextManager[None]:
 
 def only_deferring() -> contextlib.AbstractContextManager[None]:
     """Take the other modes off the stack, for a graph that has what they do in it already."""
-    return torch_modes.only_function_modes(
-        [m for m in torch_modes.function_modes() if isinstance(m, _Deferring)]
-    )
+    own = [mode for mode in torch_modes.function_modes() if isinstance(mode, _Deferring)]
+    return torch_modes.only_function_modes(own)
 
 
 def active_policy() -> Policy | None:
@@ -69,11 +68,8 @@ class _Deferring(TorchFunctionMode):
         if sources.any_live():
             _announce_writes(function, args, kwargs)
         elements = None if DeferredTensor in types else ELEMENTS.get(function)
-        if (
-            elements
-            and (width := width_of(elements, args, kwargs))
-            and (start := _start(function, args)) not in policy.skipped
-        ):
+        width = width_of(elements, args, kwargs) if elements else 0
+        if width and (start := _start(function, args)) not in policy.skipped:
             if width < policy.wide_bytes:
                 policy.declined.add(width)
             elif may_defer() and not torch_modes.is_in_custom_function():

@@ -42,11 +42,8 @@ def _einsum(equation: str, *operands: Any) -> int:
     terms, _, result = equation.replace(" ", "").partition("->")
     if "." in equation or not result:
         return math.prod(tensor.numel() for tensor in tensors)
-    sizes = {
-        k: n
-        for term, t in zip(terms.split(","), tensors, strict=False)
-        for k, n in zip(term, t.shape, strict=False)
-    }
+    labelled = zip(terms.split(","), tensors, strict=False)
+    sizes = {label: size for term, t in labelled for label, size in zip(term, t.shape, strict=False)}
     return math.prod(sizes.get(label, 1) for label in result)
 
 

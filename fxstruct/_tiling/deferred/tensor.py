@@ -124,9 +124,7 @@ _LARGE_MASK = 5
 
 def has_large_deferred_mask(args: Any, kwargs: Any) -> bool:
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    masks = [
-        tensor.nbytes for tensor in tensors if type(tensor) is DeferredTensor and tensor.dtype is torch.bool
-    ]
+    masks = [t.nbytes for t in tensors if type(t) is DeferredTensor and t.dtype is torch.bool]
     return bool(masks) and max(masks) > _LARGE_MASK * max(t.nbytes * t.is_floating_point() for t in tensors)
 
 
@@ -145,12 +143,9 @@ def _call(name: str, function: Any, arguments: Arguments) -> Any:
         if grad_fns.is_bypassed(state_of(tensor).expr.term):
             grad_fns.refuse_to_watch()
     wrappers = _wrappers_in(arguments)
-    if (
-        wrappers
-        and _may_stay_lazy(name, function, state_of(wrappers[0]).expr)
-        and not _is_scanned(wrappers[0])
-    ):
-        result = defer(function, arguments, state_of(wrappers[0]).expr.policy)
+    expr = state_of(wrappers[0]).expr if wrappers else None
+    if expr and _may_stay_lazy(name, function, expr) and not _is_scanned(wrappers[0]):
+        result = defer(function, arguments, expr.policy)
         if result is not NotImplemented:
             return result
         if name in _COPIES_OUT and (copies := _narrow_copies(wrappers)):
@@ -267,11 +262,9 @@ def _defer_as_it_is(function: Callable[..., Any], arguments: Arguments, policy: 
         counter = _row_counter(arguments[0][1]) if function is Tensor.__getitem__ else None
         specs = tuple(OperandSpec.of(tensor, tensor is counter) for tensor in tensors)
         fake = dry_run(call, specs, CallModes.current(spec.device for spec in specs))
-        if (
-            fake is None
-            or not _is_faithful(fake, tensors)
-            or not (exprs := extend(fake, operands, policy, start))
-        ):
+        if fake is None or not _is_faithful(fake, tensors):
+            return NotImplemented
+        if not (exprs := extend(fake, operands, policy, start)):
             return NotImplemented
         if (results := _make_results(fake, exprs, tensors, call, specs)) is None:
             return NotImplemented
@@ -318,9 +311,8 @@ def _make_results(
     results: dict[int, Tensor] = {}
     narrow: list[tuple[int, LazyExpression, Tensor | None]] = []
     views = functools.cache(lambda index: ViewCall(call, specs, index, tensors[index]))
-    positions = (
-        [] if fake.value is fake.results[0].fake else list(map(id, torch_pytree.tree_leaves(fake.value)))
-    )
+    is_single = fake.value is fake.results[0].fake
+    positions = [] if is_single else list(map(id, torch_pytree.tree_leaves(fake.value)))
     for (example, _, same_as, view_of), expr in zip(fake.results, exprs, strict=True):
         key, base = id(example), None if view_of is None else tensors[view_of]
         is_wide, is_written = expr.term in expr.wide, same_as in fake.written

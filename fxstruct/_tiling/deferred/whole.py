@@ -239,14 +239,11 @@ class BypassedTensor(Tensor):
         with torch_tensors.no_torch_function():
             if not states:  # it is in a container that torch looks into and we do not
                 return function(*args, **kwargs)
-            kept = {
-                key for key, (t, (term, _)) in states.items() if grad_fns.is_bypassed(term) or t.retains_grad
-            }
+            kept = {i for i, (t, (term, _)) in states.items() if grad_fns.is_bypassed(term) or t.retains_grad}
             name, is_first = name_of(function), bool(args) and id(args[0]) in kept
             reads_a_part = is_first and name == "grad" and function is not torch.autograd.grad
-            if (reads_a_part and args[0].retains_grad) or kept & set(
-                map(id, watched_by(function, args, kwargs))
-            ):
+            watched = set(map(id, watched_by(function, args, kwargs)))
+            if (reads_a_part and args[0].retains_grad) or kept & watched:
                 grad_fns.refuse_to_watch()
         if is_first and name == "grad_fn":
             return grad_fn_for_caller(args[0], states[id(args[0])][1][0])
