@@ -42,8 +42,11 @@ def compile_keeping_strides(module: fx.GraphModule) -> Callable[[list[Any]], Any
 
 def settings_for(mode: str | None) -> dict[str, Any]:
     """Inductor's settings for one of `torch.compile`'s modes, in a kernel that the tape runs and replays."""
+    given = _this.inductor_mode_options(mode) if mode else {}
+    # To time a kernel, Inductor allocates as much as the GPU's L2 cache, in the midst of a step.
+    untimed = {"deterministic": True, "triton.autotune_pointwise": False}
     return {
-        **(_this.inductor_mode_options(mode) if mode else {}),
+        **(given if given.get("max_autotune", _this.inductor_config.max_autotune) else given | untimed),
         "emulate_precision_casts": True,  # or 16-bit values are rounded only where they are stored
         "triton.cudagraphs": False,  # a graph's next launch would overwrite results that are kept
     }

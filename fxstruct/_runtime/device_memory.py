@@ -95,8 +95,8 @@ def _take_workspaces(stream: torch.cuda.Stream, thread: int, has_backward: bool)
         square = torch.zeros(16, 16, device=stream.device)
         multiply()
         if has_backward:  # autograd has a thread of its own
-            (result := square.detach().requires_grad_().neg()).register_hook(multiply)
-            result.backward(square)
+            (leaf := square.detach().requires_grad_()).register_hook(multiply)
+            leaf.neg().backward(square)  # cuBLAS warns unless a kernel has given that thread a context
 
 
 @functools.cache

@@ -22,13 +22,14 @@ ROOT = Path(__file__).parents[2]
 def parts(out):
     """The name, the share of the time and the arguments to Python of each."""
     workers = min(8, (os.cpu_count() or 1) // 2)
-    spread = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
+    has_workers = workers > 1 and importlib.util.find_spec("xdist")
+    spread = ["-n", str(workers), "--dist", "loadgroup"] if has_workers else []
     tests = ["-m", "pytest", "-v", "-p", "no:cacheprovider", *spread]
     race = ["-m", "benchmarks.race", "--out", str(out / "race.json")]
     job = "lora_4k_4090" if torch.cuda.get_device_properties().total_memory < 78 * 2**30 else "full_3b_h100"
     return [
         ("rates", 1, ["-m", "benchmarks.rates"]),
-        ("values", 5, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
+        ("values", 7, [*tests, "-m", "cuda", "--continue-on-collection-errors", "tests"]),
         ("race-eager", 4, [*race, job, "--races", "eager", "liger"]),
         ("memory", 2, [*tests, "-m", "cuda_memory", "-k", "not whole_card", "tests/cuda"]),
         ("race-compiled", 5, [*race, job, "--races", "compiled"]),

@@ -81,6 +81,7 @@ def test_offloading_gives_the_plain_gradients(entry, copies):
 
 @pytest.mark.cuda
 @pytest.mark.real_gpu
+@pytest.mark.xdist_group("large")  # each takes 19 GiB, so they take turns
 @pytest.mark.parametrize("share", [0.5, 0.15])
 @pytest.mark.parametrize("kernels", ["eager", "liger", "compiled", "backend"])
 def test_copies_that_lag_leave_bfloat16_gradients_as_close_to_float32(kernels, share, copies, monkeypatch):

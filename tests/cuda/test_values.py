@@ -35,7 +35,7 @@ ENTRIES = {
 
 def marked_twins(layer, depth=3):
     model, plain = twins(Stack(depth, layer).cuda())
-    return fxstruct.mark(model), plain
+    return fxstruct.mark(model, ["layers.*"]), plain
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
