@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_same_training,
     errors_against,
     llama,
+    peak,
     rows,
     stateful_layer,
     step,
@@ -73,6 +74,25 @@ class Recurrent(nn.LSTM):
 def test_cudnn_draws_recurrent_dropout_once():
     (model, plain), x = marked_twins(lambda: Recurrent(WIDTH, WIDTH, 2, dropout=0.3)), rows(device="cuda")
     assert_same_training(model, model, plain, x)
+
+
+def convolutions():
+    return nn.Sequential(*(part for _ in range(2) for part in (nn.Conv2d(64, 64, 3, padding=1), nn.GELU())))
+
+
+@pytest.mark.real_gpu
+@pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
+@pytest.mark.parametrize("entry", ["limit", "backend"])
+def test_a_budget_leaves_room_for_cudnns_workspaces(entry):
+    (model, plain), x = twins(Stack(12, convolutions).cuda()), torch.randn(16, 64, 64, 64, device="cuda")
+    budget = min(peak(plain, plain, x, device="cuda") for _ in range(2)) // 2
+    if entry == "limit":
+        fxstruct.limit(model, budget)
+    else:
+        model.compile(backend="fxstruct", options={"budget": budget, "compiler": "eager"})
+    for _ in range(3):
+        assert_same_training(model, model, plain, x)
+    assert peak(model, model, x, device="cuda") <= budget
 
 
 def test_a_bias_overwritten_on_a_side_stream():
