@@ -153,9 +153,7 @@ def tilings(term):
         splits = [split for dim, size in enumerate(term.shape) for split in chain.splits(length, dim, size)]
         for placement in (*splits, SUM):
             if chain.strategy(term, placement, length):
-                yield propagate._write(
-                    [term], chain, [propagate._Draft(chain, length, {term: placement})], True
-                )
+                yield propagate._write([term], chain, [propagate._Draft(chain, length, {term: placement})])
 
 
 def with_gradients(result, tensors):
