@@ -217,7 +217,7 @@ class Held:
         storage = self.tensor.untyped_storage()
         intact = storage is self.original_storage() and storage.nbytes()
         if not self.is_copy and intact and self._is_unchanged() and self.checksum is None:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # the write may come from an evaluation
                 copy = self._copy()
                 for undo in reversed(self.undo):
                     undo.swap(copy.untyped_storage())

@@ -24,6 +24,7 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _CONSTANTS = (
     int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format, enum.Enum,
 )  # fmt: skip
+_BY_STRIDES = "as_strided", "slice_inverse"
 
 
 class FrozenCall(NamedTuple):
@@ -195,6 +196,6 @@ def _is_unfit(term: Term) -> bool:
         return False
     example = term.example
     is_moved = term.name == "_to_copy" and example.device != term.operands[0].example.device
-    reads_the_layout = term.name.startswith("as_strided") or example.is_conj() or example.is_neg()
+    reads_the_layout = term.name.startswith(_BY_STRIDES) or example.is_conj() or example.is_neg()
     has_an_odd_gradient = term.get("sparse") or term.get("sparse_grad") or term.get("scale_grad_by_freq")
     return bool((is_moved and term.elements > 1) or reads_the_layout or has_an_odd_gradient or term.is_random)
