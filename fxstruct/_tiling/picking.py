@@ -84,7 +84,8 @@ class _Picking:
         # The same lookup among row numbers checks the indices, and resolves negative ones.
         numbers = self._numbers(source, self._lead)
         rows = self._call(self._lookup, [numbers, *map(self._lowering.fake_of, indices)])
-        picked = self._rows_of(source, rows.reshape(-1), self._lead)
+        # A copy, since backward would hold all the numbers through a slice of them.
+        picked = self._rows_of(source, rows.reshape(-1).clone(), self._lead)
         return self._note(picked.reshape(self._lookup.example.shape))
 
     def _numbers(self, term: Term, lead: int) -> Tensor:

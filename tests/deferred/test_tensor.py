@@ -251,6 +251,18 @@ def test_a_loop_over_small_slices_makes_the_tensor_whole_and_its_start_is_not_re
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), up.weight) for y in (state, expected)))
 
 
+def test_a_slice_saves_the_numbers_of_its_own_rows_only():
+    rates, x = torch.randn(4, requires_grad=True), torch.randn(8, 1000, 1, requires_grad=True)
+    saved = []
+    with deferring(1024, EagerLauncher(2)):
+        wide = (rates * x).exp()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            picked = wide[:, 5].clone()
+    assert isinstance(wide, DeferredTensor)
+    assert max(t.untyped_storage().nbytes() for t in saved if t.dtype is torch.int64) == 8 * 8
+    torch.testing.assert_close(picked, (rates * x[:, 5]).exp())
+
+
 def test_a_write_that_would_broadcast_its_target_raises_torchs_own_error():
     with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
         Scorer().deferred().xlogy_(torch.ones(2, 3, 20, 300))
