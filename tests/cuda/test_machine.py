@@ -190,6 +190,14 @@ def test_a_new_process_does_not_count_workspaces_and_asks_for_its_kind_of_segmen
     assert "MemoryUseWarning" not in ran.stderr and peak <= 48 * 2**20 and bool(fragments) == is_ignored
 
 
+def test_inductor_times_no_kernel_in_a_first_step(tmp_path):
+    """It would take 50 MiB, the size of the L2 cache. Only a process that builds the kernels shows that."""
+    command = [sys.executable, "-c", FIRST_STEPS.replace('"48MiB"', '"48MiB", compile=True')]
+    settings = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    ran = subprocess.run(command, env=settings, capture_output=True, text=True, check=True)
+    assert "MemoryUseWarning" not in ran.stderr and int(ran.stdout.split()[0]) <= 48 * 2**20
+
+
 class Gated(nn.Linear):
     def forward(self, x, gate):
         return super().forward(x).tanh() * gate
