@@ -12,7 +12,7 @@ from fxstruct._compat import torch_fakes
 from fxstruct._tiling.function import EagerLauncher
 from fxstruct._tiling.reading import read
 from fxstruct._tiling.rewriting import rewrite
-from fxstruct._tiling.stretches import Stretches, stretches
+from fxstruct._tiling.stretches import Stretches, StretchFinder
 
 # Groups of heads that a tiled block's attention runs in. Backward's scratch, which is four times the
 # query for flash attention, shrinks by as much. Chosen on the null CUDA runtime.
@@ -47,7 +47,7 @@ def tile_block(
         if isinstance(fake, Tensor) and not isinstance(fake, nn.Parameter)
         for term in reading.terms_of(call.value)
     ]
-    found = stretches(reading, inputs) if inputs else Stretches([], 0, None)
+    found = StretchFinder(reading, inputs).stretches() if inputs else Stretches([], 0, None)
     rewrite(reading, found.chains, launcher)
     return found
 

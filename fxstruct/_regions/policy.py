@@ -35,11 +35,6 @@ class SavePolicy(enum.IntEnum):
 # Asked with an operator, its arguments, its keywords and its result.
 Policy = Callable[[torch_ops.Operator, tuple[object, ...], dict[str, object], object], SavePolicy]
 
-_TAGS = {
-    SavePolicy.RECOMPUTE: CheckpointPolicy.PREFER_RECOMPUTE,
-    SavePolicy.SAVE: CheckpointPolicy.MUST_SAVE,
-    SavePolicy.OFFLOAD: CheckpointPolicy.MUST_CPU_OFFLOAD,
-}
 _SAVE_POLICIES: dict[object, SavePolicy] = {
     True: SavePolicy.SAVE,
     CheckpointPolicy.MUST_SAVE: SavePolicy.SAVE,
@@ -50,18 +45,9 @@ _SAVE_POLICIES: dict[object, SavePolicy] = {
 _SHOWS_OUTPUT = "op_output" in inspect.signature(SelectiveCheckpointContext).parameters
 
 
-def save_policy_of(answer: object) -> SavePolicy:
-    """Read what one of torch's selective policies returned."""
-    return _SAVE_POLICIES.get(answer, SavePolicy.RECOMPUTE)
-
-
-def tag_of(save_policy: SavePolicy) -> CheckpointPolicy:
-    return _TAGS[save_policy]
-
-
-def set_save_policy(node: fx.Node, save_policy: SavePolicy) -> None:
-    """Tag a node of a joint graph, for torch's partitioner."""
-    node.meta["recompute"] = tag_of(save_policy)
+def save_node(node: fx.Node) -> None:
+    """Have torch's partitioner save a node of a joint graph."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def save_everything(*call: object) -> SavePolicy:
@@ -74,7 +60,7 @@ def from_selective(policy_fn: Callable[..., object]) -> Policy:
     def policy(op: object, args: tuple[object, ...], kwargs: dict[str, object], result: object) -> SavePolicy:
         shown = {"op_output": result} if _SHOWS_OUTPUT else {}
         context = SelectiveCheckpointContext(is_recompute=False, **shown)
-        return save_policy_of(policy_fn(context, op, *args, **kwargs))
+        return _SAVE_POLICIES.get(policy_fn(context, op, *args, **kwargs), SavePolicy.RECOMPUTE)
 
     return policy
 

@@ -1,6 +1,7 @@
 """Which modules the user means: classes, name globs, predicates, or the repeated blocks."""
 
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -82,9 +83,7 @@ def _is_called(module: nn.Module) -> bool:
 
 
 def _ancestors(name: str) -> Iterator[str]:
-    while "." in name:
-        name = name.rpartition(".")[0]
-        yield name
+    return itertools.accumulate(name.split(".")[:-1], "{}.{}".format)
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

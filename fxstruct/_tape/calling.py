@@ -10,13 +10,14 @@ import torch
 import torch.utils.checkpoint as stock
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxstruct._compat import torch_autograd, torch_checkpoint, torch_dynamo, torch_modes, torch_tracing
 from fxstruct._context import context
 from fxstruct._errors import OptionError, warn_once
 from fxstruct._regions import policy
 from fxstruct._regions.label import Region, RegionCall, annotation, calls_of, set_calls, warned_about
-from fxstruct._regions.policy import Contexts, KeptOps, Policy, SavePolicy
+from fxstruct._regions.policy import Contexts, KeptOps, Policy
 from fxstruct._structure import flatten
 from fxstruct._structure.traceable import distinct_tensors
 from fxstruct._tape import recording, stale
@@ -244,9 +245,9 @@ def _tagging_contexts(token: str) -> Any:
         return stock.noop_context_fn()
     kept_ops = KeptOps.from_token(token)
 
-    def tag(_: object, op: Any, *args: object, **kwargs: object) -> stock.CheckpointPolicy:
+    def tag(_: object, op: Any, *args: object, **kwargs: object) -> CheckpointPolicy:
         stored = IN_STORED_PART in fx.traceback.get_current_meta().get("custom", ())
-        return policy.tag_of(SavePolicy.SAVE if stored else kept_ops(op))
+        return CheckpointPolicy.MUST_SAVE if stored or kept_ops(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
     return stock.create_selective_checkpoint_contexts(tag, allow_cache_entry_mutation=True)
 
@@ -257,6 +258,6 @@ def _keep_in_graph(tensor: Tensor) -> None:
     if mode := get_proxy_mode():
         slot = get_proxy_slot(torch_checkpoint.from_functional(tensor), mode.tracer, None)
         if slot is not None:
-            policy.set_save_policy(slot.proxy.node, SavePolicy.SAVE)
+            policy.save_node(slot.proxy.node)
     else:
         (context.observer.keep if context.observer else keep_recorded)(tensor)

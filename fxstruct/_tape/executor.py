@@ -49,7 +49,7 @@ class Executor(Protocol):
         """Autograd has saved `tensor`. The token that is returned lives as long as that saved tensor."""
 
     def unpacking(self, token: Any) -> AbstractContextManager[object]:
-        """Entered while backward gets the tensor of a token other than None, replay included."""
+        """Entered while backward gets the tensor of a token, replay included."""
 
 
 def surviving(executor: Executor | None, run: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:

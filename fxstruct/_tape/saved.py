@@ -180,8 +180,7 @@ def save(tensor: Tensor, recorder: Recorder) -> Saved:
             )
     if (executor := recorder.executor) is not None:
         with torch_modes.no_python_dispatch():
-            if (token := executor.saved(tensor)) is not None:
-                return Tracked(saved, executor, token)
+            return Tracked(saved, executor, executor.saved(tensor))
     return saved
 
 

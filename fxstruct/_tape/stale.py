@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxstruct._compat import torch_checkpoint, torch_ops
-from fxstruct._regions.policy import SavePolicy, set_save_policy
+from fxstruct._regions.policy import save_node
 
 aten = torch.ops.aten
 _MAY_BE_ELIDED = (aten.clone.default, aten.copy.default)
@@ -45,7 +45,7 @@ def _store_readers(source: fx.Node) -> None:
             _store_readers(reader)
         elif _is_forward(reader) and not _only_updates(reader):
             for node in (reader, *filter(_is_part, reader.users)):
-                set_save_policy(node, SavePolicy.SAVE)
+                save_node(node)
 
 
 def _is_forward(node: fx.Node) -> bool:

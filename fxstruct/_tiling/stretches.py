@@ -29,12 +29,9 @@ class Stretches(NamedTuple):
     hides_a_gradient: bool = False  # a loop also reads an output, and so would not send a gradient through it
 
 
-def stretches(reading: GraphReading, inputs: Sequence[Term]) -> Stretches:
+class StretchFinder(ChainFinder):
     """`inputs` are those that are not weights. In a graph read by batch, rows are items of the batch."""
-    return _StretchFinder(reading, inputs).stretches()
 
-
-class _StretchFinder(ChainFinder):
     def __init__(self, reading: GraphReading, inputs: Sequence[Term]) -> None:
         super().__init__(reading, smallest_bytes=0)
         self.hidden = max(inputs, key=lambda term: (term.requires_grad, term.distinct))

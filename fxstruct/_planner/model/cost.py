@@ -63,8 +63,7 @@ _WORK = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "sigmoid", "silu", "_softmax", "_log_softmax"), 12),
     **dict.fromkeys(("tanh", "erf", "gelu", "sin", "cos", "var_mean", "native_layer_norm", "fused"), 20),
 }
-_FUSED_RANDOM_WORK = {"inductor_random": 120, "inductor_randint": 120}
-_SERIAL_RANDOM_WORK = 250  # on CPU every generator draws one number at a time, Inductor's included
+_RANDOM_WORK, _SERIAL_RANDOM_WORK = 30, 250  # on CPU every generator draws one number at a time
 _QUANTIZING_WORK = 10
 _UNKNOWN_WORK = 200  # a custom operator is probably heavy, or it would not have been written
 
@@ -107,8 +106,8 @@ def library_flops(op: Any, given: Mapping[str, Any], result: Tensor) -> int:
 
 def work_of(name: str, namespace: str, is_random: bool, device: torch.device) -> int:
     """An operator's work for each element, in additions."""
-    if name in _FUSED_RANDOM_WORK or (is_random and not is_attention(name)):
-        return _SERIAL_RANDOM_WORK if device.type == "cpu" else _FUSED_RANDOM_WORK.get(name, 30)
+    if is_random and not is_attention(name):
+        return _SERIAL_RANDOM_WORK if device.type == "cpu" else _RANDOM_WORK
     if is_kernel_library(namespace) and "quant" in name:
         return _QUANTIZING_WORK
     return _WORK.get(name, 1 if namespace in ("aten", "prims", "") else _UNKNOWN_WORK)
