@@ -20,7 +20,7 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-long: $(VENV)/.test
-	$(BIN)/python -m pip install torch==$(TORCH) trl datasets deepspeed bitsandbytes
+	$(BIN)/python -m pip install torch==$(TORCH) deepspeed bitsandbytes
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m long
 
 lint: $(VENV)/.lint

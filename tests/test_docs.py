@@ -26,8 +26,6 @@ def examples(page):
 @pytest.mark.filterwarnings("error::fxstruct.MemoryUseWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run_within_the_budgets_that_they_name(page, tmp_path, monkeypatch):
-    for library in re.findall(r"^import (\w+)$", "\n".join(examples(page)), re.MULTILINE):
-        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     steps, check = [], Step.check
     monkeypatch.setattr(
